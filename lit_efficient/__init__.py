@@ -1,0 +1,1 @@
+"""Efficient single-device training for unchanged LightningModules."""

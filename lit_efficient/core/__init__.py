@@ -1,0 +1,1 @@
+"""Shared ground: batches, errors, the order of techniques, and attaching to Lightning."""

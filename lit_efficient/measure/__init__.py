@@ -1,0 +1,1 @@
+"""Measurements on a live module that leave no trace."""

@@ -1,0 +1,1 @@
+"""Strategies that apply techniques for the user."""

@@ -1,0 +1,76 @@
+"""Pick the subcommand, and show a user's mistake without a traceback."""
+
+import os
+import sys
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import NamedTuple
+
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from lit_efficient.core.errors import SettingsError, suggestion
+
+
+class Subcommand(NamedTuple):
+    summary: str
+    module: str  # Imported on use. It defines ``run(program, subcommand, arguments)``.
+
+
+SUBCOMMANDS = {
+    "fit": Subcommand("Train a model.", "lit_efficient.cli.trainer_command"),
+    "validate": Subcommand("Evaluate a model on the validation set.", "lit_efficient.cli.trainer_command"),
+    "test": Subcommand("Evaluate a model on the test set.", "lit_efficient.cli.trainer_command"),
+    "predict": Subcommand("Run a model on the prediction set.", "lit_efficient.cli.trainer_command"),
+}
+USAGE_ERROR = 2
+
+
+def main() -> int:
+    """Run the command line in ``sys.argv`` and return the exit code."""
+    script = Path(sys.argv[0]).stem
+    program = "python -m lit_efficient" if script == "__main__" else script
+    name, *arguments = sys.argv[1:] or ["--help"]
+    sdk = _sdk_script() if program == "lightning" and name not in SUBCOMMANDS else None
+
+    # The SDK's shell completion calls the script with no arguments and this variable set.
+    if name in ("-h", "--help") and not (sdk and "_LIGHTNING_COMPLETE" in os.environ):
+        print(_overview(program, with_sdk=sdk is not None))
+        return 0
+    if sdk:
+        return sdk.load()()
+    try:
+        if name not in SUBCOMMANDS:
+            raise SettingsError(
+                f"Expected a subcommand ({', '.join(SUBCOMMANDS)}) first, not {name!r}.{suggestion(name, SUBCOMMANDS)}"
+            )
+        # Unlike `python -m`, a console script does not look for modules in the current folder.
+        if sys.path[:1] != [os.getcwd()]:
+            sys.path.insert(0, os.getcwd())
+        import_module(SUBCOMMANDS[name].module).run(program, name, arguments)
+    except MisconfigurationException as mistake:
+        print(f"error: {_printable(str(mistake))}", file=sys.stderr)
+        return USAGE_ERROR
+    return 0
+
+
+def _sdk_script() -> metadata.EntryPoint | None:
+    """Return lightning-sdk's own ``lightning`` script, which installing ours overwrites."""
+    try:
+        entry_points = metadata.distribution("lightning-sdk").entry_points
+    except metadata.PackageNotFoundError:
+        return None
+    return next(iter(entry_points.select(group="console_scripts", name="lightning")), None)
+
+
+def _overview(program: str, *, with_sdk: bool) -> str:
+    lines = [f"usage: {program} SUBCOMMAND --config FILE [--config FILE ...] [--KEY VALUE ...]", ""]
+    lines += [f"  {name:<10}{subcommand.summary}" for name, subcommand in SUBCOMMANDS.items()]
+    lines += ["", f"`{program} SUBCOMMAND --help` lists the settings."]
+    if with_sdk:
+        lines.append("Other subcommands go to lightning-sdk; `lightning-sdk --help` lists them.")
+    return "\n".join(lines)
+
+
+def _printable(message: str) -> str:
+    """Escape control characters: messages quote the user's files, and a terminal would obey them."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in message)

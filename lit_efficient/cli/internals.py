@@ -1,0 +1,89 @@
+"""Every use that the command makes of a private API of jsonargparse or Lightning."""
+
+import os
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from typing import Any
+
+from jsonargparse import ArgumentParser, Namespace, _typehints
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lit_efficient.cli.classes import UnknownClassError, imported_path, preferred_path, unknown_short_name
+
+
+def parse_unchecked(parser: ArgumentParser, arguments: list[str], **options: Any) -> Namespace:
+    """Parse without asking for required settings, which a checkpoint may yet supply."""
+    return parser.parse_args(arguments, _skip_validation=True, **options)
+
+
+def find_checkpoint(trainer: Trainer, subcommand: str, alias: str) -> str | None:
+    """Return the file that ``trainer`` would load for an alias such as ``last``."""
+    path = trainer._checkpoint_connector._parse_ckpt_path(
+        TrainerFn(subcommand), alias, model_provided=True, model_connected=True
+    )
+    return None if path is None else str(path)
+
+
+@contextmanager
+def resolving_classes() -> Iterator[None]:
+    """Look classes up our way, and let what a module raises on import surface as it was raised."""
+    resolve_by_name = _typehints.resolve_class_path_by_name
+    folder = os.getcwd()
+    swallowed: list[Exception] = []
+
+    def resolve(base: Any, name: Any) -> str:
+        if not isinstance(name, str):
+            raise UnknownClassError(name, "")
+        if "." not in name:
+            bases = base if isinstance(base, tuple) else (base,)
+            paths = (preferred_path(each, name) or resolve_by_name(each, name) for each in bases)
+            if path := next((path for path in paths if "." in path), None):
+                return path
+            raise unknown_short_name(bases, name)
+        try:
+            with chdir(folder):  # jsonargparse has moved to the config's folder.
+                return imported_path(name)
+        except UnknownClassError:
+            raise
+        except Exception as error:
+            swallowed.append(error)
+            raise
+
+    with _replaced("resolve_class_path_by_name", resolve, swallowed):
+        yield
+
+
+@contextmanager
+def building_classes() -> Iterator[None]:
+    """Let what a constructor raises surface as it was raised, with the class's path as its last note."""
+    adapt_class_type = _typehints.adapt_class_type
+    swallowed: list[Exception] = []
+
+    def adapt(value: Any, serialize: bool, instantiate_classes: bool, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return adapt_class_type(value, serialize, instantiate_classes, *args, **kwargs)
+        except Exception as error:
+            if instantiate_classes and not swallowed:
+                error.add_note(value["class_path"])
+                swallowed.append(error)
+            raise
+
+    with _replaced("adapt_class_type", adapt, swallowed):
+        yield
+
+
+@contextmanager
+def _replaced(name: str, replacement: Any, swallowed: list[Exception]) -> Iterator[None]:
+    """Swap a function of jsonargparse, which turns any error into text while it tries each type of a union."""
+    original = getattr(_typehints, name)
+    setattr(_typehints, name, replacement)
+    try:
+        yield
+        return
+    except Exception:
+        if not swallowed:
+            raise
+    finally:
+        setattr(_typehints, name, original)
+    raise swallowed[0]  # Outside the handler, so that the error keeps its own cause.

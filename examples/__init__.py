@@ -1,0 +1,1 @@
+"""Plain Lightning modules and data modules. None of them imports `lit_efficient`."""

@@ -1,0 +1,72 @@
+"""One comparison: the contenders take turns on the same batches."""
+
+import contextlib
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from benchmarks.contenders import Contender
+from benchmarks.measuring.passes import timed_batches
+from benchmarks.measuring.worker import Worker
+from benchmarks.settings import Settings
+from benchmarks.workloads.ragged_lm import RaggedLM
+
+
+@dataclass(frozen=True)
+class Measurement:
+    contender: str
+    first_step_seconds: float
+    round_seconds: list[float]
+    peak_bytes: int
+    gradient_error: float
+
+
+def tokens_by_round(workload: RaggedLM, settings: Settings) -> list[int]:
+    """The real tokens of each round: padding does not count."""
+    tokens = [sum(map(len, batch)) for batch in timed_batches(workload, settings)[1:]]
+    return [sum(tokens[start : start + settings.steps]) for start in range(0, len(tokens), settings.steps)]
+
+
+def compare(contenders: list[Contender], workload: RaggedLM, settings: Settings) -> list[Measurement]:
+    with contextlib.ExitStack() as stack:
+        gradient_file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "true_gradient.pt")
+        workers = []
+        for contender in contenders:
+            workers.append(Worker(contender, workload, settings, gradient_file))
+            stack.callback(workers[-1].stop)
+
+        _progress("Computing the true gradient")
+        torch.save(workload.true_gradient(workload.batches(1)[0], settings.device), gradient_file)
+        if settings.device == "cuda":
+            torch.cuda.empty_cache()
+        for worker in workers:
+            worker.take_turn()  # no timing starts while another process still imports
+
+        first_step = {worker: _timed_turn(worker, "First step") for worker in workers}
+        rounds: dict[Worker, list[float]] = {worker: [] for worker in workers}
+        for index in range(settings.rounds):
+            first = index % len(workers)  # rotate, so that a drift in the machine's speed favours nobody
+            for worker in workers[first:] + workers[:first]:
+                rounds[worker].append(_timed_turn(worker, f"Round {index + 1} of {settings.rounds}"))
+
+        measurements = []
+        for worker in workers:
+            _progress(f"Memory and gradient: {worker.contender}")
+            peak_bytes, error = worker.take_turn()
+            measurements.append(
+                Measurement(str(worker.contender), first_step[worker], rounds[worker], peak_bytes, error)
+            )
+        return measurements
+
+
+def _timed_turn(worker: Worker, title: str) -> float:
+    seconds = worker.take_turn()
+    _progress(f"{title}: {worker.contender}, {seconds:.2f} s")
+    return seconds
+
+
+def _progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+# Runs the tests marked `gpu` and the benchmarks at GPU scale, offline, from a checkout that need not be installed.
+#   PYTHON  the interpreter (default: python3)
+#   OUT     the folder for logs and results (default: runs/gpu in the checkout)
+set -uo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+python=$(command -v "${PYTHON:-python3}") || { echo "Cannot find ${PYTHON:-python3}. Set PYTHON." >&2; exit 2; }
+out=${OUT:-$root/runs/gpu}
+[[ $python == /* ]] || python=$PWD/$python
+[[ $out == /* ]] || out=$PWD/$out
+cd "$root" || exit 2
+export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1
+
+if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+    echo "$python finds no CUDA device. Set PYTHON to an interpreter with a CUDA build of torch," >&2
+    echo "or run the benchmarks on the CPU with: python -m benchmarks" >&2
+    exit 2
+fi
+mkdir -p "$out" || exit 2
+
+# A stage that fails or overruns does not cost the others their results. The limits add up to under ten minutes.
+failed=()
+stage() {
+    local name=$1 seconds=$2
+    shift 2
+    echo "== $name"
+    timeout --kill-after 5 "$seconds" "$python" "$@" 2>&1 | tee "$out/$name.log" || failed+=("$name (exit $?)")
+}
+
+stage tests 130 -m pytest -q -m gpu
+stage ragged-lm-bf16 200 -m benchmarks --scale gpu --precision bf16-mixed --json "$out/ragged-lm-bf16.json"
+stage ragged-lm-fp32 230 -m benchmarks --scale gpu --precision 32-true --rounds 3 --steps 4 --json "$out/ragged-lm-fp32.json"
+
+if ((${#failed[@]})); then
+    echo "Failed: ${failed[*]}. Exit 124 means out of time. The logs are in $out." >&2
+    exit 1
+fi
+echo "The results are in $out."

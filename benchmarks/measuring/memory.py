@@ -1,0 +1,27 @@
+"""The peak of the memory held by tensors."""
+
+import gc
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+
+def peak_tensor_bytes(run: Callable[[], object], device: str) -> int:
+    """Return the most bytes that tensors made during `run` held at one time."""
+    gc.collect()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        held_before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - held_before
+
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        run()
+    # The raw events, because `profiler.events()` folds allocations into operators and loses their order.
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    if not events:
+        raise RuntimeError("The profiler saw no allocation. A second profiler inside the run has that effect.")
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))

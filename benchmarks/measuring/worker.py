@@ -1,0 +1,65 @@
+"""A process for each contender, which works only when it is its turn.
+
+Each training run stays alive between rounds, so contenders alternate without warming up again, and none can change
+another's global state or heap.
+"""
+
+import multiprocessing
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.contenders import Contender
+from benchmarks.measuring.passes import inspected_pass, timed_pass
+from benchmarks.settings import Settings
+from benchmarks.workloads.ragged_lm import RaggedLM
+
+
+class ContenderFailed(RuntimeError):
+    pass
+
+
+class Worker:
+    """Its turns give, in order: nothing (the imports), the first step's seconds, each round's, the inspected pass."""
+
+    def __init__(self, contender: Contender, workload: RaggedLM, settings: Settings, gradient_file: Path) -> None:
+        context = multiprocessing.get_context("spawn")  # neither CUDA nor OpenMP survives a fork
+        self.contender = contender
+        self.connection, other_end = context.Pipe()
+        self.process = context.Process(target=_work, args=(other_end, contender, workload, settings, gradient_file))
+        self.process.start()
+        other_end.close()
+
+    def take_turn(self) -> Any:
+        try:
+            self.connection.send(None)
+            return self.connection.recv()
+        except (EOFError, ConnectionError):
+            self.process.join()
+            raise ContenderFailed(
+                f"{self.contender} stopped with exit code {self.process.exitcode}. "
+                "Its error is above; with none, it probably ran out of memory."
+            ) from None
+
+    def stop(self) -> None:
+        self.process.kill()  # Lightning catches a request to terminate, and would go on waiting for its turn
+        self.process.join()
+        self.connection.close()
+
+
+def _work(
+    connection: Connection, contender: Contender, workload: RaggedLM, settings: Settings, gradient_file: Path
+) -> None:
+    def end_turn(result: object) -> None:
+        if settings.device == "cuda":
+            torch.cuda.empty_cache()  # the other contenders need the room
+        connection.send(result)
+        connection.recv()
+
+    contender.load()
+    connection.recv()
+    end_turn(None)
+    timed_pass(contender, workload, settings, report=end_turn)
+    end_turn(inspected_pass(contender, workload, settings, torch.load(gradient_file)))

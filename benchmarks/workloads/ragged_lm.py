@@ -63,7 +63,8 @@ SCALES = {
         batch_size=32,
         rounds=3,
         steps=2,
-        contenders=("stock:8", "flattened:8", "hand-written:512", "efficient"),
+        # On two cores, 4 flattened rows were faster than 2, 8 or 16.
+        contenders=("stock:8", "flattened:4", "hand-written:512", "efficient"),
     ),
     # The best sizes depend on the card, so two of each take part.
     "gpu": Scale(

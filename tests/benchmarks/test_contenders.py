@@ -1,0 +1,67 @@
+import dataclasses
+
+import pytest
+import torch
+
+from benchmarks.contenders import parse_contender
+from benchmarks.measuring.passes import inspected_pass, timed_pass
+from benchmarks.settings import Settings
+from benchmarks.workloads import ragged_lm
+
+pytest.importorskip("transformers")
+
+SCALE = ragged_lm.SCALES["tiny"]
+ON_CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+
+
+@pytest.fixture(scope="module")
+def workload():
+    return ragged_lm.load(SCALE)
+
+
+def contender(name: str):
+    if name.startswith("flattened"):
+        pytest.importorskip("accelerate")
+    return parse_contender(name, SCALE.contenders, SCALE.batch_size)
+
+
+def inspect(name: str, workload, device: str = "cpu") -> tuple[int, float]:
+    true_gradient = workload.true_gradient(workload.batches(1)[0], device)
+    return inspected_pass(contender(name), workload, Settings(device, "32-true", 1, 1), true_gradient)
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [(name, "cpu") for name in ("stock:32", "flattened", "hand-written", "efficient")]
+    # accelerate allows one device in a process, so `flattened` meets CUDA only in the benchmark's own processes.
+    + [pytest.param(name, "cuda", marks=ON_CUDA) for name in ("stock:32", "hand-written", "efficient")],
+)
+def test_exact_contenders_give_the_true_gradient(workload, name, device):
+    peak, error = inspect(name, workload, device)
+    assert error < (1e-5 if device == "cpu" else 1e-4)
+    weights = sum(parameter.nbytes for parameter in workload.build_model().parameters())
+    assert peak > 4 * weights  # weights, gradients and AdamW's two moments
+
+
+def test_stock_accumulation_is_off(workload):
+    assert inspect("stock:8", workload)[1] > 0.05
+
+
+def test_attention_across_flattened_rows_would_show_as_an_error(workload, monkeypatch):
+    monkeypatch.setattr("transformers.masking_utils.find_packed_sequence_indices", lambda positions: None)
+    assert inspect("flattened", workload)[1] > 0.01
+
+
+@pytest.mark.parametrize("name", SCALE.contenders)
+def test_the_first_step_and_each_round_are_timed(workload, name):
+    seconds = []
+    timed_pass(contender(name), workload, Settings("cpu", "32-true", rounds=2, steps=2), seconds.append)
+    assert len(seconds) == 3
+
+
+def test_batches_are_ragged_and_keep_their_order_however_many_are_asked_for(workload):
+    lengths = {len(row) for row in workload.rows}
+    assert (min(lengths), max(lengths)) == (16, SCALE.longest_row)
+    few_rows = dataclasses.replace(workload, rows=workload.rows[:40])
+    assert few_rows.batches(5)[:2] == few_rows.batches(2)
+    assert [len(batch) for batch in few_rows.batches(5)] == [SCALE.batch_size] * 5

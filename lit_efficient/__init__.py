@@ -1,1 +1,16 @@
-"""Efficient single-device training for unchanged LightningModules."""
+"""Say the batch you want. It finds the fastest way that fits, and proves that the gradients are the same."""
+
+from lit_efficient.batching.callbacks import AveragedAccumulation, MicroBatching
+from lit_efficient.core.errors import NoEffectWarning
+from lit_efficient.mixin import EfficientMixin
+from lit_efficient.model.chunked_loss import ChunkedLoss
+from lit_efficient.strategies.efficient import EfficientStrategy
+
+__all__ = [
+    "AveragedAccumulation",
+    "ChunkedLoss",
+    "EfficientMixin",
+    "EfficientStrategy",
+    "MicroBatching",
+    "NoEffectWarning",
+]

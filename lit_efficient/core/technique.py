@@ -1,7 +1,130 @@
-"""The base of every callback of this library."""
+"""The base of every callback of this library, and the run that applies them in order and reports on them."""
 
-from lightning.pytorch import Callback
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Literal, TypeVar
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, SingleDeviceXLAStrategy
+from typing_extensions import override
+
+from lit_efficient.core import log
+from lit_efficient.core.attach import Attachments
+from lit_efficient.core.errors import NoEffectWarning, SettingsError
+from lit_efficient.core.order import Stage
+
+Report = Callable[[], Iterable[tuple[str, str]]]
+"""Gives a technique's (subject, outcome) rows of the table, once the first batch has run."""
+
+AnyTechnique = TypeVar("AnyTechnique", bound="Technique")
 
 
 class Technique(Callback):
-    pass
+    """A callback that holds settings only. What it infers belongs to the run, so an instance can be reused."""
+
+    _stage: ClassVar[Stage]
+    _in_evaluation: ClassVar[bool] = False
+    _origin: Literal["user", "module", "strategy"] = "user"
+    _run: "Run | None" = None
+
+    def _refuse_unsupported(self, run: "Run") -> None:
+        """Raise ``SettingsError`` if this trainer or module cannot be served."""
+        strategy = run.trainer.strategy
+        is_single = isinstance(strategy, SingleDeviceStrategy) and not isinstance(strategy, SingleDeviceXLAStrategy)
+        is_ddp = isinstance(strategy, DDPStrategy) and not strategy.handles_gradient_accumulation
+        if not (is_single or is_ddp):
+            raise SettingsError(
+                f"{type(self).__name__} cannot work under {type(strategy).__name__}. "
+                "Use one device or `strategy: ddp`, or remove the callback."
+            )
+
+    def _apply(self, run: "Run") -> Report:
+        """Attach to ``run``, whose model is on its device and whose optimizers exist."""
+        raise NotImplementedError
+
+    def _warn_no_effect(self, reason: str) -> None:
+        # A default of the strategy was not asked for, so its row in the table is enough.
+        if self._origin != "strategy":
+            log.warn(f"{type(self).__name__} has no effect: {reason}.", NoEffectWarning)
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        techniques = [callback for callback in callbacks_of(trainer) if isinstance(callback, Technique)]
+        if self is techniques[0]:
+            self._finish()
+            self._run = Run(trainer, pl_module, techniques, fitting=stage == "fit")
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        if self._run is not None:
+            self._run.report()
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._finish()
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._finish()
+
+    def _finish(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.attachments.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_run": None}
+
+
+class Run:
+    """One call of ``fit``, ``validate`` or ``test`` with its techniques. The first technique in the list owns it."""
+
+    def __init__(self, trainer: Trainer, module: LightningModule, listed: list[Technique], *, fitting: bool) -> None:
+        self.trainer = trainer
+        self.module = module
+        self.fitting = fitting
+        self.attachments = Attachments()
+        last_of_each = {type(technique): technique for technique in listed if fitting or technique._in_evaluation}
+        self.techniques = sorted(last_of_each.values(), key=lambda technique: technique._stage)
+        self._repeated = {type(technique) for technique in listed if technique not in self.techniques}
+        self._reports: list[tuple[Technique, Report]] = []
+        self.has_reported = False
+        for technique in self.techniques:
+            technique._refuse_unsupported(self)
+        # Callback.setup is too early: `configure_model` may still build the layers.
+        self.attachments.wrap(trainer.strategy, "setup", self._set_up_and_apply)
+
+    def find(self, kind: type[AnyTechnique]) -> AnyTechnique | None:
+        return next((technique for technique in self.techniques if isinstance(technique, kind)), None)
+
+    def _set_up_and_apply(self, set_up: Callable[[Trainer], None], trainer: Trainer) -> None:
+        set_up(trainer)
+        self._reports = [(technique, technique._apply(self)) for technique in self.techniques]
+
+    def report(self) -> None:
+        """Log the table, the first time only."""
+        if self.has_reported:
+            return
+        self.has_reported = True
+        rows: list[tuple[str, str, str]] = []
+        for technique, report in self._reports:
+            lines = list(report())
+            if type(technique) in self._repeated:
+                lines.append(("settings", "listed more than once; the last entry is used"))
+            rows += [("" if index else type(technique).__name__, *line) for index, line in enumerate(lines)]
+        log.info(log.table(rows))
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def is_covered(technique: Technique, others: Iterable[Callback]) -> bool:
+    """Whether one of ``others`` is the same technique, perhaps as a subclass."""
+    kind = next(base for base in type(technique).__mro__ if "_stage" in vars(base))
+    return any(isinstance(other, kind) for other in others)
+
+
+def module_hook(module: LightningModule, name: str) -> Callable[..., Any] | None:
+    """The module's own ``efficient_*`` method, if it has one. The mixin's placeholders do not count."""
+    hook = getattr(module, name, None)
+    return None if getattr(hook, "is_placeholder", False) else hook

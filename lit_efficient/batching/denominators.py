@@ -1,0 +1,96 @@
+"""Reads what a loss is averaged over from the top of its autograd graph.
+
+The graph already holds each mean's count and each division's divisor, so this needs no knowledge of the model, costs
+nothing for the model's other operations, and does not read any value from the device.
+"""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from lit_efficient.core import private
+from lit_efficient.core.devices import Number, as_number
+
+COMPILED = "compiled"
+
+_MEAN = 1  # at::Reduction::Mean
+_SCALING = {"Div", "Mul"}
+_PASSING = {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "Alias", "View", "Squeeze", "Unsqueeze", "Where", "Stack"}
+_MOST_DENOMINATORS = 8
+
+
+@dataclass
+class LossReading:
+    """The scalar arithmetic at the end of a loss."""
+
+    denominators: list[Number] = field(default_factory=list)
+    """Counts and divisors, the outermost and leftmost first. Constants are among them."""
+    terms: int = 0
+    """The reductions, or unknown operations, that the loss is put together from."""
+    has_sum: bool = False
+    is_compiled: bool = False
+    """Part of the arithmetic is hidden in compiled code. Trials run that code eagerly, and so would see more."""
+    scalings: list[Node] = field(default_factory=list)
+
+    @property
+    def form(self) -> Hashable:
+        """Changes when the loss gains or loses a term."""
+        return COMPILED if self.is_compiled else (min(self.terms, _MOST_DENOMINATORS), len(self.denominators))
+
+    def silence_if_zero(self, weight: Tensor) -> None:
+        """Keep the 0/0 of a piece without labels out of the gradients, without reading ``weight``."""
+
+        def silence(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+            return tuple(None if each is None else torch.where(weight == 0, 0.0, each) for each in gradients)
+
+        for node in self.scalings:
+            node.register_hook(silence)
+
+
+def read_loss(loss: Tensor) -> LossReading:
+    """Read ``loss`` before its backward, which frees what the graph saved."""
+    reading = LossReading()
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        kind = _kind(node)
+        inputs = [source for source, _ in node.next_functions]
+        denominator = _denominator(node, kind, inputs)
+        if denominator is not None and len(reading.denominators) < _MOST_DENOMINATORS:
+            reading.denominators.append(as_number(denominator))
+        if kind in _SCALING:
+            reading.scalings.append(node)
+        if kind in _SCALING or kind in _PASSING or (kind in ("Sum", "Mean") and _kind(inputs[0]) == "Stack"):
+            pending += reversed(inputs)
+        elif kind != "AccumulateGrad":
+            reading.terms += 1
+            reading.is_compiled |= kind == "CompiledFunction"
+            reading.has_sum |= kind == "Sum" or (denominator is None and private.saved(node, "reduction") is not None)
+    return reading
+
+
+def _kind(node: Node | None) -> str:
+    return "" if node is None else node.name().rpartition("::")[2].partition("Backward")[0]
+
+
+def _denominator(node: Node, kind: str, inputs: list[Node | None]) -> Number | None:
+    if kind == "Mean":
+        return math.prod(private.saved(node, "self_sym_sizes"))
+    if kind == "Div":
+        if len(inputs) > 1 and inputs[1] is not None:
+            return None  # a learned divisor is no count
+        divisor = private.saved(node, "other")
+        return divisor if not isinstance(divisor, Tensor) or divisor.numel() == 1 else None
+    if private.saved(node, "reduction") != _MEAN:
+        return None
+    if kind.startswith("NllLoss"):
+        return private.saved(node, "total_weight")
+    prediction = private.saved(node, "self")
+    return None if prediction is None else prediction.numel()

@@ -1,0 +1,68 @@
+"""What differs between devices: what reading a value costs, how they fail, and their constants."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Number = float | Tensor
+"""A scalar that stays on an accelerator, where reading it would make the host wait."""
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc|"
+    r"_ALLOC_FAILED|_ALLOCATION_FAILED|MemoryAllocation|OutOfMemory|OUT_OF_(DEVICE_)?MEMORY|"
+    # cuDNN says these when no algorithm's workspace fits.
+    r"CUDNN_STATUS_NOT_SUPPORTED|valid cuDNN algorithm|unable to find an engine",
+    re.IGNORECASE,
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether ``error`` is a failed allocation, in any of the wordings of torch and the libraries under it."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError | OSError) and _OUT_OF_MEMORY.search(str(error)) is not None
+
+
+def is_synchronous(device: torch.device) -> bool:
+    """Whether the host can read a tensor on ``device`` without waiting for queued work."""
+    return device.type == "cpu"
+
+
+def as_number(value: float | Tensor) -> Number:
+    """A Python float where that is free, else a detached scalar tensor."""
+    if isinstance(value, Tensor) and not is_synchronous(value.device):
+        return value.detach().reshape(()).float()
+    return float(value.detach() if isinstance(value, Tensor) else value)
+
+
+def choose(condition: bool | Tensor, if_true: Number, if_false: Number) -> Number:
+    """``if_true if condition else if_false`` that does not read a tensor."""
+    if isinstance(condition, Tensor):
+        return torch.where(condition, if_true, if_false)
+    return if_true if condition else if_false
+
+
+@dataclass(frozen=True)
+class Traits:
+    """Rough constants of a kind of device."""
+
+    flops: float
+    """Matrix work a second."""
+    bytes_per_second: float
+    """Memory traffic a second."""
+    seconds_per_layer: float
+    """Host time to launch one layer's forward and backward, whatever its size."""
+    chunk_logits: int
+    """How many logits a chunk of the loss should have."""
+    width_multiple: int
+    """Cut lengths are rounded up to a multiple of this, for the matrix units."""
+
+
+_CPU = Traits(flops=1e11, bytes_per_second=1e10, seconds_per_layer=1e-4, chunk_logits=2**23, width_multiple=1)
+_ACCELERATOR = Traits(flops=2e14, bytes_per_second=2e12, seconds_per_layer=1e-4, chunk_logits=2**28, width_multiple=8)
+
+
+def traits(device: torch.device) -> Traits:
+    return _CPU if device.type == "cpu" else _ACCELERATOR

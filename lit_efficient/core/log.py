@@ -1,0 +1,60 @@
+"""What the library tells the user: log lines, warnings, and the table at the start of a run."""
+
+import io
+import logging
+import shutil
+import sys
+from collections.abc import Iterable
+
+from lightning.pytorch.utilities.rank_zero import rank_zero_only, rank_zero_warn
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_UNWRAPPED_WIDTH = 1000
+
+
+class _FallbackHandler(logging.Handler):
+    """Prints unless the user has set logging up. Looks stderr up late, because progress bars replace it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().hasHandlers():
+            print(self.format(record), file=sys.stderr)
+
+
+_logger = logging.getLogger("lit_efficient")
+_logger.addHandler(_FallbackHandler())
+if _logger.level == logging.NOTSET:
+    _logger.setLevel(logging.INFO)
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name from the user's data cannot steer the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+
+
+def summary(error: BaseException) -> str:
+    """One line that says what an exception was."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:160]}"
+
+
+@rank_zero_only
+def info(message: str) -> None:
+    _logger.info(printable(message))
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    rank_zero_warn(printable(message), category=category)
+
+
+def table(rows: Iterable[tuple[str, str, str]]) -> str:
+    """Lay out (technique, subject, outcome) rows; only a terminal gets wrapped lines."""
+    layout = Table("lit_efficient", "what", "outcome", box=box.SIMPLE_HEAD, safe_box=True, show_edge=False)
+    for row in rows:
+        layout.add_row(*(Text(printable(cell)) for cell in row))
+    width = shutil.get_terminal_size().columns if sys.stderr.isatty() else _UNWRAPPED_WIDTH
+    page = io.StringIO()
+    Console(file=page, width=width, color_system=None, force_jupyter=False).print(layout)
+    return "\n" + "\n".join(line.rstrip() for line in page.getvalue().splitlines())

@@ -1,0 +1,21 @@
+"""The one order in which techniques apply, whatever their order in the configuration.
+
+Each step needs the one before it:
+
+    MoE → attention and loss → quantization or float8 → LoRA → activation checkpointing → compile →
+    device, DDP or sharding → optimizer → restored state → size search
+
+Patches match the original classes; adapters sit on quantized layers; the compiler should see the recomputation; the
+optimizer needs the final parameters; and its state counts toward memory. A later wrapper of ``training_step`` goes
+around an earlier one, so pieces and trial steps run with everything else in place.
+"""
+
+from enum import IntEnum, auto
+
+
+class Stage(IntEnum):
+    """The steps of the order above that have a technique."""
+
+    LOSS = auto()
+    OPTIMIZER = auto()
+    BATCHING = auto()

@@ -1,0 +1,84 @@
+"""Walks and rebuilds the containers that batches and step outputs are made of."""
+
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Hashable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from torch.nn.utils.rnn import PackedSequence
+
+Path = tuple[Hashable, ...]
+
+# A transformers BatchEncoding keeps one tokenizer result a row beside its items.
+_ENCODINGS = "<encodings>"
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """The parts of a container by key, index or field name; ``None`` for anything else."""
+    if isinstance(node, Mapping):
+        encodings = getattr(node, "encodings", None) if isinstance(node, UserDict) else None
+        return {**node, _ENCODINGS: encodings} if encodings else dict(node)
+    if isinstance(node, list | tuple) and not isinstance(node, PackedSequence):
+        return dict(enumerate(node))
+    if isinstance(node, SimpleNamespace):
+        return dict(vars(node))
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
+    return None
+
+
+def rebuild(node: Any, parts: dict[Any, Any]) -> Any:
+    """A container of the type of ``node`` that holds ``parts``. ``node`` stays as it is."""
+    if _ENCODINGS in parts:
+        items = {key: part for key, part in parts.items() if key != _ENCODINGS}
+        return type(node)(items, encoding=parts[_ENCODINGS], n_sequences=node.n_sequences)
+    if isinstance(node, dict | UserDict):
+        mapping = copy.copy(node)
+        for key, part in parts.items():
+            mapping[key] = part
+        return mapping
+    if isinstance(node, Mapping):
+        try:
+            return type(node)(parts)  # type: ignore[call-arg]
+        except TypeError:
+            return parts
+    if isinstance(node, list | tuple):
+        return type(node)(*parts.values()) if hasattr(node, "_fields") else type(node)(parts.values())
+    record = copy.copy(node)
+    for name, part in parts.items():
+        object.__setattr__(record, name, part)  # also on frozen dataclasses
+    return record
+
+
+def leaves(node: Any, is_leaf: Callable[[Any], bool] | None = None, path: Path = ()) -> dict[Path, Any]:
+    """Everything in ``node`` that is not a container, or that ``is_leaf`` claims, by its path."""
+    parts = None if is_leaf is not None and is_leaf(node) else children(node)
+    if parts is None:
+        return {path: node}
+    return {at: leaf for key, part in parts.items() for at, leaf in leaves(part, is_leaf, (*path, key)).items()}
+
+
+def replace(node: Any, new: Mapping[Path, Any], path: Path = ()) -> Any:
+    """A copy of the containers of ``node`` with other values at the paths in ``new``."""
+    if path in new:
+        return new[path]
+    parts = children(node)
+    if parts is None:
+        return node
+    return rebuild(node, {key: replace(part, new, (*path, key)) for key, part in parts.items()})
+
+
+def get(node: Any, path: Path) -> Any:
+    """The value at ``path``, or ``None`` if there is none."""
+    for key in path:
+        node = (children(node) or {}).get(key)
+    return node
+
+
+def name_of(path: Path) -> str:
+    """``path`` as a user would write it."""
+    if len(path) == 1 and isinstance(path[0], str):
+        return path[0]
+    return "batch" + "".join(f"[{key!r}]" for key in path)

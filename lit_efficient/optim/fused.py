@@ -1,0 +1,118 @@
+"""Switches the user's optimizer to its fused kernel, in place, so that schedulers and parameter groups stay."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lit_efficient.core.order import Stage
+from lit_efficient.core.technique import Report, Run, Technique
+
+_FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)
+
+
+class LeanOptimizer(Technique):
+    """Runs the optimizer's update as one fused kernel. The update and the state are the same."""
+
+    _stage = Stage.OPTIMIZER
+
+    @override
+    def _apply(self, run: Run) -> Report:
+        rows = []
+        for optimizer in run.trainer.optimizers:
+            obstacle = why_not_fusable(optimizer)
+            if obstacle is None:
+                fusion = _Fusion(optimizer)
+                run.attachments.callback(optimizer.register_step_pre_hook(fusion.before_step).remove)
+                run.attachments.callback(optimizer.register_step_post_hook(fusion.after_step).remove)
+                run.attachments.callback(fusion.after_step)
+            rows.append((type(optimizer).__name__, "fused" if obstacle is None else f"unchanged: {obstacle}"))
+        return lambda: rows
+
+
+def why_not_fusable(optimizer: Optimizer) -> str | None:
+    if type(optimizer) not in _FUSABLE:
+        return "it has no fused form"
+    groups = optimizer.param_groups
+    if any(group.get("fused") for group in groups):
+        return "it is fused already"
+    if any(group.get(option) is not None for group in groups for option in ("fused", "foreach")):
+        return "its `fused` or `foreach` was set by hand"
+    if any(group.get("differentiable") or group.get("capturable") for group in groups):
+        return "it is differentiable or capturable"
+    weights = [weight for group in groups for weight in group["params"] if weight.requires_grad]
+    if any(type(weight) is not nn.Parameter or not weight.is_floating_point() for weight in weights):
+        return "some parameters are lazy, complex or of a special kind"
+    if not all(_has_kernel(type(optimizer), *kind) for kind in {(weight.device, weight.dtype) for weight in weights}):
+        return "torch has no fused kernel for this device"
+    return None
+
+
+def _has_kernel(kind: Any, device: torch.device, dtype: torch.dtype) -> bool:
+    weight = torch.zeros(1, device=device, dtype=dtype, requires_grad=True)
+    weight.grad = torch.zeros_like(weight)
+    try:
+        kind([weight], fused=True).step()
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+class _Fusion:
+    """Sets ``fused`` only while the update runs.
+
+    So checkpoints hold the user's own settings, and gradient scalers unscale and Lightning clips as they do for an
+    unfused optimizer; with one that was built fused, Lightning refuses to clip.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._fused: list[dict[str, Any]] = []
+
+    def before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            return self._fuse()
+
+        def closure_then_fuse() -> Any:
+            loss = closure()  # the gradients decide
+            self._fuse()
+            return loss
+
+        return args[:1], {**kwargs, "closure": closure_then_fuse}
+
+    def after_step(self, *_: Any) -> None:
+        for group in self._fused:
+            group["fused"] = None
+        self._fused.clear()
+
+    def _fuse(self) -> None:
+        for group in self._optimizer.param_groups:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            states = [self._optimizer.state.get(weight, {}) for weight in weights]
+            # Fused SGD starts all momentum buffers of a group together or not at all.
+            is_in_step = len({state.get("momentum_buffer") is None for state in states}) <= 1
+            fuses = group.get("fused") is None and is_in_step and all(map(_has_one_layout, weights, states))
+            for weight, state in zip(weights, states, strict=True):
+                if "step" in state and not group.get("fused"):  # fused kernels count on the device, others on the host
+                    state["step"] = state["step"].to(weight.device if fuses else "cpu")
+            if fuses:
+                group["fused"] = True
+                self._fused.append(group)
+
+
+def _has_one_layout(weight: Tensor, state: dict[str, Any]) -> bool:
+    """Fused kernels walk the memory of a weight, its gradient and its state side by side."""
+    tensors: list[Any] = [
+        weight.grad,
+        *(value for name, value in state.items() if name != "step" and value is not None),
+    ]
+    if any(tensor.is_sparse for tensor in tensors):
+        return False
+    if weight.is_contiguous():
+        return all(tensor.is_contiguous() for tensor in tensors)
+    is_channels_last = weight.ndim == 4 and weight.is_contiguous(memory_format=torch.channels_last)
+    return is_channels_last and all(tensor.stride() == weight.stride() for tensor in tensors)

@@ -1,0 +1,93 @@
+"""``EfficientStrategy``."""
+
+from collections.abc import Sequence
+
+import torch
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.strategies import SingleDeviceStrategy, StrategyRegistry
+from typing_extensions import override
+
+from lit_efficient.batching.callbacks import MicroBatching
+from lit_efficient.core.errors import SettingsError, one_of
+from lit_efficient.core.technique import Technique, callbacks_of, is_covered
+from lit_efficient.model.chunked_loss import ChunkedLoss
+from lit_efficient.optim.fused import LeanOptimizer
+
+_DEFAULTS: dict[str, type[Technique]] = {kind.__name__: kind for kind in (ChunkedLoss, LeanOptimizer, MicroBatching)}
+
+_SEVERAL_DEVICES = """`strategy: efficient` trains on one device, but the Trainer has {count}. Set `devices: 1`, or \
+list the techniques as callbacks under DDP:
+
+trainer:
+  strategy: ddp
+  callbacks:
+    - class_path: lit_efficient.MicroBatching
+    - class_path: lit_efficient.ChunkedLoss"""
+
+
+class EfficientStrategy(SingleDeviceStrategy):
+    """Trains on one device with every exact technique: ``MicroBatching``, ``ChunkedLoss`` and a fused optimizer.
+
+    A technique that is listed under ``callbacks``, or that the module declares, replaces the default one.
+
+    Example::
+
+        Trainer(strategy="efficient")
+
+    Args:
+        exclude: Techniques not to apply: ``"MicroBatching"``, ``"ChunkedLoss"`` or ``"LeanOptimizer"``.
+    """
+
+    strategy_name = "efficient"
+
+    def __init__(self, *, exclude: str | Sequence[str] = ()) -> None:
+        super().__init__()
+        names = exclude if isinstance(exclude, Sequence) and not isinstance(exclude, str) else [exclude]
+        self.exclude = tuple(one_of("EfficientStrategy's `exclude`", name, _DEFAULTS) for name in names)
+        self._devices: list[torch.device] = []
+
+    # The Trainer hands the devices and nodes that it chose to any strategy that has these two attributes.
+    @property
+    def parallel_devices(self) -> list[torch.device]:
+        return self._devices
+
+    @parallel_devices.setter
+    def parallel_devices(self, devices: list[torch.device]) -> None:
+        if len(devices) > 1:
+            raise SettingsError(_SEVERAL_DEVICES.format(count=f"{len(devices)} devices"))
+        self._devices = devices
+
+    @property
+    def num_nodes(self) -> int:
+        return 1
+
+    @num_nodes.setter
+    def num_nodes(self, count: int) -> None:
+        if count > 1:
+            raise SettingsError(_SEVERAL_DEVICES.format(count=f"{count} nodes"))
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        return self._devices[0] if self._devices else super().root_device
+
+    @override
+    def setup_environment(self) -> None:
+        """Add the default callbacks: after the module has declared its own, and before any is set up."""
+        super().setup_environment()
+        assert self.lightning_module is not None
+        callbacks = callbacks_of(self.lightning_module.trainer)
+        callbacks[:] = [each for each in callbacks if not (isinstance(each, Technique) and each._origin == "strategy")]
+        for technique in self._defaults():
+            if not is_covered(technique, callbacks):
+                technique._origin = "strategy"
+                # Lightning wants checkpoint callbacks last.
+                callbacks.insert(sum(not isinstance(each, Checkpoint) for each in callbacks), technique)
+
+    def _defaults(self) -> list[Technique]:
+        return [kind() for name, kind in _DEFAULTS.items() if name not in self.exclude]
+
+
+StrategyRegistry.register(
+    EfficientStrategy.strategy_name, EfficientStrategy, description="One device, every exact technique", override=True
+)

@@ -5,7 +5,7 @@ seed_everything: 0
 trainer:
   strategy: efficient # the only line that involves lit_efficient; `auto` trains the plain way
   devices: 1
-  max_epochs: 1
+  max_epochs: 2
   val_check_interval: 0.25
   log_every_n_steps: 10
   default_root_dir: runs/quickstart

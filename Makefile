@@ -8,7 +8,7 @@ quickstart: $(INSTALLED)
 	$(BIN)/lightning fit --config configs/quickstart.yaml
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -67,7 +67,10 @@ class Mean(Join):
         if _are_one_number(values):
             return values[0]
         weights = [part.weights.get(self.by, part.weights[None]) for part in parts]
-        total = sum(weights)
+        counts_something = sum(weights) > 0
+        weights = [
+            choose(counts_something, weight, len(part.rows)) for weight, part in zip(weights, parts, strict=True)
+        ]
         if any(isinstance(weight, Tensor) for weight in weights):
             # A copy from the host's memory would wait for the device, and filling does not.
             zero = next(weight for weight in weights if isinstance(weight, Tensor)).new_zeros(())
@@ -76,7 +79,7 @@ class Mean(Join):
         terms = [term.log() if self.power == 0 else term**self.power for term in terms]
         # The NaN of a piece that counts nothing must not spread.
         mean: Any = sum(choose(weight > 0, weight * term, 0.0) for weight, term in zip(weights, terms, strict=True))
-        mean = choose(total > 0, mean / choose(total > 0, total, 1.0), terms[0])
+        mean = mean / sum(weights)
         mean = mean.exp() if self.power == 0 else mean ** (1 / self.power)
         first = parts[0].value
         if isinstance(first, Tensor):

@@ -146,7 +146,7 @@ def _describe(layout: Layout, plan: Plan) -> str:
         return "whole"
     sizes = sorted(map(len, plan.groups))
     if len(sizes) == 1:
-        text = f"{layout.count} rows, whole"
+        text = f"{layout.count} row(s), whole"
     else:
         each = str(sizes[0]) if sizes[0] == sizes[-1] else f"{sizes[0]} to {sizes[-1]}"
         text = f"{layout.count} rows in {len(sizes)} pieces of {each}"

@@ -204,4 +204,4 @@ class Proof:
 def _traits(layout: Layout) -> set[Hashable]:
     """What about a batch could tell weightings apart."""
     differences = layout.profile.differences if isinstance(layout, RowLayout) else ()
-    return {("structure", layout.structure), *differences}
+    return {("structure", layout.structure), ("several rows", layout.count > 1), *differences}

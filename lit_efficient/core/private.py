@@ -35,6 +35,11 @@ def saved_tensors_are_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def inside_custom_function() -> bool:
+    """Whether this is the ``forward`` of an autograd function, which unlike ``no_grad`` turns forward mode off too."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def set_step_value(metric: Metric, value: Any) -> None:
     """Set what Lightning reports for ``metric`` when it is logged on step."""
     metric._forward_cache = value

@@ -33,7 +33,7 @@ def rebuild(node: Any, parts: dict[Any, Any]) -> Any:
     """A container of the type of ``node`` that holds ``parts``. ``node`` stays as it is."""
     if _ENCODINGS in parts:
         items = {key: part for key, part in parts.items() if key != _ENCODINGS}
-        return type(node)(items, encoding=parts[_ENCODINGS], n_sequences=node.n_sequences)
+        return type(node)(items, encoding=parts[_ENCODINGS], n_sequences=parts[_ENCODINGS][0].n_sequences)
     if isinstance(node, dict | UserDict):
         mapping = copy.copy(node)
         for key, part in parts.items():
@@ -61,13 +61,14 @@ def leaves(node: Any, is_leaf: Callable[[Any], bool] | None = None, path: Path =
 
 
 def replace(node: Any, new: Mapping[Path, Any], path: Path = ()) -> Any:
-    """A copy of the containers of ``node`` with other values at the paths in ``new``."""
+    """``node`` with other values at the paths in ``new``. Only the containers around those are copied."""
     if path in new:
         return new[path]
     parts = children(node)
     if parts is None:
         return node
-    return rebuild(node, {key: replace(part, new, (*path, key)) for key, part in parts.items()})
+    replaced = {key: replace(part, new, (*path, key)) for key, part in parts.items()}
+    return node if all(replaced[key] is part for key, part in parts.items()) else rebuild(node, replaced)
 
 
 def get(node: Any, path: Path) -> Any:

@@ -12,7 +12,7 @@ from lit_efficient.core.devices import is_synchronous, traits
 from lit_efficient.measure.gradients import Sketch, relative_error, sketch
 from lit_efficient.measure.trial import without_tf32
 from lit_efficient.model.chunked_cross_entropy import LossOptions, chunked_cross_entropy
-from lit_efficient.model.lazy_logits import Family, Formula
+from lit_efficient.model.lazy_logits import Family, Formula, with_real_logits
 
 _CHECKED_POSITIONS = 16
 _FEWEST_CHUNK_TOKENS = 128
@@ -45,6 +45,7 @@ class LazyHead:
         if private.saved_tensors_are_hooked() or (self.in_training and not torch.is_grad_enabled()):
             self.obstacle = "it runs under checkpointing or without gradients"
             return F.linear(input, weight, bias)
+        input = with_real_logits(input, self.name)
         device = input.device.type
         autocasts = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
         is_usual = type(input) is Tensor and input.layout == torch.strided and not input.is_nested and input.numel()

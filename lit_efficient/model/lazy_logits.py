@@ -143,7 +143,9 @@ class LazyLogits(Tensor):
         kwargs = kwargs or {}
         if func in _METADATA:
             return private.call_as_plain_tensor(func, *args, **kwargs)
-        if args and isinstance(args[0], LazyLogits) and not args[0].family.is_computed:
+        is_lazy = args and isinstance(args[0], LazyLogits) and not args[0].family.is_computed
+        # A custom function gives its result a graph afterwards, which a lazy result would not know of.
+        if is_lazy and not private.inside_custom_function():
             result = _without_computing(func, args[0], args[1:], kwargs)
             if result is not None:
                 return result

@@ -44,7 +44,7 @@ IN_FLAGS = [
     (["--trainer.strategy=efficent"], "Did you mean 'efficient'?"),
     (["--trainer.strategy=zzz"], "invalid strategy name"),
     (["--trainer.accelerator=abacus"], "trainer: You selected an invalid accelerator"),
-    (["--trainer.callbacks+=MicroBatching", "--trainer.callbacks.size=0"], "lit_efficient.MicroBatching: size"),
+    (["--trainer.callbacks+=MicroBatching", "--trainer.callbacks.size=0"], "MicroBatching's `size` must be"),
     (["--trainer.callbacks.mode=sideways"], "ModelCheckpoint: `mode` can be"),
     (["--trainer.callbacks.monitor=missing"], "could not find the monitored key"),
     (["--optimizer=SGD", "--optimizer.lr=-1"], "optimizer: Invalid learning rate"),

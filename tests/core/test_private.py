@@ -1,0 +1,91 @@
+"""Fails when a private API that the library uses has moved."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import Callback
+from torch import nn
+from torchmetrics import SumMetric
+
+import lit_efficient
+from lit_efficient.batching.denominators import read_loss
+from lit_efficient.core import private
+from tests.support.models import mlp, table_batches
+from tests.support.training import fit
+
+
+def test_the_position_in_the_window():
+    seen = []
+
+    class Watches(Callback):
+        def on_before_backward(self, trainer, module, loss):
+            seen.append((private.batch_index(trainer), private.optimizer_steps_now(trainer)))
+
+    fit(mlp(), table_batches(3), Watches(), accumulate_grad_batches=2)
+    assert seen == [(0, False), (1, True), (2, True)]
+
+
+@pytest.mark.parametrize(
+    ("loss", "denominators"),
+    [
+        (lambda x: F.cross_entropy(x, torch.tensor([0, 1, -100])), [2]),
+        (lambda x: F.cross_entropy(x[..., None], torch.tensor([[0], [1], [-100]]), torch.full((4,), 1.5)), [3]),
+        (lambda x: F.mse_loss(x, torch.zeros(3, 4)), [12]),
+        (lambda x: x.sum(1).mean() + x.sum() / 7, [3, 7]),
+        (lambda x: F.mse_loss(x, torch.zeros(3, 4), reduction="sum"), []),
+    ],
+)
+def test_what_autograd_nodes_save(loss, denominators):
+    assert read_loss(loss(torch.randn(3, 4, requires_grad=True))).denominators == denominators
+
+
+def test_persistent_buffers():
+    layer = nn.BatchNorm1d(2)
+    layer.register_buffer("cache", torch.zeros(1), persistent=False)
+    assert private.is_persistent(layer, "running_mean")
+    assert not private.is_persistent(layer, "cache")
+
+
+def test_saved_tensor_hooks():
+    assert not private.saved_tensors_are_hooked()
+    with torch.autograd.graph.save_on_cpu():
+        assert private.saved_tensors_are_hooked()
+
+
+def test_custom_functions_differ_from_no_grad():
+    class Asks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx):
+            return torch.tensor(private.inside_custom_function())
+
+    assert Asks.apply()
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not private.inside_custom_function()
+
+
+def test_a_metrics_step_value_and_sync_switch():
+    metric = SumMetric(distributed_available_fn=lambda: True, dist_sync_fn=lambda value, group: [value, value])
+    value = metric(torch.tensor(2.0))
+    assert value is metric._forward_cache
+    assert private.compute(metric.clone(), across_ranks=False) == 2
+    assert private.compute(metric.clone(), across_ranks=True) == 4
+
+
+def test_scaling_many_tensors():
+    tensors = [torch.ones(2), torch.ones(2).to_sparse(), torch.ones(2, dtype=torch.bfloat16)]
+    private.scale_all(tensors, torch.tensor(3.0))
+    assert [tensor.to_dense().tolist() for tensor in tensors] == [[3, 3]] * 3
+
+
+def test_no_other_file_reaches_into_torch():
+    package = Path(lit_efficient.__file__).parent
+    reaching = [
+        path.name
+        for path in package.rglob("*.py")
+        if re.search(r"\b(torch|trainer|Tensor)\._[a-zA-Z]", path.read_text())
+    ]
+    assert set(reaching) <= {"private.py", "internals.py"}

@@ -1,0 +1,76 @@
+"""The strategy runs the user's optimizer fused, with the same result and the same checkpoint."""
+
+from functools import partial
+
+import pytest
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+
+from lit_efficient import EfficientStrategy
+from tests.support.models import class_loss, mlp, table_batches, text_batches, token_loss
+from tests.support.training import Task, error, fit
+
+OPTIMIZERS = {
+    "adamw": partial(torch.optim.AdamW, lr=0.01),
+    "adam": partial(torch.optim.Adam, lr=0.01, weight_decay=0.1, amsgrad=True),
+    "sgd": partial(torch.optim.SGD, lr=0.1, momentum=0.9, nesterov=True),
+    "adagrad": partial(torch.optim.Adagrad, lr=0.1),
+}
+
+
+def fused_calls(module, batches, tolerance=1e-6, plugins=lambda: None, **options):
+    """Fit fused, check that against a plain fit, and count the fused kernels."""
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        strategy = EfficientStrategy(exclude=["MicroBatching", "ChunkedLoss"])
+        fused = fit(module, batches, strategy=strategy, plugins=plugins(), **options)
+    plain = fit(module, batches, plugins=plugins(), **options)
+    assert error(fused.weights, plain.weights) < tolerance
+    states = [record.trainer.optimizers[0].state_dict() for record in (fused, plain)]
+    assert states[0]["param_groups"] == states[1]["param_groups"]
+    torch.testing.assert_close(states[0]["state"], states[1]["state"], rtol=1e3 * tolerance, atol=10 * tolerance)
+    calls = sum(event.name.startswith("aten::_fused_") for event in profiler.events())
+    return max(calls - 1, 0)  # one call only finds out whether there is a kernel
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_every_step_is_fused(name):
+    assert fused_calls(mlp(optimizer=OPTIMIZERS[name]), table_batches(4)) == 4
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+def test_clipping_works_under_any_precision(precision, accelerator):
+    def plugins():
+        scaler = torch.amp.GradScaler(accelerator, init_scale=1024.0) if precision == "16-mixed" else None
+        return None if precision == "32-true" else MixedPrecision(precision, accelerator, scaler)
+
+    module = mlp(optimizer=OPTIMIZERS["adamw"])
+    assert fused_calls(module, table_batches(3), 1e-4, plugins, gradient_clip_val=0.05, accelerator=accelerator) == 3
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "reason"),
+    [(torch.optim.RMSprop, "no fused form"), (partial(torch.optim.AdamW, foreach=False), "set by hand")],
+)
+def test_other_optimizers_stay_and_the_table_says_why(optimizer, reason, caplog):
+    assert fused_calls(mlp(optimizer=optimizer), table_batches()) == 0
+    assert reason in caplog.text
+
+
+def test_sparse_gradients_are_not_fused():
+    module = Task(nn.Sequential(nn.Embedding(97, 8, sparse=True), nn.Linear(8, 97)), token_loss)
+    assert fused_calls(module, text_batches()) == 0
+
+
+def test_momentum_for_a_parameter_that_joins_later():
+    def step(task, batch):
+        return class_loss(task, (task.late(batch[0]) if task.global_step else batch[0], batch[1]))
+
+    assert fused_calls(mlp(step, late=nn.Linear(6, 6), optimizer=OPTIMIZERS["sgd"]), table_batches(4)) == 3
+
+
+def test_channels_last():
+    net = nn.Sequential(nn.Conv2d(3, 4, 2), nn.Flatten()).to(memory_format=torch.channels_last)
+    batches = [(torch.randn(5, 3, 2, 2), torch.arange(5) % 4)] * 3
+    assert fused_calls(Task(net, class_loss, OPTIMIZERS["adamw"]), batches) == 3

@@ -1,0 +1,23 @@
+"""Meters that share no code with the library's."""
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+
+def matmul_flops(work):
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
+        work()
+    first_operand = {"aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1}
+    products = [
+        event.input_shapes[first_operand[event.name] :] for event in profiler.events() if event.name in first_operand
+    ]
+    return sum(2 * left[0] * left[1] * right[1] for left, right, *_ in products)
+
+
+def peak_bytes(work):
+    """The most bytes of CPU tensors, among those made by ``work``, that were alive at once."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
+    return int(changes.cumsum(0).max())

@@ -1,12 +1,13 @@
 """One try at running a batch in pieces. It is either kept or undone, and nothing outside sees it before that."""
 
 from collections.abc import Hashable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_efficient.batching.denominators import read_loss
 from lit_efficient.batching.joining import Mean, Part, Total
@@ -16,6 +17,7 @@ from lit_efficient.batching.recording import Recorder, Recording
 from lit_efficient.batching.replay import Step, loss_of
 from lit_efficient.batching.weighting import BySamples, Summed, Weighting
 from lit_efficient.batching.window import Window
+from lit_efficient.core import workspace
 from lit_efficient.core.devices import Number
 from lit_efficient.measure.gradients import add_gradients, take_gradients
 from lit_efficient.measure.snapshot import Snapshot
@@ -30,6 +32,7 @@ class Context:
     window: Window
     proof: Proof
     recorder: Recorder
+    embeddings: list[nn.Embedding]
 
 
 class Attempt:
@@ -48,7 +51,9 @@ class Attempt:
         self.skipped_rows = 0
 
     def run(self, step: Step, pieces: Iterable[Piece], *, split: bool) -> None:
-        with self._context.recorder.record(split=split) as self._recording:
+        context = self._context
+        shared = workspace.shared_by_pieces(context.embeddings, context.module.device) if split else nullcontext()
+        with shared, context.recorder.record(split=split) as self._recording:
             for piece in pieces:
                 self._run_piece(step, piece, self._recording)
                 if self.unmet:
@@ -105,4 +110,5 @@ class Attempt:
     def _backward(self, loss: Tensor) -> None:
         trainer, module = self._context.trainer, self._context.module
         scaled = trainer.precision_plugin.pre_backward(loss, module)
-        trainer.precision_plugin.backward(scaled, module, trainer.optimizers[0])
+        with workspace.current().backward():
+            trainer.precision_plugin.backward(scaled, module, trainer.optimizers[0])

@@ -72,6 +72,6 @@ def piece_overhead(module: nn.Module, device: torch.device) -> float:
     constants = traits(device)
     layers = sum(1 for layer in module.modules() if next(layer.children(), None) is None)
     weights = sum(weight.numel() for weight in module.parameters() if not nn.parameter.is_lazy(weight))
-    seconds_per_piece = layers * constants.seconds_per_layer + 32 * weights / constants.bytes_per_second
+    seconds_per_piece = layers * constants.seconds_per_layer + 16 * weights / constants.bytes_per_second
     seconds_per_token = (6 * weights + layers * _LEAST_FLOPS_PER_LAYER) / constants.flops
     return seconds_per_piece / seconds_per_token

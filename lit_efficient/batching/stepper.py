@@ -17,7 +17,7 @@ from lit_efficient.batching.recording import Recorder
 from lit_efficient.batching.replay import Replayer, Step, loss_of
 from lit_efficient.batching.sizing import Plan, Sizer
 from lit_efficient.batching.window import Window
-from lit_efficient.core import log, private
+from lit_efficient.core import log, private, workspace
 from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.technique import Run, Technique, module_hook
 from lit_efficient.measure.gradients import add_gradients, take_gradients
@@ -33,7 +33,8 @@ class Stepper:
         self._ranks = Ranks(run.trainer, run.module)
         self._proof = Proof(run.module, self._ranks, weight_by, cut=cut)
         self._window = Window(run.trainer, run.module, self._ranks)
-        self._context = Context(run.trainer, run.module, self._window, self._proof, Recorder(run.module))
+        embeddings = workspace.large_embeddings(run.module)
+        self._context = Context(run.trainer, run.module, self._window, self._proof, Recorder(run.module), embeddings)
         self._layouts = LayoutReader(module_hook(run.module, "efficient_split_batch"), run.trainer.strategy.root_device)
         self.narrator = Narrator(run, owner, self._proof, sizer)
         self._finished_gradients: list[tuple[Tensor, Tensor]] | None = None

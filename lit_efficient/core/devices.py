@@ -60,8 +60,8 @@ class Traits:
     """Cut lengths are rounded up to a multiple of this, for the matrix units."""
 
 
-_CPU = Traits(flops=1e11, bytes_per_second=1e10, seconds_per_layer=1e-4, chunk_logits=2**23, width_multiple=1)
-_ACCELERATOR = Traits(flops=2e14, bytes_per_second=2e12, seconds_per_layer=1e-4, chunk_logits=2**28, width_multiple=8)
+_CPU = Traits(flops=2e11, bytes_per_second=1e10, seconds_per_layer=1e-4, chunk_logits=2**20, width_multiple=1)
+_ACCELERATOR = Traits(flops=2e14, bytes_per_second=2e12, seconds_per_layer=1e-4, chunk_logits=2**27, width_multiple=8)
 
 
 def traits(device: torch.device) -> Traits:

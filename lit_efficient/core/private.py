@@ -30,6 +30,10 @@ def is_persistent(module: nn.Module, buffer_name: str) -> bool:
     return buffer_name not in module._non_persistent_buffers_set
 
 
+def has_gradient_hooks(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
 def saved_tensors_are_hooked() -> bool:
     """Whether the running code is inside ``saved_tensors_hooks``, as under non-reentrant checkpointing."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from lit_efficient.core import workspace
+
 Pointwise = Callable[[Tensor], Tensor]
 
 
@@ -24,6 +26,10 @@ class LossOptions:
     label_smoothing: float = 0.0
     pointwise: tuple[Pointwise, ...] = ()
     """Applied to the logits before the loss: a temperature, or a soft cap."""
+
+    @property
+    def exact_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.matmul_dtype, torch.float32)
 
 
 def chunked_cross_entropy(
@@ -42,23 +48,65 @@ def chunked_cross_entropy(
         bias: Shaped (classes,).
         target: Class indices, shaped (positions,).
         options: The loss's arguments.
-        kept: The positions to compute. It must include all that are not ignored; ``None`` computes all.
+        kept: Exactly the positions that are not ignored, to compute only those; ``None`` computes all.
     """
     positions = len(target)
-    if kept is not None:
+    if kept is not None and len(kept) < positions:
         hidden, target = hidden.index_select(0, kept), target.index_select(0, kept)
     counted = target != options.ignore_index
     classes = target.masked_fill(~counted, 0)
-    wants_gradients = torch.is_grad_enabled()
-    loss = _HeadLoss.apply(hidden, weight, bias, classes, counted, options, wants_gradients)
+    job = _Job(classes, counted, options, kept is not None, torch.is_grad_enabled(), workspace.current())
+    loss = _HeadLoss.apply(hidden, weight, bias, job)
     if options.reduction == "mean":
-        # The division stays in the graph, where weighting reads it.
-        loss = loss / (
-            counted.sum() if options.class_weights is None else (options.class_weights[classes] * counted).sum()
-        )
+        shares = counted if options.class_weights is None else options.class_weights[classes] * counted
+        loss = loss / shares.sum()  # stays in the graph, where weighting reads it
     elif options.reduction == "none" and kept is not None:
         loss = loss.new_zeros(positions).index_copy(0, kept, loss)
     return loss.to(options.loss_dtype)
+
+
+@dataclass(frozen=True)
+class _Job:
+    classes: Tensor
+    counted: Tensor
+    options: LossOptions
+    counts_all: bool
+    wants_gradients: bool
+    space: workspace.Workspace
+
+    def run(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, needs: tuple[bool, ...], factors: Tensor | None
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        """Each position's loss, and the gradients of ``(losses * factors).sum()`` for the inputs in ``needs``."""
+        options, exact, device = self.options, self.options.exact_dtype, hidden.device
+        hidden, matrix = hidden.to(options.matmul_dtype), weight.to(options.matmul_dtype)
+        if factors is None and not self.counts_all:
+            factors = self.counted
+        losses = hidden.new_empty(len(hidden), dtype=exact)
+        hidden_gradient = hidden.new_empty(hidden.shape) if needs[0] else None
+        weight_gradient = self.space.borrow("weight gradient", weight.shape, exact, device) if needs[1] else None
+        bias_gradient = hidden.new_zeros(len(weight), dtype=exact) if needs[2] else None
+        buffer = self.space.borrow(
+            "logits", (min(options.chunk_tokens, len(hidden)), len(weight)), hidden.dtype, device
+        )
+        for rows in _even_slices(len(hidden), options.chunk_tokens):
+            logits = buffer[: rows.stop - rows.start]
+            if bias is None:
+                torch.mm(hidden[rows], matrix.T, out=logits)
+            else:
+                torch.addmm(bias.to(hidden.dtype), hidden[rows], matrix.T, out=logits)
+            factor = None if factors is None else factors[rows].to(exact)
+            losses[rows], slope = _loss_and_slope(logits, self.classes[rows], factor, options, wants_slope=any(needs))
+            if bias_gradient is not None:
+                bias_gradient += slope.sum(0, dtype=exact)
+            if hidden_gradient is not None:
+                torch.mm(slope, matrix, out=hidden_gradient[rows])
+            if weight_gradient is not None:
+                _add_product(weight_gradient, slope.T, hidden[rows], is_first=rows.start == 0)
+        if weight_gradient is not None and not len(hidden):
+            weight_gradient.zero_()
+        self.space.give_back("logits", buffer)
+        return losses.masked_fill_(~self.counted, 0), [hidden_gradient, weight_gradient, bias_gradient]
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -70,127 +118,84 @@ class _HeadLoss(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        classes: Tensor,
-        counted: Tensor,
-        options: LossOptions,
-        wants_gradients: bool,
-    ) -> Tensor:
-        ctx.options = options
-        ctx.save_for_backward(hidden, weight, bias, classes, counted)
-        is_early = wants_gradients and options.reduction != "none" and options.matmul_dtype != torch.float16
-        needs = ctx.needs_input_grad[:3] if is_early else (False, False, False)
-        losses, gradients = _run_chunks(hidden, weight, bias, classes, counted, options, needs, None)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, job: _Job) -> Tensor:
+        ctx.job = job
+        ctx.save_for_backward(hidden, weight, bias)
+        is_early = job.wants_gradients and job.options.reduction != "none" and job.options.matmul_dtype != torch.float16
+        with torch.autocast(hidden.device.type, enabled=False):
+            losses, gradients = job.run(hidden, weight, bias, ctx.needs_input_grad if is_early else (False,) * 3, None)
         ctx.gradients = gradients if is_early else None
-        return losses if options.reduction == "none" else losses.sum()
+        return losses if job.options.reduction == "none" else losses.sum()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, classes, counted = ctx.saved_tensors
+        job, inputs = ctx.job, ctx.saved_tensors
         # Handed over rather than kept, so that autograd can take the buffers as they are; a second backward recomputes.
         gradients, ctx.gradients = ctx.gradients, None
         if gradients is None:
-            factors = torch.where(counted, incoming, 0)
-            needs = ctx.needs_input_grad[:3]
-            _, gradients = _run_chunks(hidden, weight, bias, classes, counted, ctx.options, needs, factors)
+            with torch.autocast(incoming.device.type, enabled=False):
+                _, gradients = job.run(*inputs, ctx.needs_input_grad, torch.where(job.counted, incoming, 0))
+            factor = incoming.new_ones(())
         else:
-            factor = torch.where(counted.any(), incoming, 0)  # a mean over nothing sends infinity
-            gradients = [None if gradient is None else gradient.mul_(factor) for gradient in gradients]
-        inputs = (hidden, weight, bias)
-        cast = [
-            None if gradient is None else gradient.to(of.dtype) for gradient, of in zip(gradients, inputs, strict=True)
-        ]
-        return (*cast, None, None, None, None)
-
-
-def _run_chunks(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    classes: Tensor,
-    counted: Tensor,
-    options: LossOptions,
-    needs: tuple[bool, ...],
-    factors: Tensor | None,
-) -> tuple[Tensor, list[Tensor | None]]:
-    """Each position's loss, and the gradients of ``(losses * factors).sum()`` for the inputs in ``needs``."""
-    exact = torch.promote_types(options.matmul_dtype, torch.float32)
-    with torch.autocast(hidden.device.type, enabled=False):
-        hidden, matrix = hidden.to(options.matmul_dtype), weight.to(options.matmul_dtype)
-        offset = None if bias is None else bias.to(options.matmul_dtype)
-        losses = hidden.new_empty(len(hidden), dtype=exact)
-        hidden_gradient = torch.empty_like(hidden) if needs[0] else None
-        weight_gradient: Tensor | None = None
-        bias_gradient = hidden.new_zeros(len(weight), dtype=exact) if needs[2] else None
-        # One buffer serves all chunks: on a CPU, fresh memory of this size costs as much as a pass over it.
-        buffer = hidden.new_empty(min(options.chunk_tokens, len(hidden)), len(weight))
-        for rows in _even_slices(len(hidden), options.chunk_tokens):
-            logits = buffer[: rows.stop - rows.start]
-            if offset is None:
-                torch.mm(hidden[rows], matrix.T, out=logits)
-            else:
-                torch.addmm(offset, hidden[rows], matrix.T, out=logits)
-            factor = counted[rows].to(exact) if factors is None else factors[rows].to(exact)
-            losses[rows], slope = _loss_and_slope(logits, classes[rows], factor if any(needs) else None, options, exact)
-            if slope is None:
-                continue
-            if bias_gradient is not None:
-                bias_gradient += slope.sum(0, dtype=exact)
-            if hidden_gradient is not None:
-                torch.mm(slope, matrix, out=hidden_gradient[rows])
-            if needs[1]:
-                weight_gradient = _add_product(weight_gradient, slope.T, hidden[rows], exact)
-        if needs[1] and weight_gradient is None:
-            weight_gradient = torch.zeros_like(weight)
-        return losses.masked_fill_(~counted, 0), [hidden_gradient, weight_gradient, bias_gradient]
+            factor = torch.where(job.counted.any(), incoming, 0)  # a mean over nothing sends infinity
+        if gradients[1] is not None and job.space.can_add_to(inputs[1]):
+            inputs[1].grad.addcmul_(gradients[1], factor)
+            job.space.give_back("weight gradient", gradients[1])
+            gradients[1] = None
+        pairs = zip(gradients, inputs, strict=True)
+        return (*(None if gradient is None else gradient.mul_(factor).to(of.dtype) for gradient, of in pairs), None)
 
 
 def _loss_and_slope(
-    logits: Tensor, classes: Tensor, factor: Tensor | None, options: LossOptions, exact: torch.dtype
-) -> tuple[Tensor, Tensor | None]:
-    """One chunk's losses and, given a ``factor`` a row, their gradient for the logits. Overwrites ``logits``."""
+    logits: Tensor, classes: Tensor, factor: Tensor | None, options: LossOptions, *, wants_slope: bool
+) -> tuple[Tensor, Tensor]:
+    """One chunk's losses, and their gradient for the logits times a ``factor`` a row. Overwrites ``logits``."""
+    exact, smoothing, class_weights = options.exact_dtype, options.label_smoothing, options.class_weights
     raw = shaped = logits
     if options.pointwise:
-        with torch.set_grad_enabled(factor is not None):
-            raw = shaped = logits.detach().to(exact).requires_grad_(factor is not None)
+        with torch.set_grad_enabled(wants_slope):
+            raw = shaped = logits.detach().to(exact).requires_grad_(wants_slope)
             for operation in options.pointwise:
                 shaped = operation(shaped)
-    scores = shaped.detach().to(exact, copy=bool(options.pointwise))
+    if shaped is logits and logits.dtype == exact and logits.is_cpu:
+        scores = torch.log_softmax(logits, 1, out=logits)
+    else:
+        scores = torch.log_softmax(shaped.detach(), 1, dtype=exact)
+
+    # The target puts `own` on the row's class and `spread` on every class, `mass` in all.
     index = classes[:, None]
-    smoothing, class_weights = options.label_smoothing, options.class_weights
-    # The target puts `own` on the row's class and `spread` on every class.
     own = scores.new_full((len(scores),), 1 - smoothing)
-    if class_weights is not None:
-        own *= class_weights[classes]
+    own = own if class_weights is None else own * class_weights[classes]
+    losses = -own * scores.gather(1, index).squeeze(1)
     mass = own
-    scores.sub_(scores.amax(1, keepdim=True))
-    expected_score = own * scores.gather(1, index).squeeze(1)
     if smoothing:
         spread = scores.new_full(scores.shape[1:], smoothing / scores.shape[1])
         spread = spread if class_weights is None else spread * class_weights
         mass = own + spread.sum()
-        expected_score += scores @ spread
-    total = scores.exp_().sum(1)
-    losses = mass * total.log() - expected_score
-    if factor is None:
-        return losses, None
-    scores.mul_((factor * mass / total)[:, None]).scatter_add_(1, index, (-factor * own)[:, None])
+        losses -= scores @ spread
+    if not wants_slope:
+        return losses, logits
+
+    slope = scores.exp_()
+    if factor is not None or class_weights is not None:  # otherwise this would be a pass that multiplies by one
+        slope.mul_((mass if factor is None else factor * mass)[:, None])
+    factor = torch.ones_like(own) if factor is None else factor
+    slope.scatter_add_(1, index, (-factor * own)[:, None])
     if smoothing:
-        scores.addr_(factor, spread, alpha=-1)
+        slope.addr_(factor, spread, alpha=-1)
     if options.pointwise:
-        return losses, torch.autograd.grad(shaped, raw, scores)[0].to(logits.dtype)
-    return losses, scores if scores.dtype == logits.dtype else logits.copy_(scores)
+        slope = torch.autograd.grad(shaped, raw, slope)[0]
+    return losses, slope if slope.dtype == logits.dtype else logits.copy_(slope)
 
 
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    if total is None:
-        return torch.mm(left, right).to(dtype)
-    return total.addmm_(left, right) if left.dtype == dtype else total.add_(torch.mm(left, right))
+def _add_product(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, beta=0 if is_first else 1)
+    elif is_first:
+        total.copy_(torch.mm(left, right))
+    else:
+        total.add_(torch.mm(left, right))
 
 
 def _even_slices(count: int, most: int) -> Iterator[slice]:

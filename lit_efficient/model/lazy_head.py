@@ -15,7 +15,8 @@ from lit_efficient.model.chunked_cross_entropy import LossOptions, chunked_cross
 from lit_efficient.model.lazy_logits import Family, Formula, with_real_logits
 
 _CHECKED_POSITIONS = 16
-_FEWEST_CHUNK_TOKENS = 128
+# Below this the matrix products are bound by reading the weights.
+_FEWEST_CHUNK_TOKENS = 256
 # Finding the ignored positions makes the host wait for an accelerator, which pays only if there are many.
 _IGNORED_SHARE_WORTH_A_WAIT = 0.2
 _CALLS_BETWEEN_LOOKS = 256
@@ -99,7 +100,7 @@ class LazyHead:
         counted = (classes != options.ignore_index).nonzero().squeeze(1)
         if not is_synchronous(classes.device) and len(counted) > (1 - _IGNORED_SHARE_WORTH_A_WAIT) * len(classes):
             self._calls_until_look = _CALLS_BETWEEN_LOOKS
-        return counted if len(counted) < len(classes) else None
+        return counted
 
 
 def _gradient_error(rows: Formula, classes: Tensor, options: LossOptions) -> float | None:

@@ -49,6 +49,14 @@ def test_persistent_buffers():
     assert not private.is_persistent(layer, "cache")
 
 
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_gradient_hooks(register):
+    weight = nn.Parameter(torch.zeros(1))
+    assert not private.has_gradient_hooks(weight)
+    getattr(weight, register)(print)
+    assert private.has_gradient_hooks(weight)
+
+
 def test_saved_tensor_hooks():
     assert not private.saved_tensors_are_hooked()
     with torch.autograd.graph.save_on_cpu():

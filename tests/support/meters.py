@@ -14,10 +14,14 @@ def matmul_flops(work):
     return sum(2 * left[0] * left[1] * right[1] for left, right, *_ in products)
 
 
-def peak_bytes(work):
-    """The most bytes of CPU tensors, among those made by ``work``, that were alive at once."""
+def allocations(work):
+    """The sizes of all CPU tensors that ``work`` makes, and as negative numbers frees, in order."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
-    return int(changes.cumsum(0).max())
+    return torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
+
+
+def peak_bytes(work):
+    """The most bytes of CPU tensors, among those made by ``work``, that were alive at once."""
+    return int(allocations(work).cumsum(0).max())

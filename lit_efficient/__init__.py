@@ -1,16 +1,19 @@
 """Say the batch you want. It finds the fastest way that fits, and proves that the gradients are the same."""
 
 from lit_efficient.batching.callbacks import AveragedAccumulation, MicroBatching
-from lit_efficient.core.errors import NoEffectWarning
+from lit_efficient.batching.scaling import BatchScaling
+from lit_efficient.core.errors import MemoryLimitError, NoEffectWarning
 from lit_efficient.mixin import EfficientMixin
 from lit_efficient.model.chunked_loss import ChunkedLoss
 from lit_efficient.strategies.efficient import EfficientStrategy
 
 __all__ = [
     "AveragedAccumulation",
+    "BatchScaling",
     "ChunkedLoss",
     "EfficientMixin",
     "EfficientStrategy",
+    "MemoryLimitError",
     "MicroBatching",
     "NoEffectWarning",
 ]

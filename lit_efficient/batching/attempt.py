@@ -14,13 +14,13 @@ from lit_efficient.batching.joining import Mean, Part, Total
 from lit_efficient.batching.layout import Piece
 from lit_efficient.batching.proof import Proof
 from lit_efficient.batching.recording import Recorder, Recording
-from lit_efficient.batching.replay import Step, loss_of
 from lit_efficient.batching.weighting import BySamples, Summed, Weighting
 from lit_efficient.batching.window import Window
 from lit_efficient.core import workspace
 from lit_efficient.core.devices import Number
 from lit_efficient.measure.gradients import add_gradients, take_gradients
 from lit_efficient.measure.snapshot import Snapshot
+from lit_efficient.measure.steps import Step, loss_of
 
 
 @dataclass(frozen=True)
@@ -48,18 +48,20 @@ class Attempt:
         self._gradless_loss: Tensor | None = None
         self.unmet: set[Hashable] = set()
         """What the loss or the logs showed that no check has met. If there is any, the attempt stopped there."""
-        self.skipped_rows = 0
+        self.skipped_rows = self.finished_pieces = 0
 
     def run(self, step: Step, pieces: Iterable[Piece], *, split: bool) -> None:
         context = self._context
         shared = workspace.shared_by_pieces(context.embeddings, context.module.device) if split else nullcontext()
         with shared, context.recorder.record(split=split) as self._recording:
             for piece in pieces:
-                self._run_piece(step, piece, self._recording)
+                self._run_piece(step, piece, self._recording, is_all=not split and not context.window.is_shared)
                 if self.unmet:
                     return
+                self.finished_pieces += 1
 
     def undo(self) -> None:
+        self._losses, self._recording, self._gradless_loss = [], None, None
         if self._undoable:
             take_gradients(self._context.window.parameters)
         add_gradients(self._earlier)
@@ -81,7 +83,8 @@ class Attempt:
         loss = (Total() if isinstance(window.rule, Summed) else Mean())(self._losses)
         return loss if extras is None else {"loss": loss, **extras}
 
-    def _run_piece(self, step: Step, piece: Piece, recording: Recording) -> None:
+    def _run_piece(self, step: Step, piece: Piece, recording: Recording, *, is_all: bool) -> None:
+        """``is_all``: the piece is the optimizer's whole batch, so nothing about its loss has to be known."""
         proof, window = self._context.proof, self._context.window
         output = step(piece.batch)
         loss = loss_of(output)
@@ -91,6 +94,12 @@ class Attempt:
             self._gradless_loss = self._gradless_loss if loss is None else loss
             self.skipped_rows += len(piece.rows)
             recording.end_piece(piece, {None: 0.0, BySamples(): float(len(piece.rows))})
+            return
+        if is_all:
+            window.rule = Summed()
+            self._losses.append(Part(loss.detach().clone(), piece.rows, piece.cut, {}))
+            self._backward(loss)
+            recording.end_piece(piece, {None: 1.0})
             return
         reading = read_loss(loss)
         if proof.is_new(traits := {reading.form, *recording.keys}):

@@ -4,37 +4,47 @@ import inspect
 from typing import Literal
 
 import torch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from typing_extensions import override
 
+from lit_efficient.batching import friendly
+from lit_efficient.batching.evaluation import Evaluator
 from lit_efficient.batching.grouping import piece_overhead
 from lit_efficient.batching.sizing import Sizer
 from lit_efficient.batching.stepper import Stepper
 from lit_efficient.batching.weighting import WEIGHT_BY
+from lit_efficient.core import log
 from lit_efficient.core.errors import SettingsError, one_of, positive_int
 from lit_efficient.core.order import Stage
-from lit_efficient.core.technique import Report, Run, Technique, callbacks_of
+from lit_efficient.core.sizes import memory_amount
+from lit_efficient.core.technique import Report, Run, Technique
+from lit_efficient.measure import limits
+from lit_efficient.measure.budget import Budget
 
 
 class MicroBatching(Technique):
     """Runs each batch in pieces inside one step, with the gradient of the whole batch.
 
     Rows of like length share a piece, and each piece loses its padding. The weighting and the cutting are checked on
-    a few real rows before they are used.
+    a few real rows before they are used. A batch that runs out of memory starts again in smaller pieces, in validation
+    and testing too.
 
     Example::
 
         Trainer(callbacks=[MicroBatching(size=8)])
 
     Args:
-        size: The most rows in a piece. ``"auto"`` chooses, and keeps a batch whole if its loss cannot be split exactly.
+        size: The most rows in a piece. ``"auto"`` finds the fastest that fits, and keeps a batch whole if its loss
+            cannot be split exactly.
         max_tokens: The most rows × length in a piece. A longer row runs alone.
         weight_by: What the loss is averaged over: ``"auto"``, ``"samples"``, ``"tokens"`` (the labels that it counts)
             or ``"sum"``.
         trim_padding: Whether to cut padding off the pieces, where that is shown to change nothing.
+        memory_limit: The peak of all tensors on the device: bytes, ``"8GiB"``, ``"8 GB"`` or ``"90%"``. ``None`` is
+            what is free, less a margin.
     """
 
     _stage = Stage.BATCHING
+    _in_evaluation = True
 
     def __init__(
         self,
@@ -43,6 +53,7 @@ class MicroBatching(Technique):
         max_tokens: int | None = None,
         weight_by: str = "auto",
         trim_padding: bool = True,
+        memory_limit: int | float | str | None = None,
     ) -> None:
         is_auto = isinstance(size, str) and size.strip().lower() == "auto"
         self.size: int | Literal["auto"] = "auto"
@@ -55,22 +66,35 @@ class MicroBatching(Technique):
         if not isinstance(trim_padding, bool):
             raise SettingsError(f"MicroBatching's `trim_padding` must be true or false, not {trim_padding!r}.")
         self.trim_padding = trim_padding
+        self._memory_limit = memory_amount("MicroBatching's `memory_limit`", memory_limit)
+        self.memory_limit = memory_limit
 
     @override
     def _refuse_unsupported(self, run: Run) -> None:
         super()._refuse_unsupported(run)
-        if self._origin != "strategy":
-            _refuse_own_loops(self, run)
+        if self._origin != "strategy" and run.fitting:
+            refuse_own_loops(self, run)
 
     @override
     def _apply(self, run: Run) -> Report:
+        limit, device = limits.keep_to_limits(run), run.trainer.strategy.root_device
+        if not run.fitting:
+            Evaluator(run, Budget(run.trainer, run.module, limit, copies_of_gradients=0), None)
+            return list
         obstacle = _own_loop(run)
         if obstacle is not None:
+            if limit is not None:
+                log.warn(f"MicroBatching cannot keep to `memory_limit`: {obstacle}.")
             return lambda: [("batches", f"whole: {obstacle}")]
         _refuse_repeated_closures(self, run)
-        overhead = piece_overhead(run.module, run.trainer.strategy.root_device)
-        sizer = Sizer(None if self.size == "auto" else self.size, self.max_tokens, overhead)
-        return Stepper(run, self, self._agreed_weighting(run), sizer, cut=self.trim_padding).narrator.rows
+        size, steps = None if self.size == "auto" else self.size, friendly.multiples(device, str(run.trainer.precision))
+        sizer = Sizer(size, self.max_tokens, piece_overhead(run.module, device), steps)
+        stepper = Stepper(run, self, self._agreed_weighting(run), sizer, cut=self.trim_padding, limit=limit)
+        assert stepper.tuner is not None
+        evaluator = Evaluator(run, stepper.tuner.budget, sizer.model)
+        if stepper.tuner.measures:
+            stepper.before_first_update = evaluator.check_validation
+        return stepper.narrator.rows
 
     def _agreed_weighting(self, run: Run) -> str:
         other = run.find(AveragedAccumulation)
@@ -106,13 +130,13 @@ class AveragedAccumulation(Technique):
     @override
     def _refuse_unsupported(self, run: Run) -> None:
         super()._refuse_unsupported(run)
-        _refuse_own_loops(self, run)
+        refuse_own_loops(self, run)
 
     @override
     def _apply(self, run: Run) -> Report:
         if run.find(MicroBatching) is not None:
             return lambda: [("optimizer step", "weighted by MicroBatching")]
-        if not _accumulates(run) and run.trainer.world_size == 1:
+        if not run.accumulates and run.trainer.world_size == 1:
             reason = "`accumulate_grad_batches` is 1 and there is one device"
             self._warn_no_effect(reason)
             return lambda: [("optimizer step", f"unchanged: {reason}")]
@@ -129,7 +153,7 @@ def _own_loop(run: Run) -> str | None:
     return None
 
 
-def _refuse_own_loops(technique: Technique, run: Run) -> None:
+def refuse_own_loops(technique: Technique, run: Run) -> None:
     obstacle = _own_loop(run)
     if obstacle is not None:
         raise SettingsError(
@@ -138,14 +162,8 @@ def _refuse_own_loops(technique: Technique, run: Run) -> None:
         )
 
 
-def _accumulates(run: Run) -> bool:
-    callbacks = callbacks_of(run.trainer)
-    is_scheduled = any(isinstance(callback, GradientAccumulationScheduler) for callback in callbacks)
-    return is_scheduled or run.trainer.accumulate_grad_batches > 1
-
-
 def _refuse_repeated_closures(technique: Technique, run: Run) -> None:
-    if _accumulates(run) and any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in run.trainer.optimizers):
+    if run.accumulates and any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in run.trainer.optimizers):
         raise SettingsError(
             f"{type(technique).__name__} cannot accumulate batches for LBFGS, which repeats the last one. "
             "Set `accumulate_grad_batches: 1`, give the loader the whole batch, and let MicroBatching split it."

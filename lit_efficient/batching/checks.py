@@ -12,17 +12,20 @@ from lit_efficient.batching import weighting
 from lit_efficient.batching.layout import Layout, Piece, RowLayout
 from lit_efficient.batching.padding import Padding
 from lit_efficient.batching.replay import ROUNDING, Replay, Replayer
+from lit_efficient.batching.sampling import (
+    MOST_SAMPLE_ROWS,
+    PIECE_SIZES,
+    PIECE_SIZES_WITHOUT_SINGLES,
+    Room,
+    unlike_rows,
+)
 from lit_efficient.batching.weighting import BySamples, Summed, Weighting
-from lit_efficient.core import log
-from lit_efficient.core.devices import is_out_of_memory
-from lit_efficient.core.errors import SettingsError
 from lit_efficient.measure.gradients import relative_error, weighted_sum
-from lit_efficient.measure.trial import CommunicatesError
+from lit_efficient.measure.steps import Failure, attempt
 
-MOST_SAMPLE_ROWS = 6
-# Unequal sizes tell a mean over rows from a mean over pieces.
-_PIECE_SIZES = {2: (1, 1), 3: (1, 2), 4: (1, 3), 5: (2, 3), 6: (1, 2, 3)}
-_PIECE_SIZES_WITHOUT_SINGLES = {4: (2, 2), 5: (2, 3), 6: (2, 4)}
+_LEAST_MARGIN = 16
+_SHORTEST = 1e-9
+_NO_ROOM = Failure("predicted not to fit", out_of_memory=True)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
@@ -61,39 +64,38 @@ class Comparison:
     tolerance: float = ROUNDING
 
 
-@dataclass(frozen=True)
-class _Failure:
-    """A trial that raised. Holds no traceback, which would keep the trial's activations alive."""
-
-    summary: str
-    out_of_memory: bool
-
-
 class Checks:
     """``reads_graph`` is false where real steps hide the graph that trials would read denominators from."""
 
     def __init__(
-        self, replayer: Replayer, module: nn.Module, weight_by: str, hook: Weighting | None, *, reads_graph: bool
+        self,
+        replayer: Replayer,
+        module: nn.Module,
+        weight_by: str,
+        hook: Weighting | None,
+        room: Room,
+        *,
+        reads_graph: bool,
     ) -> None:
-        self._reads_graph = reads_graph
+        self._reads_graph, self._room = reads_graph, room
         self._replayer, self._module, self._weight_by, self._hook = replayer, module, weight_by, hook
 
     def cutting(self, layout: RowLayout, guess: Padding) -> CutFinding:
-        """Compare short rows at the batch's full width with the same rows cut. One row is enough, and always fits."""
+        """Compare short rows at the batch's full width with the same rows cut. One row is enough."""
         lengths = layout.lengths(guess).sum(1)
         padded = [
             row for row in np.argsort(lengths, kind="stable").tolist() if lengths[row] < guess.widths(layout.rows).sum()
         ]
         for rows in (padded[:1], padded[len(padded) // 2 :][:1], padded[:2], padded[-2:]):
-            sample = layout.sample(rows)
+            sample = self._sample(layout, rows, self._widest(layout, rows, guess))
             everything = [range(len(rows))]
             uncut = self._reference(lambda: sample.pieces(everything))  # noqa: B023
-            if isinstance(uncut, _Failure) or not uncut.tells_something:
+            if isinstance(uncut, Failure) or not uncut.tells_something:
                 continue
             # With left padding, a causal model predicts a row's first token from the last column of padding.
             for padding in (guess, replace(guess, margin=1)):
                 cut = self._try(sample.pieces(everything, padding))
-                if isinstance(cut, _Failure):
+                if isinstance(cut, Failure):
                     outcome = f"kept: the step fails without it ({cut.summary})"
                     continue
                 error = max(relative_error(cut.gradient, uncut.gradient), _state_error(cut, uncut))
@@ -103,51 +105,59 @@ class Checks:
             return CutFinding(None, outcome)
         return CutFinding(None, "kept for now: no padded row has given a gradient to compare", is_final=False)
 
-    def splitting(self, layout: Layout, padding: Padding | None, most_rows: int) -> Comparison:
+    def splitting(self, layout: Layout, padding: Padding | None) -> Comparison:
         """Compare a few unlike rows with their pieces, on fewer rows if memory is short and others if they are mute."""
-        count = max(2, min(most_rows, layout.count, MOST_SAMPLE_ROWS))
+        count = max(2, min(self._room.most_rows, layout.count, MOST_SAMPLE_ROWS))
         cause = "the rows tried gave no gradient"
         for reach in (0.6, 1.0, -0.5):
             while True:
                 comparison = self._compare(layout, padding, count, reach)
-                if not isinstance(comparison, _Failure):
+                if not isinstance(comparison, Failure):
                     break
                 if not comparison.out_of_memory:
                     return Comparison(SplitFinding(f"the step fails on a few rows ({comparison.summary})", math.inf))
-                if count == 2:
+                if count > 2:
+                    count = max(2, count * 2 // 3)
+                elif reach > _SHORTEST:
+                    reach = _SHORTEST
+                elif (batch_norm := self._batch_norm()) is not None:
+                    return Comparison(SplitFinding(batch_norm, math.inf))
+                else:
                     return Comparison(SplitFinding("two rows do not fit in memory together"))
-                count = max(2, count // 2)
             if comparison is not None:
                 return comparison
         return Comparison(SplitFinding(cause))
 
     def _compare(
         self, layout: Layout, padding: Padding | None, count: int, reach: float
-    ) -> Comparison | _Failure | None:
-        sample = layout.sample(_unlike_rows(layout, padding, count, reach), padding)
-        if sample.count not in _PIECE_SIZES:
+    ) -> Comparison | Failure | None:
+        rows = unlike_rows(layout, padding, count, reach)
+        if not self._room.holds(layout, rows, padding):
+            return _NO_ROOM
+        sample = self._sample(layout, rows, padding)
+        if sample.count not in PIECE_SIZES:
             return None
-        outcome = self._compare_sample(sample, padding, _PIECE_SIZES[sample.count])
-        if isinstance(outcome, _Failure) and not outcome.out_of_memory and layout.count >= 4:
+        outcome = self._compare_sample(sample, padding, PIECE_SIZES[sample.count])
+        if isinstance(outcome, Failure) and not outcome.out_of_memory and layout.count >= 4:
             # BatchNorm, `squeeze()` and some metrics fail on a single row.
-            sample = layout.sample(_unlike_rows(layout, padding, max(count, 4), reach), padding)
-            if sample.count in _PIECE_SIZES_WITHOUT_SINGLES:
-                outcome = self._compare_sample(sample, padding, _PIECE_SIZES_WITHOUT_SINGLES[sample.count])
+            sample = self._sample(layout, unlike_rows(layout, padding, max(count, 4), reach), padding)
+            if sample.count in PIECE_SIZES_WITHOUT_SINGLES:
+                outcome = self._compare_sample(sample, padding, PIECE_SIZES_WITHOUT_SINGLES[sample.count])
             if isinstance(outcome, Comparison):
                 outcome.finding.fewest_rows = 2
         return outcome
 
     def _compare_sample(
         self, sample: Layout, padding: Padding | None, sizes: Sequence[int]
-    ) -> Comparison | _Failure | None:
+    ) -> Comparison | Failure | None:
         everything = [range(sample.count)]
         whole = self._reference(lambda: sample.pieces(everything))
-        if isinstance(whole, _Failure):
+        if isinstance(whole, Failure):
             return whole
         if not whole.tells_something:
             return None
         split = self._try(sample.pieces([range(*ends) for ends in pairwise([0, *accumulate(sizes)])], padding))
-        if isinstance(split, _Failure):
+        if isinstance(split, Failure):
             return split
 
         ran = [*whole.pieces, *(piece for piece in split.pieces if piece.loss is not None)]
@@ -183,9 +193,8 @@ class Checks:
             if self._hook is not None:
                 return "efficient_loss_weight does not return the loss's denominator; without it the split is exact"
             return f"the loss is not weighted by {self._weight_by}; with `weight_by: auto` the split is exact"
-        for name, layer in self._module.named_modules():
-            if isinstance(layer, _BATCH_NORMS) and (layer.training or layer.running_mean is None):
-                return f"BatchNorm ({name}) takes its statistics from all rows together"
+        if (batch_norm := self._batch_norm()) is not None:
+            return batch_norm
         if whole.drew_random_numbers:
             return "the step mixes or samples rows at random, in a way that cannot be switched off for a comparison"
         if any(piece.loss is None for piece in split.pieces):
@@ -199,22 +208,36 @@ class Checks:
             "case `efficient_loss_weight(piece)` can return it"
         )
 
-    def _reference(self, pieces: Callable[[], Iterator[Piece]]) -> Replay | _Failure:
+    def _reference(self, pieces: Callable[[], Iterator[Piece]]) -> Replay | Failure:
         """Replay in full precision, or at the run's where the model has no room or no kernels for that."""
         outcome = self._try(pieces())
-        if isinstance(outcome, _Failure) and self._replayer.can_lower_precision:
+        if isinstance(outcome, Failure) and self._replayer.can_lower_precision:
             self._replayer.full_precision = False
             outcome = self._try(pieces())
-            self._replayer.full_precision = isinstance(outcome, _Failure)
+            self._replayer.full_precision = isinstance(outcome, Failure)
         return outcome
 
-    def _try(self, pieces: Iterator[Piece]) -> Replay | _Failure:
-        try:
-            return self._replayer.run(pieces)
-        except (CommunicatesError, SettingsError):
-            raise
-        except Exception as error:  # a fault of the step itself surfaces again in the real step
-            return _Failure(log.summary(error), is_out_of_memory(error))
+    def _try(self, pieces: Iterator[Piece]) -> Replay | Failure:
+        return attempt(lambda: self._replayer.run(pieces))
+
+    def _sample(self, layout: Layout, rows: list[int], padding: Padding | None) -> Layout:
+        """Takes the rows, and gives up full precision if there is no room for them in it."""
+        if self._replayer.can_lower_precision and not self._room.holds(layout, rows, padding, widening=2.0):
+            self._replayer.full_precision = False
+        return layout.sample(rows, padding)
+
+    def _widest(self, layout: RowLayout, rows: list[int], guess: Padding) -> Padding:
+        """The most padding that the rows have room for: all of it, unless memory is tight."""
+        margin = int(guess.widths(layout.rows).max())
+        while margin > _LEAST_MARGIN and not self._room.holds(layout, rows, replace(guess, margin=margin)):
+            margin = max(margin // 2, _LEAST_MARGIN)
+        return replace(guess, margin=margin)
+
+    def _batch_norm(self) -> str | None:
+        for name, layer in self._module.named_modules():
+            if isinstance(layer, _BATCH_NORMS) and (layer.training or layer.running_mean is None):
+                return f"BatchNorm ({name}) takes its statistics from all rows together"
+        return None
 
 
 def percent(error: float) -> str:
@@ -237,25 +260,3 @@ def _state_error(found: Replay, expected: Replay) -> float:
     return max(
         (relative_error({name: found.state[name]}, {name: expected.state[name]}) for name in found.state), default=0
     )
-
-
-def _unlike_rows(layout: Layout, padding: Padding | None, count: int, reach: float) -> list[int]:
-    """Rows that differ in every way that the batch's rows do, from its shortest ``reach`` (its longest if negative)."""
-    if not isinstance(layout, RowLayout):
-        return [int(layout.count * (1 - abs(reach)))] * min(count, layout.count)
-    lengths = layout.lengths(padding).sum(1)
-    by_length = np.argsort(lengths, kind="stable").tolist()
-    near = max(count, round(abs(reach) * layout.count))
-    pool = by_length[:near] if reach > 0 else by_length[-near:]
-    measures = [lengths, *layout.profile.differences.values()]
-    chosen = pool[:1]
-    for values in measures:
-        if len(set(values[chosen])) == 1:
-            # The most different row nearby; failing that, the shortest that differs at all.
-            unlike = max(pool, key=lambda row: abs(values[row] - values[chosen[0]]))
-            others = (row for row in (unlike, *by_length) if values[row] != values[chosen[0]])
-            chosen += [row for row in [next(others, None)] if row is not None]
-    spread = [pool[at] for at in np.linspace(0, len(pool) - 1, count).round().astype(int)]
-    chosen = list(dict.fromkeys([*chosen, *spread, *pool]))[:count]
-    chosen.sort(key=lambda row: [values[row] for values in measures])
-    return chosen if len(chosen) > 1 else chosen * 2  # one row, doubled, still tells a sum from a mean

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lit_efficient.batching.padding import Padding, Profile
@@ -16,6 +17,8 @@ from lit_efficient.core import tree
 from lit_efficient.core.devices import traits
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.rows import RowFinder, Rows, select
+from lit_efficient.core.technique import module_hook
+from lit_efficient.measure.meter import Shape
 
 Groups = Sequence[Sequence[int]]
 
@@ -48,8 +51,32 @@ class Layout(ABC):
     def sample(self, rows: Sequence[int], padding: Padding | None = None) -> "Layout":
         """A small batch of these rows, for trials."""
 
-    def whole(self) -> Piece:
-        return Piece(self.batch, range(self.count))
+    def whole(self, *, may_repeat: bool = False) -> Piece:
+        """The batch itself. A step may change it in place, so for a repeat this layout moves to a copy."""
+        piece = Piece(self.batch, range(self.count))
+        if may_repeat:
+            self._move_to(tree.fresh(self.batch))
+        return piece
+
+    def _move_to(self, batch: Any) -> None:
+        self.batch = batch
+
+    def copy_of(self, rows: Sequence[int], padding: Padding | None) -> Any:
+        """A batch of these rows that a trial may change."""
+        return self.sample(rows, padding).batch
+
+    def shape(self, rows: Sequence[int], padding: Padding | None) -> Shape:
+        widths = self.lengths(padding)[list(rows)].max(0).tolist()
+        return Shape(len(rows), tuple(widths) if padding or self.width else (), sum(widths) * self.cell(padding))
+
+    def cell(self, padding: Padding | None) -> int:
+        """What memory grows with, for rows that are no sequences: the values in one. For sequences, 1."""
+        return 1 if padding or self.width else self._values_per_row
+
+    @cached_property
+    def _values_per_row(self) -> int:
+        values = sum(leaf.numel() for leaf in tree.leaves(self.batch).values() if isinstance(leaf, Tensor))
+        return max(1, values // self.count)
 
     def lengths(self, padding: Padding | None) -> np.ndarray:
         """The columns of each row after cutting, shaped (rows, axes). Rows that are no sequences have length 1."""
@@ -73,6 +100,11 @@ class RowLayout(Layout):
         self.structure = tuple((path, getattr(part, "ndim", None)) for path, part in rows.parts.items())
         self._device = device
         self._with_floats = with_floats
+        self._lengths: dict[Padding, np.ndarray] = {}
+
+    def _move_to(self, batch: Any) -> None:
+        parts = {path: tree.get(batch, path) for path in self.rows.parts}
+        self.batch, self.rows = batch, Rows(batch, self.count, parts)
 
     @cached_property
     def may_be_padded(self) -> bool:
@@ -88,8 +120,10 @@ class RowLayout(Layout):
     def lengths(self, padding: Padding | None) -> np.ndarray:
         if padding is None:
             return super().lengths(None)
-        lengths = padding.lengths(self.profile, traits(self._device).width_multiple)
-        return np.tile(padding.widths(self.rows), (self.count, 1)) if lengths is None else lengths
+        if padding not in self._lengths:
+            cut = padding.lengths(self.profile, traits(self._device).width_multiple)
+            self._lengths[padding] = np.tile(padding.widths(self.rows), (self.count, 1)) if cut is None else cut
+        return self._lengths[padding]
 
     def pieces(self, groups: Groups, padding: Padding | None = None) -> Iterator[Piece]:
         for group, (rows, cut) in zip(groups, self._take(groups, padding), strict=True):
@@ -128,11 +162,11 @@ class HookLayout(Layout):
         if sum(counts) != self.count or not all(0 < count <= size for count in counts):
             counts = [len(self._split(batch, 1)) for batch in batches]
         for batch, (start, stop) in zip(batches, pairwise([0, *accumulate(counts)]), strict=True):
-            yield Piece(batch, range(start, stop))
+            yield Piece(tree.fresh(batch), range(start, stop))  # the hook may give views of the batch
 
     def sample(self, rows: Sequence[int], padding: Padding | None = None) -> "HookLayout":
         batches = self._split(self.batch, len(rows))
-        return HookLayout(batches[min(rows[0] // len(rows), max(len(batches) - 2, 0))], self._hook)
+        return HookLayout(tree.fresh(batches[min(rows[0] // len(rows), max(len(batches) - 2, 0))]), self._hook)
 
     def _split(self, batch: Any, size: int) -> Sequence[Any]:
         batches = self._hook(batch, size)
@@ -161,9 +195,9 @@ class OpaqueLayout(Layout):
 class LayoutReader:
     """Gives each batch of one loader its layout."""
 
-    def __init__(self, split_hook: Callable[[Any, int], Any] | None, device: torch.device) -> None:
-        self._split_hook = split_hook
-        self._device = device
+    def __init__(self, trainer: Trainer, module: LightningModule) -> None:
+        self._split_hook = module_hook(module, "efficient_split_batch")
+        self._device = trainer.strategy.root_device
         self._finder = RowFinder()
 
     def read(self, batch: Any, expected_rows: int | None, *, with_floats: bool) -> Layout:

@@ -21,6 +21,8 @@ class Narrator:
         self._told: set[tuple[str, str]] = set()
         self._warned: set[str] = set()
         self._rows_in_window = 0
+        self._sizing: dict[str, str] = {}
+        self._times_out_of_memory = 0
 
     def rows(self) -> list[tuple[str, str]]:
         """The table's rows."""
@@ -30,7 +32,21 @@ class Narrator:
         if trainer.accumulate_grad_batches > 1 or trainer.world_size > 1:
             across = f"{trainer.accumulate_grad_batches} batch(es) on each of {trainer.world_size} rank(s)"
             rows.append(("optimizer step", f"{across}, weighted as one batch"))
-        return rows if self._sizer is None else [("first batch", self._first_batch), *rows]
+        return rows if self._sizer is None else [("first batch", self._first_batch), *self._sizing.items(), *rows]
+
+    def set_row(self, subject: str, outcome: str) -> None:
+        if self._run.has_reported and self._sizing.get(subject) != outcome:
+            self._tell(f"{subject}: {outcome}")
+        self._sizing[subject] = outcome
+
+    def after_running_out(self, rows: int) -> None:
+        self._times_out_of_memory += 1
+        if self._times_out_of_memory.bit_count() == 1:  # ever more rarely
+            so_far = f" ({self._times_out_of_memory} times so far)" if self._times_out_of_memory > 1 else ""
+            self._tell(f"out of memory on {rows} row(s){so_far}; the batch starts again in smaller pieces.")
+
+    def _tell(self, news: str) -> None:
+        log.info(f"{self._name}, step {self._run.trainer.global_step}: {news}")
 
     def after_check(self) -> None:
         if not self._run.has_reported:
@@ -38,7 +54,7 @@ class Narrator:
         for row in self._findings():
             if _without_figures(row) not in self._told:
                 self._told.add(_without_figures(row))
-                log.info(f"{self._name}, step {self._run.trainer.global_step}: {row[0]}: {row[1]}")
+                self._tell(f"{row[0]}: {row[1]}")
 
     def before_batch(self, layout: Layout, plan: Plan, *, relied_on: bool) -> None:
         verdict, finding = self._proof.verdict, self._proof.verdict.finding
@@ -53,7 +69,7 @@ class Narrator:
             self._warn_of_split()
         elif self._sizer is None:
             if verdict.is_inexact:
-                self._warn("inexact", f"{self._name} cannot give the gradient of one large batch: {self._doubt()}.")
+                self.warn("inexact", f"{self._name} cannot give the gradient of one large batch: {self.doubt()}.")
         elif verdict.is_inexact or isinstance(layout, OpaqueLayout):
             fix = "" if verdict.communicates or not verdict.is_inexact else "; set `size` to split it all the same"
             self._no_effect(f"the batch stays whole, since {finding.cause}{fix}")
@@ -70,7 +86,7 @@ class Narrator:
         batches, asked = private.batch_index(trainer) + 1, trainer.accumulate_grad_batches
         if batches < asked:
             samples = self._rows_in_window * trainer.world_size
-            self._warn(
+            self.warn(
                 "short",
                 f"An epoch has only {batches} batch(es), so `accumulate_grad_batches={asked}` is never reached: the "
                 f"effective batch is {samples} samples. Lower it to {batches}, or use more data.",
@@ -90,9 +106,9 @@ class Narrator:
         if self._sizer is not None and self._proof.verdict.is_exact:
             joins = self._proof.joins
             if joins.inexact:
-                rows.append((_names(joins.inexact), "approximate: the pieces' values do not give the whole batch's"))
+                rows.append((names_of(joins.inexact), "approximate: the pieces' values do not give the whole batch's"))
             if joins.refilled:
-                rows.append((_names(joins.refilled), "zeros stand where padding was cut"))
+                rows.append((names_of(joins.refilled), "zeros stand where padding was cut"))
         return rows
 
     def _loss_outcome(self) -> str:
@@ -102,9 +118,9 @@ class Narrator:
         if verdict.is_exact:
             precision = "" if finding.full_precision else f", within the noise of {self._run.trainer.precision}"
             return f"{verdict.rule}; gradient error {finding.error:.1e} on {finding.rows} rows{precision}"
-        return f"cannot be split exactly: {self._doubt()}" if verdict.is_inexact else f"not checked: {finding.cause}"
+        return f"cannot be split exactly: {self.doubt()}" if verdict.is_inexact else f"not checked: {finding.cause}"
 
-    def _doubt(self) -> str:
+    def doubt(self) -> str:
         finding = self._proof.verdict.finding
         assert finding is not None
         if finding.error is None or not math.isfinite(finding.error):
@@ -112,23 +128,29 @@ class Narrator:
         return f"gradient error {percent(finding.error)} on {finding.rows} rows; likely cause: {finding.cause}"
 
     def _warn_of_split(self) -> None:
-        if self._proof.verdict.is_inexact:
-            self._warn(
+        is_inexact = self._proof.verdict.is_inexact
+        if self._sizer is not None and not self._sizer.is_explicit:
+            trouble = "the pieces do not give the whole batch's gradient" if is_inexact else "could not check that"
+            self.warn(
+                f"forced, {trouble}",
+                f"{self._name} splits the batch of step {self._run.trainer.global_step}, which does not fit in memory, "
+                f"but {trouble}: {self.doubt()}. Batches that fit stay whole.",
+            )
+        elif is_inexact:
+            self.warn(
                 "inexact",
                 f"{self._name} splits the batch as asked, but the pieces do not give the whole batch's gradient: "
-                f"{self._doubt()}. With `size: auto` and no `max_tokens` the batch stays whole.",
+                f"{self.doubt()}. With `size: auto` and no `max_tokens` the batch stays whole.",
             )
         else:
-            self._warn(
-                "unchecked", f"{self._name} splits the batch as asked, but could not check that: {self._doubt()}."
-            )
+            self.warn("unchecked", f"{self._name} splits the batch as asked, but could not check that: {self.doubt()}.")
 
     def _is_first(self, topic: str) -> bool:
         is_first = topic not in self._warned
         self._warned.add(topic)
         return is_first
 
-    def _warn(self, topic: str, message: str) -> None:
+    def warn(self, topic: str, message: str) -> None:
         if self._is_first(topic):
             log.warn(message)
 
@@ -161,5 +183,5 @@ def _without_figures(row: tuple[str, str]) -> tuple[str, str]:
     return row[0], row[1].partition("gradient error")[0]
 
 
-def _names(keys: Iterable[object]) -> str:
+def names_of(keys: Iterable[object]) -> str:
     return ", ".join(sorted({f"{key.kind} {key.name!r}" for key in keys if isinstance(key, Key)}))

@@ -15,6 +15,7 @@ from lit_efficient.batching.layout import HookLayout, Layout, OpaqueLayout, Piec
 from lit_efficient.batching.padding import Padding, guess_padding
 from lit_efficient.batching.ranks import Ranks
 from lit_efficient.batching.replay import Replayer
+from lit_efficient.batching.sampling import Room
 from lit_efficient.batching.weighting import ByDenominator, ByHook, BySamples, Summed, Weighting
 from lit_efficient.core.technique import module_hook
 from lit_efficient.measure.trial import CommunicatesError
@@ -90,30 +91,39 @@ class Proof:
         assert rule is not None
         return rule
 
-    def is_due(self, layout: Layout, *, relied_on: bool) -> bool:
-        """Whether this batch should be checked before it runs. ``relied_on``: it will be split or weighted."""
+    def is_due(self, layout: Layout) -> bool:
+        """Whether this batch should be checked before it is planned."""
         if self.batches == 1:
             return True
         if self.verdict.is_inexact or isinstance(layout, OpaqueLayout):
             return False
-        scheduled = self.batches.bit_count() == 1 and self.batches.bit_length() % 2 == 0  # batches 2, 8, 32, 128, ...
         if not self.verdict.is_exact:
-            return scheduled or self.batches <= _EAGER_BATCHES
-        if self._checks < _MOST_CHECKS_FOR_NOVELTY and self._new_padding(layout) is not None:
-            return True
-        return relied_on and (self.is_new(_traits(layout)) or (scheduled and self._may_drift))
+            return self._is_scheduled or self.batches <= _EAGER_BATCHES
+        return self._checks < _MOST_CHECKS_FOR_NOVELTY and self._new_padding(layout) is not None
+
+    def is_stale(self, layout: Layout) -> bool:
+        """Whether it should be checked before it is split or weighted."""
+        if not self.verdict.is_exact or isinstance(layout, OpaqueLayout):
+            return False
+        return self.is_new(_traits(layout)) or (self._is_scheduled and self._may_drift)
+
+    @property
+    def _is_scheduled(self) -> bool:
+        return self.batches.bit_count() == 1 and self.batches.bit_length() % 2 == 0  # batches 2, 8, 32, 128, ...
 
     def is_new(self, traits: Iterable[Hashable]) -> bool:
         """Whether a check should meet one of these traits of a batch, a loss or a logged value."""
         return self.verdict.is_exact and self._checks < _MOST_CHECKS_FOR_NOVELTY and not self._met.issuperset(traits)
 
-    def update(self, layout: Layout, replayer: Replayer, most_rows: int, met: Iterable[Hashable] = ()) -> None:
+    def update(self, layout: Layout, replayer: Replayer, room: Room, met: Iterable[Hashable] = ()) -> None:
         """Check on this batch's rows. All ranks call this together."""
         self._checks += 1
         self._met |= {*_traits(layout), *met}
-        checks = Checks(replayer, self._module, self._weight_by, self._hook, reads_graph=COMPILED not in self._met)
+        checks = Checks(
+            replayer, self._module, self._weight_by, self._hook, room, reads_graph=COMPILED not in self._met
+        )
         try:
-            comparison = self._compare(layout, checks, most_rows)
+            comparison = self._compare(layout, checks)
         except CommunicatesError:
             cause = "the step exchanges data with other ranks"
             comparison = Comparison(SplitFinding(cause, math.inf, guess=BySamples(), communicates=True))
@@ -139,7 +149,7 @@ class Proof:
             return None
         return guess if (layout.lengths(guess) < guess.widths(layout.rows)).any() else None
 
-    def _compare(self, layout: Layout, checks: Checks, most_rows: int) -> Comparison:
+    def _compare(self, layout: Layout, checks: Checks) -> Comparison:
         if isinstance(layout, OpaqueLayout):
             return Comparison(SplitFinding(layout.reason))
         if any(map(nn.parameter.is_lazy, self._module.parameters())):
@@ -148,9 +158,9 @@ class Proof:
         if guess is not None and isinstance(layout, RowLayout):
             self._record_cut(layout, guess, checks.cutting(layout, guess))
         padding = self.padding(layout)
-        comparison = checks.splitting(layout, padding, most_rows)
+        comparison = checks.splitting(layout, padding)
         if padding is not None and comparison.finding.error is not None and not comparison.finding.passed:
-            uncut = checks.splitting(layout, None, most_rows)
+            uncut = checks.splitting(layout, None)
             if uncut.finding.passed:
                 self.stop_cutting("kept: cutting it changes the result")
                 return uncut

@@ -2,14 +2,13 @@
 
 import math
 import random
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import Tensor
 
 from lit_efficient.batching.denominators import LossReading, read_loss
@@ -21,25 +20,13 @@ from lit_efficient.core.devices import Number
 from lit_efficient.measure import trial
 from lit_efficient.measure.gradients import Sketch, length, relative_error, sketch, take_gradients
 from lit_efficient.measure.randomness import NoRandomness
-
-Step = Callable[[Any], Any]
-"""The strategy's training step, for one batch or piece."""
+from lit_efficient.measure.steps import Step, loss_of
 
 ROUNDING = 2e-5
 """A relative gradient error up to this is rounding in any model, so no noise has to be measured."""
 
 _NOISE_ALLOWANCE = 5
 _MOST_NOISE = 0.05
-
-
-def loss_of(output: Any) -> Tensor | None:
-    """The loss in what ``training_step`` returned."""
-    loss = output.get("loss") if isinstance(output, Mapping) else output
-    if output is not None and not isinstance(loss, Tensor):
-        raise MisconfigurationException(
-            "`training_step` must return a tensor, a dict with a tensor under 'loss', or None to skip the step."
-        )
-    return loss
 
 
 @dataclass

@@ -8,19 +8,21 @@ from torch import Tensor
 
 from lit_efficient.batching import sizing
 from lit_efficient.batching.attempt import Attempt, Context
-from lit_efficient.batching.checks import MOST_SAMPLE_ROWS
 from lit_efficient.batching.layout import Layout, LayoutReader
 from lit_efficient.batching.narrator import Narrator
 from lit_efficient.batching.proof import Proof
 from lit_efficient.batching.ranks import Ranks
 from lit_efficient.batching.recording import Recorder
-from lit_efficient.batching.replay import Replayer, Step, loss_of
+from lit_efficient.batching.replay import Replayer
+from lit_efficient.batching.sampling import Room
 from lit_efficient.batching.sizing import Plan, Sizer
+from lit_efficient.batching.tuner import Tuner
 from lit_efficient.batching.window import Window
 from lit_efficient.core import log, private, workspace
 from lit_efficient.core.devices import is_out_of_memory
-from lit_efficient.core.technique import Run, Technique, module_hook
+from lit_efficient.core.technique import Run, Technique
 from lit_efficient.measure.gradients import add_gradients, take_gradients
+from lit_efficient.measure.steps import Failure, Step, loss_of, release_memory
 
 _SHAPE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
 
@@ -28,22 +30,26 @@ _SHAPE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
 class Stepper:
     """Without a ``sizer`` batches stay whole, and are only weighted against each other."""
 
-    def __init__(self, run: Run, owner: Technique, weight_by: str, sizer: Sizer | None, *, cut: bool) -> None:
-        self._trainer, self._sizer = run.trainer, sizer
+    def __init__(
+        self, run: Run, owner: Technique, weight_by: str, sizer: Sizer | None, *, cut: bool, limit: int | None = None
+    ) -> None:
+        self._trainer = run.trainer
         self._ranks = Ranks(run.trainer, run.module)
         self._proof = Proof(run.module, self._ranks, weight_by, cut=cut)
         self._window = Window(run.trainer, run.module, self._ranks)
         embeddings = workspace.large_embeddings(run.module)
         self._context = Context(run.trainer, run.module, self._window, self._proof, Recorder(run.module), embeddings)
-        self._layouts = LayoutReader(module_hook(run.module, "efficient_split_batch"), run.trainer.strategy.root_device)
+        self._layouts = LayoutReader(run.trainer, run.module)
         self.narrator = Narrator(run, owner, self._proof, sizer)
+        self.tuner = None if sizer is None else Tuner(run, sizer, self._proof, self.narrator, limit)
+        self.before_first_update: Callable[[], None] | None = None
         self._finished_gradients: list[tuple[Tensor, Tensor]] | None = None
         run.attachments.wrap(run.trainer.strategy, "training_step", self._training_step)
         run.attachments.wrap(run.trainer.strategy, "backward", self._backward)
 
     def _training_step(self, training_step: Callable[..., Any], batch: Any, *args: Any) -> Any:
         self._finished_gradients = None
-        if self._sizer is None and not self._window.is_shared:
+        if self.tuner is None and not self._window.is_shared:
             return training_step(batch, *args)
         self._window.open_if_due()
         self._proof.batches += 1
@@ -51,65 +57,74 @@ class Stepper:
         layout = self._layouts.read(batch, expected_rows, with_floats=self._proof.looks_for_padded_floats)
         with self._ranks.alone():
             attempt = self._run_proven(layout, lambda piece: training_step(piece, *args))
-        if attempt is None:
-            self._window.is_open = False
-            return training_step(batch, *args)
         return self._finish(attempt, layout)
 
-    def _run_proven(self, layout: Layout, step: Step) -> Attempt | None:
-        """Run the batch, after a check if this or any other rank needs one. ``None``: Lightning can run it as it is."""
-        is_due = self._proof.is_due(layout, relied_on=self._relies_on_proof(plan := self._plan(layout)))
+    def _run_proven(self, layout: Layout, step: Step) -> Attempt:
+        """Run the batch, after a check if this or any other rank needs one."""
+        if self.tuner is not None:
+            self.tuner.prepare(layout, step)
+        plan = None if self._proof.is_due(layout) else self._plan(layout, step)
+        if plan is not None and self._relies_on_proof(plan) and self._proof.is_stale(layout):
+            plan = None
         while True:
-            attempt = None if is_due else self._attempt(layout, plan, step)
+            attempt = None if plan is None else self._run_until_it_fits(layout, plan, step)
             unmet: set[Hashable] = set() if attempt is None else attempt.unmet
-            if self._proof.verdict.is_inexact or not self._ranks.any(is_due or bool(unmet)):
+            if self._proof.verdict.is_inexact or not self._ranks.any(attempt is None or bool(unmet)):
+                assert attempt is not None
                 return attempt
             if attempt is not None:
                 attempt.undo()
             replayer = Replayer(self._trainer, self._context.module, self._context.recorder, step)
-            self._proof.update(layout, replayer, self._sample_rows(layout), unmet)
+            self._proof.update(
+                layout, replayer, Room() if self.tuner is None else self.tuner.room_for_checks(layout), unmet
+            )
             self.narrator.after_check()
-            is_due, plan = False, self._plan(layout)
+            plan = self._plan(layout, step)
 
-    def _plan(self, layout: Layout) -> Plan:
-        verdict = self._proof.verdict
-        if self._sizer is None or verdict.communicates or not (verdict.is_exact or self._sizer.is_explicit):
-            return sizing.whole(layout)
-        return self._sizer.plan(layout, self._proof.padding(layout), verdict.fewest_rows, for_speed=verdict.is_exact)
+    def _plan(self, layout: Layout, step: Step) -> Plan:
+        plan = sizing.whole(layout) if self.tuner is None else self.tuner.plan(layout, step)
+        check, self.before_first_update = self.before_first_update, None
+        if check is not None:
+            check()
+        return plan
 
     def _relies_on_proof(self, plan: Plan) -> bool:
         return self._window.is_shared or not plan.is_whole
 
-    def _sample_rows(self, layout: Layout) -> int:
-        """A check needs a few rows together, even where pieces are to have one."""
-        if self._sizer is None:
-            return MOST_SAMPLE_ROWS
-        return max(3, int(self._sizer.most_rows(layout.lengths(None)[0])[0]))
-
-    def _attempt(self, layout: Layout, plan: Plan, step: Step) -> Attempt | None:
-        self.narrator.before_batch(layout, plan, relied_on=self._relies_on_proof(plan))
-        if not self._relies_on_proof(plan):
-            return None
-        attempt = Attempt(self._context, layout.count, undoable=not plan.is_whole or self._ranks.are_several)
-        pieces = [layout.whole()] if plan.is_whole else layout.pieces(plan.groups, plan.padding)
-        try:
-            attempt.run(step, pieces, split=not plan.is_whole)
-        except _SHAPE_ERRORS as error:
-            if plan.padding is None or is_out_of_memory(error):
-                raise
-            failure = log.summary(error)
-        else:
-            return attempt
-        # A width that no check met can be one that the model cannot take. Any other fault comes again, uncut.
-        attempt.undo()
-        self._proof.stop_cutting(f"kept from now on: the step failed without it ({failure})")
-        self.narrator.after_check()
-        return self._attempt(layout, self._plan(layout), step)
+    def _run_until_it_fits(self, layout: Layout, plan: Plan, step: Step) -> Attempt:
+        failed_rows: list[int] = []
+        while True:
+            self.narrator.before_batch(layout, plan, relied_on=self._relies_on_proof(plan))
+            attempt = Attempt(self._context, layout.count, undoable=self.tuner is not None or self._ranks.are_several)
+            try:
+                pieces = [layout.whole(may_repeat=True)] if plan.is_whole else layout.pieces(plan.groups, plan.padding)
+                attempt.run(step, pieces, split=not plan.is_whole)
+                return attempt
+            except Exception as error:
+                failure = Failure(log.summary(error), is_out_of_memory(error))
+                may_be_the_cut = plan.padding is not None and isinstance(error, _SHAPE_ERRORS)
+                if self.tuner is None or not (failure.out_of_memory or may_be_the_cut):
+                    raise
+            # Past the `except` block, whose traceback holds the failed piece's activations.
+            attempt.undo()
+            if failure.out_of_memory:
+                release_memory()
+                failed = plan.groups[min(attempt.finished_pieces, len(plan.groups) - 1)]
+                failed_rows.append(len(failed))
+                self.tuner.shrink(layout, plan, failed, failure, tries=failed_rows.count(len(failed)))
+                self.narrator.after_running_out(len(failed))
+            else:
+                # A width that no check met can be one that the model cannot take. Any other fault comes again, uncut.
+                self._proof.stop_cutting(f"kept from now on: the step failed without it ({failure.summary})")
+                self.narrator.after_check()
+            plan = self._plan(layout, step)
 
     def _finish(self, attempt: Attempt, layout: Layout) -> Any:
         output = attempt.keep()
         closes = private.optimizer_steps_now(self._trainer)
         self.narrator.after_batch(layout, attempt.skipped_rows, closes_window=closes)
+        if self.tuner is not None:
+            self.tuner.after_batch(layout)
         if closes:
             self._window.close()
         # With no loss Lightning would stop a DDP run, and a gradient scaler would drop the window's other batches.

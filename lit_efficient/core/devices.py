@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lit_efficient.core.errors import MemoryLimitError
+
 Number = float | Tensor
 """A scalar that stays on an accelerator, where reading it would make the host wait."""
 
@@ -22,7 +24,9 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether ``error`` is a failed allocation, in any of the wordings of torch and the libraries under it."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    return isinstance(error, RuntimeError | OSError) and _OUT_OF_MEMORY.search(str(error)) is not None
+    if isinstance(error, MemoryLimitError) or not isinstance(error, RuntimeError | OSError):
+        return False
+    return _OUT_OF_MEMORY.search(str(error)) is not None
 
 
 def is_synchronous(device: torch.device) -> bool:

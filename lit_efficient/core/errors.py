@@ -14,6 +14,10 @@ class SettingsError(MisconfigurationException, ValueError):
     """A setting cannot work. The message names the cause and the fix, so the command shows no traceback."""
 
 
+class MemoryLimitError(MisconfigurationException, RuntimeError):
+    """The run does not fit in memory. The message gives the need, the limit, and what would close the gap."""
+
+
 def suggestion(given: str, known: Collection[str]) -> str:
     """Return `` Did you mean 'x'?`` for the nearest known name, or nothing when none is near."""
     by_lower_case = {name.lower(): name for name in known}

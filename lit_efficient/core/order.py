@@ -17,5 +17,7 @@ class Stage(IntEnum):
     """The steps of the order above that have a technique."""
 
     LOSS = auto()
+    SCALING = auto()
+    """Schedulers are sized by the batch, so this search comes first, and tries sizes with a throwaway optimizer."""
     OPTIMIZER = auto()
     BATCHING = auto()

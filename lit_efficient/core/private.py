@@ -5,9 +5,16 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource, _request_dataloader
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
 from torchmetrics import Metric
+
+from lit_efficient.core.attach import Attachments
+
+DispatchMode = TorchDispatchMode
 
 
 def batch_index(trainer: Trainer) -> int:
@@ -18,6 +25,46 @@ def batch_index(trainer: Trainer) -> int:
 def optimizer_steps_now(trainer: Trainer) -> bool:
     """Whether the running batch is the last of its accumulation window."""
     return not trainer.fit_loop._should_accumulate()
+
+
+def training_source(trainer: Trainer) -> _DataLoaderSource:
+    """Its ``dataloader()`` gives the training loader; its ``instance`` is the module, datamodule or loader."""
+    return trainer.fit_loop._data_source
+
+
+def validation_source(trainer: Trainer) -> _DataLoaderSource:
+    return trainer.fit_loop.epoch_loop.val_loop._data_source
+
+
+def request_loader(source: _DataLoaderSource) -> Any:
+    """Ask as Lightning does, so that it can rebuild the loader with a distributed sampler."""
+    return _request_dataloader(source)
+
+
+def forget_training_loader(trainer: Trainer) -> None:
+    """Make Lightning ask for the loader again, and count its batches anew."""
+    trainer.fit_loop._combined_loader = trainer.fit_loop._data_fetcher = None
+
+
+def keep_samplers(trainer: Trainer, attachments: Attachments) -> None:
+    """Stop Lightning from rebuilding loaders with a distributed sampler, until the attachments close."""
+    attachments.set(trainer._accelerator_connector, "use_distributed_sampler", False)
+
+
+def forget_workers(loader: DataLoader[Any]) -> None:
+    """Part a copied loader from the persistent workers of its original."""
+    loader._iterator = None
+
+
+def transferred(trainer: Trainer, batch: Any, loader_index: int = 0) -> Any:
+    """A loader's batch as a step gets it: converted, and through the three transfer hooks."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=loader_index)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=loader_index)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def saved(node: Node, name: str) -> Any:

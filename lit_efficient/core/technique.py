@@ -1,9 +1,11 @@
 """The base of every callback of this library, and the run that applies them in order and reports on them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, Literal, TypeVar
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, SingleDeviceXLAStrategy
 from typing_extensions import override
 
@@ -11,11 +13,15 @@ from lit_efficient.core import log
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import NoEffectWarning, SettingsError
 from lit_efficient.core.order import Stage
+from lit_efficient.core.sizes import MemoryAmount
 
 Report = Callable[[], Iterable[tuple[str, str]]]
 """Gives a technique's (subject, outcome) rows of the table, once the first batch has run."""
 
 AnyTechnique = TypeVar("AnyTechnique", bound="Technique")
+
+_CHECKPOINT_KEY = "lit_efficient"
+_CHECKPOINT_VERSION = 1
 
 
 class Technique(Callback):
@@ -25,6 +31,8 @@ class Technique(Callback):
     _in_evaluation: ClassVar[bool] = False
     _origin: Literal["user", "module", "strategy"] = "user"
     _run: "Run | None" = None
+    _stored: dict[str, Any] | None = None
+    _memory_limit: MemoryAmount | None = None
 
     def _refuse_unsupported(self, run: "Run") -> None:
         """Raise ``SettingsError`` if this trainer or module cannot be served."""
@@ -36,6 +44,9 @@ class Technique(Callback):
                 f"{type(self).__name__} cannot work under {type(strategy).__name__}. "
                 "Use one device or `strategy: ddp`, or remove the callback."
             )
+
+    def _prepare(self, run: "Run") -> None:
+        """Attach what has to be in place before the model goes to its device and its optimizers are made."""
 
     def _apply(self, run: "Run") -> Report:
         """Attach to ``run``, whose model is on its device and whose optimizers exist."""
@@ -52,11 +63,33 @@ class Technique(Callback):
         if self is techniques[0]:
             self._finish()
             self._run = Run(trainer, pl_module, techniques, fitting=stage == "fit")
+            if self._run.fitting:
+                self._stored = self._run.stored  # outlives the run, for `trainer.save_checkpoint` after `fit`
+        elif stage == "fit":
+            self._stored = None
 
     @override
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         if self._run is not None:
             self._run.report()
+
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # Not a callback's own state: Lightning would warn of each such callback that a later run leaves out.
+        if self._stored:
+            checkpoint[_CHECKPOINT_KEY] = {"version": _CHECKPOINT_VERSION, **self._stored}
+
+    @override
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        stored = checkpoint.get(_CHECKPOINT_KEY)
+        if self._run is None or not self._run.fitting or not isinstance(stored, dict):
+            return
+        if stored.get("version") != _CHECKPOINT_VERSION:
+            raise SettingsError(
+                f"This checkpoint's choices are in format {stored.get('version')!r}, and this release of lit_efficient "
+                f"reads format {_CHECKPOINT_VERSION}. Upgrade lit_efficient to resume from it."
+            )
+        self._run.restored = stored
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -88,6 +121,10 @@ class Run:
         self._repeated = {type(technique) for technique in listed if technique not in self.techniques}
         self._reports: list[tuple[Technique, Report]] = []
         self.has_reported = False
+        self.restored: dict[str, Any] = {}
+        """The choices in the checkpoint that this run resumes from."""
+        self.stored: dict[str, Any] = {}
+        """The choices to save in checkpoints, as plain data."""
         for technique in self.techniques:
             technique._refuse_unsupported(self)
         # Callback.setup is too early: `configure_model` may still build the layers.
@@ -96,7 +133,30 @@ class Run:
     def find(self, kind: type[AnyTechnique]) -> AnyTechnique | None:
         return next((technique for technique in self.techniques if isinstance(technique, kind)), None)
 
+    @property
+    def memory_limits(self) -> list[MemoryAmount]:
+        """Every limit that the user set, on a technique or on the strategy."""
+        limits = (getattr(each, "_memory_limit", None) for each in (*self.techniques, self.trainer.strategy))
+        return [limit for limit in limits if limit is not None]
+
+    @property
+    def accumulates(self) -> bool:
+        is_scheduled = any(isinstance(each, GradientAccumulationScheduler) for each in callbacks_of(self.trainer))
+        return is_scheduled or self.trainer.accumulate_grad_batches > 1
+
+    @contextmanager
+    def trying(self, stage: Stage) -> Iterator[None]:
+        """Apply the techniques of a later stage, for the length of the block only."""
+        with Attachments() as attachments:
+            attachments.set(self, "attachments", attachments)
+            for technique in self.techniques:
+                if technique._stage == stage:
+                    technique._apply(self)
+            yield
+
     def _set_up_and_apply(self, set_up: Callable[[Trainer], None], trainer: Trainer) -> None:
+        for technique in self.techniques:
+            technique._prepare(self)
         set_up(trainer)
         self._reports = [(technique, technique._apply(self)) for technique in self.techniques]
 

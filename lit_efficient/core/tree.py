@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 Path = tuple[Hashable, ...]
@@ -69,6 +71,22 @@ def replace(node: Any, new: Mapping[Path, Any], path: Path = ()) -> Any:
         return node
     replaced = {key: replace(part, new, (*path, key)) for key, part in parts.items()}
     return node if all(replaced[key] is part for key, part in parts.items()) else rebuild(node, replaced)
+
+
+def fresh(node: Any) -> Any:
+    """A copy that shares no container or array with ``node``, so that a step may change one of the two in place."""
+    if isinstance(node, Tensor):
+        return node if node.requires_grad else node.clone()
+    if isinstance(node, np.ndarray):
+        return node.copy()
+    parts = children(node)
+    if parts is not None:
+        return rebuild(node, {key: fresh(part) for key, part in parts.items()})
+    # An object of the user's own, such as a graph. What else it refers to may be large, and stays shared.
+    arrays = {
+        name: part for name, part in getattr(node, "__dict__", {}).items() if isinstance(part, Tensor | np.ndarray)
+    }
+    return rebuild(node, fresh(arrays)) if arrays and not isinstance(node, type) else node
 
 
 def get(node: Any, path: Path) -> Any:

@@ -18,11 +18,15 @@ from lit_efficient.core.attach import Attachments
 
 _LARGE_TABLE = 2**20
 
+ChunkListener = Callable[[int, int, int], None]
+"""Is told of a chunk of logits before it is made: its rows, the rows of a full one, and its columns."""
+
 
 class Workspace:
     """Lends scratch tensors, and says when a gradient may be added straight to its parameter."""
 
-    def __init__(self, *, keeps_scratch: bool = False) -> None:
+    def __init__(self, *, keeps_scratch: bool = False, on_chunk: ChunkListener | None = None) -> None:
+        self.on_chunk = on_chunk
         self._keeps_scratch = keeps_scratch
         self._scratch: dict[Hashable, Tensor] = {}
         self._in_backward = False
@@ -66,11 +70,15 @@ def large_embeddings(module: nn.Module) -> list[nn.Embedding]:
 
 
 @contextmanager
-def shared_by_pieces(embeddings: list[nn.Embedding], device: torch.device) -> Iterator[Workspace]:
+def shared_by_pieces(
+    embeddings: list[nn.Embedding], device: torch.device, on_chunk: ChunkListener | None = None
+) -> Iterator[Workspace]:
     """An accelerator's allocator keeps freed blocks anyway, and sparse gradients would make it wait for the host."""
     is_cpu = device.type == "cpu"
     with Attachments() as attachments:
-        attachments.callback(_shared.reset, _shared.set(workspace := Workspace(keeps_scratch=is_cpu)))
+        attachments.callback(
+            _shared.reset, _shared.set(workspace := Workspace(keeps_scratch=is_cpu, on_chunk=on_chunk))
+        )
         attachments.callback(workspace._scratch.clear)
         for layer in embeddings if is_cpu else ():
             attachments.wrap(layer, "forward", partial(_with_sparse_gradient, layer))

@@ -2,7 +2,8 @@
 
 import random
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -40,7 +41,7 @@ class Snapshot:
 
     def _remember_layer(self, prefix: str, layer: nn.Module) -> None:
         if isinstance(layer, Metric):
-            self._remember_attributes(layer)
+            self._undo += remember_attributes(layer)
         else:
             lists = [value for value in vars(layer).values() if type(value) is list]
             self._undo += [partial(_truncate, items, len(items)) for items in lists]
@@ -53,29 +54,16 @@ class Snapshot:
         return not nn.parameter.is_lazy(buffer) and (name in self._changing or buffer.numel() <= _SMALL_TENSOR)
 
     def _remember_values(self, tensor: Tensor) -> Tensor:
-        # Large copies go to the host, so that a snapshot does not double what is on the device.
-        values = tensor.detach().clone() if tensor.numel() <= _SMALL_TENSOR else tensor.detach().to("cpu", copy=True)
+        values = _copy_of(tensor)
         self._undo.append(partial(_write, tensor, values))
         return values
-
-    def _remember_attributes(self, owner: object) -> None:
-        self._undo.append(partial(_refill, vars(owner), dict(vars(owner))))
-        for value in vars(owner).values():
-            if isinstance(value, dict):
-                self._undo.append(partial(_refill, value, dict(value)))
-            elif isinstance(value, list | set | deque):
-                self._undo.append(partial(_refill, value, list(value)))
-            elif isinstance(value, Tensor) and (isinstance(owner, Metric) or value.numel() <= _SMALL_TENSOR):
-                self._remember_values(value)
-            else:
-                self._undo += _remember_generator(value)
 
 
 class FullSnapshot(Snapshot):
     """Also every attribute and training mode of every layer: for trial steps, which must leave nothing behind."""
 
     def _remember_layer(self, prefix: str, layer: nn.Module) -> None:
-        self._remember_attributes(layer)
+        self._undo += remember_attributes(layer)
         for name, buffer in layer.named_buffers(recurse=False):
             self._buffers[prefix + name] = (layer, name, self._remember_values(buffer))
 
@@ -87,6 +75,34 @@ class FullSnapshot(Snapshot):
             if isinstance(now, Tensor) and private.is_persistent(layer, name) and not _equal(now, before):
                 changed[full_name] = now
         return changed
+
+
+def remember_attributes(owner: object) -> list[Undo]:
+    """What puts back the attributes of ``owner``, and the contents of those that are containers or small tensors."""
+    undo: list[Undo] = [partial(_refill, vars(owner), dict(vars(owner)))]
+    for value in vars(owner).values():
+        if isinstance(value, dict):
+            undo.append(partial(_refill, value, dict(value)))
+        elif isinstance(value, list | set | deque):
+            undo.append(partial(_refill, value, list(value)))
+        elif isinstance(value, Tensor) and (isinstance(owner, Metric) or value.numel() <= _SMALL_TENSOR):
+            undo.append(partial(_write, value, _copy_of(value)))
+        else:
+            undo += _remember_generator(value)
+    return undo
+
+
+@contextmanager
+def generators_restored(device: torch.device) -> Iterator[None]:
+    with ExitStack() as stack:
+        for undo in _remember_generators(device):
+            stack.callback(undo)
+        yield
+
+
+def _copy_of(tensor: Tensor) -> Tensor:
+    # Large copies go to the host, so that a snapshot does not double what is on the device.
+    return tensor.detach().clone() if tensor.numel() <= _SMALL_TENSOR else tensor.detach().to("cpu", copy=True)
 
 
 def _remember_generators(device: torch.device) -> list[Undo]:
@@ -118,7 +134,7 @@ def _equal(now: Tensor, before: Tensor) -> bool:
 
 
 def _write(tensor: Tensor, values: Tensor) -> None:
-    if tensor.is_inference() or 0 in tensor.stride():
+    if (tensor.is_inference() and not torch.is_inference_mode_enabled()) or 0 in tensor.stride():
         return  # a step cannot have written to it either
     if tensor.shape != values.shape:
         tensor.resize_(values.shape)

@@ -1,7 +1,7 @@
 """Trial steps: the user's own step on a live module, with everything that it changes put back."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
+from torchmetrics import Metric
 
 from lit_efficient.core.attach import Attachments
 from lit_efficient.measure.gradients import gradients_set_aside
@@ -46,6 +47,11 @@ class Trial(TorchFunctionMode):
                 self._before_writing[name] = self._weights[name][1].to("cpu", copy=True)
         return func(*args, **kwargs)
 
+    def stop_watching(self, weights: Iterable[Tensor]) -> None:
+        """The caller is about to write to these, and has its own way to put them back."""
+        for weight in weights:
+            self._names.pop(_address(weight), None)
+
     def written_weights(self) -> dict[str, Tensor]:
         return {
             name: weight
@@ -66,7 +72,7 @@ class Trial(TorchFunctionMode):
 
 @contextmanager
 def trial(trainer: Trainer, module: LightningModule) -> Iterator[Trial]:
-    """Run steps that leave no trace. The caller keeps ``self.log`` from reaching Lightning."""
+    """Run steps that leave no trace."""
     state = Trial(module, trainer.strategy.root_device)
     with Attachments() as attachments:
         attachments.callback(state.restore)
@@ -75,11 +81,14 @@ def trial(trainer: Trainer, module: LightningModule) -> Iterator[Trial]:
         # Under a mode, and at the trial's odd shapes, compiled code would recompile or give up for good.
         attachments.enter_context(torch.compiler.set_stance("force_eager"))
         attachments.set(trainer, "loggers", [DummyLogger() for _ in trainer.loggers])
+        attachments.set(module, "log", _log_nothing)
         attachments.set(trainer, "should_stop", trainer.should_stop)
         attachments.set(trainer.strategy, "model", module)  # past the DDP wrapper, which expects all ranks
         if trainer.world_size > 1:
             for collective in ("reduce", "all_gather", "broadcast", "barrier"):
                 attachments.set(trainer.strategy, collective, _refuse_to_communicate)
+            for metric in (layer for layer in module.modules() if isinstance(layer, Metric)):
+                attachments.set(metric, "dist_sync_on_step", False)
         attachments.enter_context(state)
         yield state
 
@@ -157,6 +166,10 @@ class _Caller(nn.Module):
 
     def forward(self, work: Callable[[], Result]) -> Result:
         return work()
+
+
+def _log_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
 
 
 def _refuse_to_communicate(*args: Any, **kwargs: Any) -> None:

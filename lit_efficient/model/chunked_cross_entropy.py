@@ -55,7 +55,7 @@ def chunked_cross_entropy(
         hidden, target = hidden.index_select(0, kept), target.index_select(0, kept)
     counted = target != options.ignore_index
     classes = target.masked_fill(~counted, 0)
-    job = _Job(classes, counted, options, kept is not None, torch.is_grad_enabled(), workspace.current())
+    job = _Job(classes, counted, positions, options, kept is not None, torch.is_grad_enabled(), workspace.current())
     loss = _HeadLoss.apply(hidden, weight, bias, job)
     if options.reduction == "mean":
         shares = counted if options.class_weights is None else options.class_weights[classes] * counted
@@ -69,6 +69,8 @@ def chunked_cross_entropy(
 class _Job:
     classes: Tensor
     counted: Tensor
+    positions: int
+    """With the ignored ones. They size the chunk's buffer, so that a piece's memory follows from its shape."""
     options: LossOptions
     counts_all: bool
     wants_gradients: bool
@@ -86,9 +88,10 @@ class _Job:
         hidden_gradient = hidden.new_empty(hidden.shape) if needs[0] else None
         weight_gradient = self.space.borrow("weight gradient", weight.shape, exact, device) if needs[1] else None
         bias_gradient = hidden.new_zeros(len(weight), dtype=exact) if needs[2] else None
-        buffer = self.space.borrow(
-            "logits", (min(options.chunk_tokens, len(hidden)), len(weight)), hidden.dtype, device
-        )
+        buffer_rows = min(options.chunk_tokens, self.positions)
+        if self.space.on_chunk is not None:
+            self.space.on_chunk(buffer_rows, options.chunk_tokens, len(weight))
+        buffer = self.space.borrow("logits", (buffer_rows, len(weight)), hidden.dtype, device)
         for rows in _even_slices(len(hidden), options.chunk_tokens):
             logits = buffer[: rows.stop - rows.start]
             if bias is None:

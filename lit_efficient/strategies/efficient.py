@@ -9,6 +9,7 @@ from typing_extensions import override
 
 from lit_efficient.batching.callbacks import MicroBatching
 from lit_efficient.core.errors import SettingsError, one_of
+from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.technique import Technique, callbacks_of, is_covered
 from lit_efficient.model.chunked_loss import ChunkedLoss
 from lit_efficient.optim.fused import LeanOptimizer
@@ -35,15 +36,23 @@ class EfficientStrategy(SingleDeviceStrategy):
         Trainer(strategy="efficient")
 
     Args:
+        memory_limit: The peak of all tensors on the device: bytes, ``"8GiB"``, ``"8 GB"`` or ``"90%"``. ``None`` is
+            what is free, less a margin.
         exclude: Techniques not to apply: ``"MicroBatching"``, ``"ChunkedLoss"`` or ``"LeanOptimizer"``.
     """
 
     strategy_name = "efficient"
 
-    def __init__(self, *, exclude: str | Sequence[str] = ()) -> None:
+    def __init__(self, *, memory_limit: int | float | str | None = None, exclude: str | Sequence[str] = ()) -> None:
         super().__init__()
         names = exclude if isinstance(exclude, Sequence) and not isinstance(exclude, str) else [exclude]
         self.exclude = tuple(one_of("EfficientStrategy's `exclude`", name, _DEFAULTS) for name in names)
+        self._memory_limit = memory_amount("EfficientStrategy's `memory_limit`", memory_limit)
+        self.memory_limit = memory_limit
+        if memory_limit is not None and "MicroBatching" in self.exclude:
+            raise SettingsError(
+                "MicroBatching is what keeps to `memory_limit`. Take it out of `exclude`, or remove the limit."
+            )
         self._devices: list[torch.device] = []
 
     # The Trainer hands the devices and nodes that it chose to any strategy that has these two attributes.

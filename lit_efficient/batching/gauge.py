@@ -1,0 +1,120 @@
+"""Keeps the memory model of training true, with trials on pieces that are known to fit."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from lit_efficient.batching.layout import Layout, RowLayout
+from lit_efficient.batching.padding import Padding, guess_padding
+from lit_efficient.batching.sizing import Plan, Sizer
+from lit_efficient.measure.budget import Budget, Footprint
+from lit_efficient.measure.steps import Failure, StepTrials, attempt
+
+_MOST_MEASUREMENTS = 16
+_MOST_PER_BATCH = 4
+_MUCH_LONGER = 1.5
+
+
+class Gauge:
+    def __init__(self, sizer: Sizer, budget: Budget) -> None:
+        self._sizer, self.budget, self._model = sizer, budget, sizer.model
+        self._trials_left = _MOST_MEASUREMENTS
+        self.obstacle: str | None = None
+        """Why nothing could be measured."""
+
+    @property
+    def has_measured(self) -> bool:
+        return bool(self._model.shapes)
+
+    def see(self, layout: Layout) -> None:
+        self.budget.see_batch(layout.batch)
+        self._sizer.room = self.budget.room
+
+    def start(self, layout: Layout, trials: StepTrials, *, may_cut: bool) -> None:
+        """Measure the smallest piece there is, and the optimizer. Everything else is predicted before it runs."""
+        if self.budget.fixed.total > self.budget.limit.most:
+            raise self.budget.error("Before any activations or optimizer state, training", self.budget.fixed)
+        can_guess = may_cut and isinstance(layout, RowLayout) and layout.may_be_padded
+        guess = guess_padding(layout.profile) if can_guess and isinstance(layout, RowLayout) else None
+        order = np.argsort(layout.lengths(guess).sum(1), kind="stable").tolist()
+        # Whether one row or a cut row works is not known yet, and a short row may have no labels.
+        choices = [(order[:1], guess), (order[-1:], guess), (order[:1], None), (order[:2], None), (order[-4:], None)]
+        failure = None
+        for rows, padding in choices if self._trials_left > 0 else ():
+            before, failure = failure, self._measure(layout, rows, padding, trials, with_optimizer=True)
+            if failure is None:
+                self.obstacle = None
+                return
+            if failure.out_of_memory and before is not None and before.out_of_memory:
+                raise self.budget.error("A training step on the smallest piece", self.budget.fixed, failure.summary)
+            self.obstacle = f"trial steps fail ({failure.summary})"
+
+    def check_longest(self, layout: Layout, padding: Padding | None, fewest_rows: int, trials: StepTrials) -> Footprint:
+        """What the longest rows need when they run alone; measured if nothing so long has been, and it may fit."""
+        rows = np.argsort(-layout.lengths(padding).sum(1), kind="stable")[:fewest_rows].tolist()
+        shape, alone = layout.shape(rows, padding), len(rows) == layout.count
+        longest = max(each.extent for each in self._model.shapes)
+        is_doubtful = shape.extent > longest and not self._sizer.fits(shape.rows, shape.extent)
+        if (is_doubtful or shape.extent > _MUCH_LONGER * longest) and self._trials_left > 0:
+            hope = self.budget.need(self._model.peak(shape.rows, shape.extent, hopeful=True))
+            if hope.total <= self.budget.limit.most:
+                self._measure(layout, rows, padding, trials)
+        return self.budget.need(self._model.peak(shape.rows, shape.extent, alone=alone))
+
+    def refine(self, layout: Layout, make_plan: Callable[[bool], Plan], trials: StepTrials) -> Plan:
+        """Plan. While predictions from afar, which run high, hold the pieces back, measure one and plan again."""
+        plan = make_plan(True)
+        if self._trials_left <= 0 or len(plan.groups) == 1 or plan == make_plan(False):
+            return plan
+        for _ in range(min(_MOST_PER_BATCH, self._trials_left)):
+            shapes = [layout.shape(group, plan.padding) for group in plan.groups]
+            unknown = {
+                self._model.peak(shape.rows, shape.extent): group
+                for shape, group in zip(shapes, plan.groups, strict=True)
+                if self._sizer.fits(shape.rows, shape.extent)
+                and not self._sizer.fits(2 * shape.rows, shape.extent)
+                and not self._model.is_near_a_measurement(shape.rows, shape.extent)
+            }
+            if not unknown or self._measure(layout, max(unknown.values(), key=len), plan.padding, trials) is not None:
+                break
+            plan = make_plan(True)
+        return plan
+
+    def need(self, layout: Layout, plan: Plan) -> Footprint:
+        shapes = [layout.shape(group, plan.padding) for group in plan.groups]
+        return self.budget.need(
+            max(self._model.peak(each.rows, each.extent, alone=len(shapes) == 1) for each in shapes)
+        )
+
+    def has_room_for_check(self, rows: int, extent: int, widening: float) -> bool:
+        """Whether a check's trial fits. Its activations are ``widening`` times a step's, and so are 16-bit weights."""
+        if not self.has_measured:
+            return True
+        fixed = self.budget.fixed
+        held = replace(
+            fixed, optimizer=self.budget.held_now().optimizer, activations=widening * self._model.peak(rows, extent)
+        )
+        copies = 2 * (fixed.weights + fixed.gradients) if widening > 1 and self.budget.has_half_weights else 0
+        return held.total + copies <= self.budget.limit.usable
+
+    def _measure(
+        self,
+        layout: Layout,
+        rows: Sequence[int],
+        padding: Padding | None,
+        trials: StepTrials,
+        *,
+        with_optimizer: bool = False,
+    ) -> Failure | None:
+        self._trials_left -= 1
+        shape = layout.shape(rows, padding)
+        outcome = attempt(
+            lambda: trials.measure(lambda: layout.copy_of(rows, padding), shape, with_optimizer=with_optimizer)
+        )
+        if isinstance(outcome, Failure):
+            return outcome
+        self._model.add(shape, outcome.timeline, outcome.chunk_growth)
+        self.budget.learn(outcome)
+        self._sizer.room = self.budget.room
+        return None

@@ -1,0 +1,38 @@
+"""The two searches of ``BatchScaling``. Both return only a size that ran."""
+
+from collections.abc import Callable
+
+from lit_efficient.batching import friendly
+
+MARGIN = 0.1
+_PRECISION = 0.03
+_WORTHWHILE_GAIN = 1.05
+
+Fits = Callable[[int], bool]
+
+
+def largest(first: int, cap: int, fits: Fits) -> int:
+    """The largest size up to ``cap`` that fits, to a few percent. ``first`` is known to."""
+    good, bad = first, cap + 1
+    while good < cap and bad - good > max(1, _PRECISION * good * (bad <= cap)):
+        size = min(2 * friendly.power_of_two(good), cap) if bad > cap else (good + bad) // 2
+        good, bad = (size, bad) if fits(size) else (good, size)
+    return good
+
+
+def with_margin(size: int, fewest: int, steps: tuple[int, ...]) -> int:
+    return max(fewest, friendly.round_down(max(1, int((1 - MARGIN) * size)), steps))
+
+
+def fastest(first: int, most: int, seconds: Callable[[int], float]) -> int:
+    """Double from ``first`` up to ``most``, until two doublings in a row bring no clear gain in rows a second."""
+    best = size = first
+    best_speed, misses = first / seconds(first), 0
+    while size < most and misses < 2:
+        size = min(2 * friendly.power_of_two(size), most)
+        speed = size / seconds(size)
+        if speed > _WORTHWHILE_GAIN * best_speed:
+            best, best_speed, misses = size, speed, 0
+        else:
+            misses += 1
+    return best

@@ -1,0 +1,167 @@
+"""Plans each training batch: measures and searches on the first, predicts for the rest, and shrinks after a failure."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from lit_efficient.batching import search, sizing
+from lit_efficient.batching.gauge import Gauge
+from lit_efficient.batching.layout import Layout, OpaqueLayout
+from lit_efficient.batching.narrator import Narrator
+from lit_efficient.batching.padding import Padding
+from lit_efficient.batching.proof import Proof
+from lit_efficient.batching.sampling import MOST_SAMPLE_ROWS, Room
+from lit_efficient.batching.sizing import Plan, Sizer
+from lit_efficient.core.errors import MemoryLimitError
+from lit_efficient.core.technique import Run
+from lit_efficient.measure import limits
+from lit_efficient.measure.budget import Budget
+from lit_efficient.measure.steps import Failure, Step, StepTrials, attempt
+from lit_efficient.measure.trial import CommunicatesError
+
+_STORED_AS = "micro_batching"
+
+
+class Tuner:
+    """Measures only if the size is automatic or there is a limit; a size set by hand starts at once."""
+
+    def __init__(self, run: Run, sizer: Sizer, proof: Proof, narrator: Narrator, asked: int | None) -> None:
+        self._run, self.sizer, self._proof, self._narrator = run, sizer, proof, narrator
+        self._asked = asked
+        # To undo a batch, the gradients of the window's earlier batches are kept apart from its own.
+        self.budget = Budget(run.trainer, run.module, asked, copies_of_gradients=1 + run.accumulates)
+        self._gauge = Gauge(sizer, self.budget)
+        self.measures = asked is not None or not sizer.is_explicit
+        self._has_searched = False
+
+    def prepare(self, layout: Layout, step: Step) -> None:
+        """Before any check of this batch."""
+        if not self.measures or isinstance(layout, OpaqueLayout):
+            return
+        self._gauge.see(layout)
+        if not self._gauge.has_measured and not any(map(nn.parameter.is_lazy, self._run.module.parameters())):
+            try:
+                self._gauge.start(layout, self._trials(step), may_cut=self._proof.may_cut)
+            except CommunicatesError:
+                self.measures, self._gauge.obstacle = False, "the step exchanges data with other ranks"
+            if self._gauge.obstacle is not None:
+                self._narrator.set_row("memory", f"not measured: {self._gauge.obstacle}")
+
+    def room_for_checks(self, layout: Layout) -> Room:
+        """A check needs a few rows together, even where pieces are to have one."""
+        asked = int(self.sizer.asked_rows(layout.lengths(None)[0])[0])
+        return Room(min(max(3, asked), MOST_SAMPLE_ROWS), self._gauge.has_room_for_check)
+
+    def plan(self, layout: Layout, step: Step) -> Plan:
+        if self._proof.verdict.communicates or isinstance(layout, OpaqueLayout):
+            return sizing.whole(layout)
+        if not self._gauge.has_measured:
+            return self._plan(layout)
+        trials, padding = self._trials(step), self._padding(layout)
+        least = self._gauge.check_longest(layout, padding, self._proof.verdict.fewest_rows, trials)
+        if least.total > self.budget.limit.most:
+            error = self.budget.error("Training on the longest row alone", least)
+            # Past the user's limit the run can go on; past the machine's, the kernel would end it without a word.
+            if not self._has_searched or not self.budget.limit.is_users:
+                raise error
+            self._narrator.warn("over the limit", f"MicroBatching goes over the limit for a batch. {error}")
+        plan = self._gauge.refine(layout, lambda by_memory: self._plan(layout, by_memory=by_memory), trials)
+        if not self._has_searched:
+            self._has_searched = True
+            plan = self._search(layout, plan, trials)
+            self._narrator.set_row("memory", f"peak {self._gauge.need(layout, plan)} of {self.budget.limit}")
+        return plan
+
+    def shrink(self, layout: Layout, plan: Plan, failed: Sequence[int], failure: Failure, tries: int) -> None:
+        """Make the next plan's pieces smaller than the one that ran out of memory, or give up."""
+        verdict = self._proof.verdict
+        is_smallest = len(failed) < 2 * verdict.fewest_rows or verdict.communicates
+        if is_smallest and (tries > 2 or verdict.communicates):
+            what = f"A training step on {len(failed)} row(s), which cannot be split further,"
+            raise self.budget.error(what, self.budget.fixed, failure.summary)
+        self.sizer.ceiling.lower(len(failed), layout.shape(failed, plan.padding).extent)
+
+    def after_batch(self, layout: Layout) -> None:
+        if self._proof.verdict.is_inexact and not self.sizer.is_explicit:
+            self.sizer.ceiling.lift()  # an inexact split is for one batch only
+        elif self.sizer.ceiling.cells < np.inf:
+            self.sizer.ceiling.after_batch(layout.count * layout.shape(range(layout.count), None).extent)
+
+    def _trials(self, step: Step) -> StepTrials:
+        return StepTrials(self._run.trainer, self._run.module, step)
+
+    def _padding(self, layout: Layout) -> Padding | None:
+        return self._proof.padding(layout) if self._proof.verdict.is_exact or self.sizer.is_explicit else None
+
+    def _plan(self, layout: Layout, *, by_memory: bool = True) -> Plan:
+        verdict = self._proof.verdict
+        return self.sizer.plan(
+            layout, self._padding(layout), verdict.fewest_rows, for_speed=verdict.is_exact, by_memory=by_memory
+        )
+
+    def _search(self, layout: Layout, plan: Plan, trials: StepTrials) -> Plan:
+        if self.sizer.is_explicit:
+            return plan
+        verdict, setting = self._proof.verdict, self._setting(layout)
+        stored = self._run.restored.get(_STORED_AS, {})
+        if verdict.is_exact and stored.get("setting") == setting:
+            size, how = stored["size"], "from the checkpoint"
+        else:
+            start = time.perf_counter()
+            size, how = self._choose(layout, plan, trials)
+            how += f"; the search took {time.perf_counter() - start:.1f} s"
+        self.sizer.size = size
+        self._run.stored[_STORED_AS] = {"setting": setting, "size": size}
+        self._narrator.set_row("size", f"{'as many rows as fit' if size is None else size}: {how}")
+        return self._plan(layout)
+
+    def _choose(self, layout: Layout, plan: Plan, trials: StepTrials) -> tuple[int | None, str]:
+        """The most rows for a piece, or ``None`` if fewer than the plan's would be no faster."""
+        verdict, rows = self._proof.verdict, max(plan.groups, key=len)
+        is_whole = len(plan.groups) == 1
+
+        def run(size: int, with_optimizer: bool) -> float | Failure:
+            alone = is_whole and size == len(rows)
+            copy = lambda: layout.copy_of(rows[:size], plan.padding)  # noqa: E731
+            return attempt(lambda: trials.time(copy, alone=alone, with_optimizer=with_optimizer))
+
+        is_natural = is_whole or plan.padding is not None
+        sizes = search.candidates(len(rows), verdict.fewest_rows, self.sizer.steps, is_natural=is_natural)
+        failure = None
+        while (last := search.runs(sizes[0], run)) is not None and last.out_of_memory:
+            failure, sizes = last, [size for size in sizes if size < sizes[0]]
+            if not sizes:
+                raise self.budget.error("A training step on the smallest piece", self.budget.fixed, last.summary)
+        if verdict.is_inexact and (failure is not None or not is_whole):
+            raise self._cannot_split(layout, sizes[0], failure)
+        choice = search.Choice(sizes[0])
+        if verdict.is_exact and last is None and not torch.are_deterministic_algorithms_enabled():
+            choice = search.fastest(sizes, layout.count, run)
+        how = f"the fastest of {', '.join(map(str, choice.timed))}" if len(choice.timed) > 1 else "it ran"
+        return None if is_natural and choice.size == len(rows) else choice.size, how
+
+    def _cannot_split(self, layout: Layout, size: int, failure: Failure | None) -> MemoryLimitError:
+        need = self._gauge.need(layout, sizing.whole(layout))
+        if failure is None and need.total <= self.budget.limit.most:
+            need = self.budget.need(need.activations + self.budget.limit.most - self.budget.limit.usable)
+        whole = self.budget.error(f"The whole batch of {layout.count} rows", need, failure.summary if failure else None)
+        return MemoryLimitError(
+            f"The batch fits only in pieces, and its loss cannot be split exactly: {self._narrator.doubt()}. To accept "
+            f"that, give MicroBatching `size: {size}`.\n{whole}"
+        )
+
+    def _setting(self, layout: Layout) -> list[Any]:
+        """What a stored choice holds for."""
+        trainer = self._run.trainer
+        device = trainer.strategy.root_device
+        name = (
+            torch.cuda.get_device_name(device)
+            if device.type == "cuda"
+            else f"{device.type}, {torch.get_num_threads()} threads"
+        )
+        rows = getattr(trainer.train_dataloader, "batch_size", None) or layout.count
+        return [name, limits.total_memory(device), self._asked, str(trainer.precision), rows]

@@ -1,0 +1,69 @@
+"""Predicts a piece's activations from its rows and length, from above, out of a few measured pieces."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lit_efficient.measure.meter import Kind, Shape
+
+
+@dataclass(frozen=True)
+class _Bound:
+    """One measured timeline. Scaling each kind of tensor by the most that it can grow bounds any other piece."""
+
+    shape: Shape
+    moments: np.ndarray
+
+    def parts(self, extents: np.ndarray, *, alone: bool, hopeful: bool) -> tuple[np.ndarray, np.ndarray]:
+        """(constant bytes, bytes for the measured number of rows), shaped (moments, 1) and (moments, extents)."""
+        longer = extents / self.shape.extent
+        # A width that equals a feature size makes tokens look like pairs, so pairs never shrink faster than tokens.
+        pairs = longer if hopeful else np.maximum(longer, longer**2)
+        growth = np.stack([longer, pairs, np.maximum(longer, 1)])
+        constant = self.moments[:, Kind.CONSTANT] - alone * self.moments[:, Kind.UNBORN]
+        return constant[:, None], self.moments[:, [Kind.TOKENS, Kind.PAIRS, Kind.OTHER]] @ growth
+
+
+class MemoryModel:
+    """The bytes that a piece needs on top of weights, gradients and optimizer state."""
+
+    def __init__(self) -> None:
+        self._bounds: list[_Bound] = []
+        self._peaks: dict[tuple[int, int, bool, bool], float] = {}
+        self.shapes: list[Shape] = []
+
+    def add(self, shape: Shape, timeline: np.ndarray, chunk_growth: float = 1.0) -> None:
+        self.shapes.append(shape)
+        self._peaks.clear()
+        # A chunk is at most a full one; and one that was not full grows no faster than the tokens.
+        readings = [(Kind.CONSTANT, chunk_growth), *([(Kind.TOKENS, 1.0)] if chunk_growth > 1 else [])]
+        for kind, factor in readings:
+            moments = timeline.copy()
+            moments[:, kind] += factor * moments[:, Kind.CHUNK]
+            moments[:, Kind.CHUNK] = 0
+            self._bounds.append(_Bound(shape, np.unique(moments, axis=0)))
+
+    def peak(self, rows: int, extent: int, *, alone: bool = False, hopeful: bool = False) -> float:
+        """``alone``: the only piece, so gradients appear during backward. ``hopeful``: nothing is quadratic."""
+        key = (rows, extent, alone, hopeful)
+        if key not in self._peaks:
+            if len(self._peaks) > 4096:
+                self._peaks.clear()
+            parts = [(bound, *bound.parts(np.array([extent]), alone=alone, hopeful=hopeful)) for bound in self._bounds]
+            # Some tensors are the same for all rows, so fewer rows than measured promise nothing.
+            self._peaks[key] = min(
+                float((constant + max(rows / bound.shape.rows, 1) * each).max()) for bound, constant, each in parts
+            )
+        return self._peaks[key]
+
+    def most_rows(self, extents: np.ndarray, room: float) -> np.ndarray:
+        """For each extent, the most rows that are sure to fit in ``room`` bytes; perhaps none."""
+        most = np.zeros(len(extents))
+        for bound in self._bounds:
+            constant, each = bound.parts(extents, alone=False, hopeful=False)
+            times = ((room - constant) / np.maximum(each, 1e-9)).min(0)
+            most = np.maximum(most, np.where(times >= 1, times * bound.shape.rows, 0))
+        return np.minimum(most, np.iinfo(np.int32).max).astype(int)
+
+    def is_near_a_measurement(self, rows: int, extent: int) -> bool:
+        return any(1 <= rows / shape.rows <= 1.25 and 0.8 <= extent / shape.extent <= 1.25 for shape in self.shapes)

@@ -1,0 +1,23 @@
+"""Times work on a device that may still be busy when a call returns."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lit_efficient.core.devices import is_synchronous
+
+
+def seconds(work: Callable[[], Any], device: torch.device) -> float:
+    """How long ``work`` takes, without what was queued before it and with all that it queues."""
+    _wait_for(device)
+    start = time.perf_counter()
+    work()
+    _wait_for(device)
+    return time.perf_counter() - start
+
+
+def _wait_for(device: torch.device) -> None:
+    if not is_synchronous(device):
+        torch.accelerator.synchronize(device)

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -16,6 +17,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # recovery collects garbage, which is slow while every imported library takes part
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -2,6 +2,9 @@
 
 import math
 
+TRIES_AT_SMALLEST = 3
+"""A shortage may pass, so a piece that cannot shrink is tried this often before the run ends."""
+
 _FIRST_PATIENCE = 2
 _MOST_PATIENCE = 4096
 

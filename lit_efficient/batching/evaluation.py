@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import CombinedLoader
 
-from lit_efficient.batching.ceiling import Ceiling
+from lit_efficient.batching.ceiling import TRIES_AT_SMALLEST, Ceiling
 from lit_efficient.batching.evaluation_pieces import EvaluationPieces
 from lit_efficient.batching.grouping import group_rows
 from lit_efficient.batching.layout import HookLayout, Layout, LayoutReader, OpaqueLayout
@@ -29,7 +29,6 @@ from lit_efficient.measure.steps import Failure, Step, StepTrials, attempt, inde
 from lit_efficient.measure.trial import CommunicatesError, trial
 
 _MOST_MEASUREMENTS = 8
-_TRIES_AT_SMALLEST = 3
 
 
 class Evaluator:
@@ -49,8 +48,10 @@ class Evaluator:
         takes_batches = "dataloader_iter" not in inspect.signature(module.validation_step).parameters
         if not trainer.enable_validation or not takes_batches or (self._loaders and not self._budget.limit.is_users):
             return  # without a limit, a sanity check has shown all that a trial would
-        with generators_restored(trainer.strategy.root_device):
-            given = trainer.val_dataloaders or private.validation_source(trainer).dataloader()
+        given = trainer.val_dataloaders
+        if given is None:
+            with generators_restored(trainer.strategy.root_device):
+                given = private.validation_source(trainer).dataloader()
         loaders = (given if isinstance(given, CombinedLoader) else CombinedLoader(given)).flattened
         if isinstance(given, CombinedLoader) and len(loaders) > 1:
             return  # its batches may be put together from all of them
@@ -141,7 +142,7 @@ class _LoaderState:
             snapshot.restore()
             release_memory()
             failures_at_smallest += size <= self._pieces.fewest_rows
-            if failures_at_smallest >= _TRIES_AT_SMALLEST:
+            if failures_at_smallest >= TRIES_AT_SMALLEST:
                 raise self._budget.error(f"A {self._stage} step on {size} row(s)", self._held(layout), failure)
             self._ceiling.lower(size, extent)
         self._ceiling.after_batch(layout.count * extent)

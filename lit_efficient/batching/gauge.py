@@ -1,10 +1,12 @@
 """Keeps the memory model of training true, with trials on pieces that are known to fit."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from lit_efficient.batching.ceiling import TRIES_AT_SMALLEST
 from lit_efficient.batching.layout import Layout, RowLayout
 from lit_efficient.batching.padding import Padding, guess_padding
 from lit_efficient.batching.sizing import Plan, Sizer
@@ -14,6 +16,7 @@ from lit_efficient.measure.steps import Failure, StepTrials, attempt
 _MOST_MEASUREMENTS = 16
 _MOST_PER_BATCH = 4
 _MUCH_LONGER = 1.5
+_SKETCHES_IN_A_CHECK = 5
 
 
 class Gauge:
@@ -40,13 +43,14 @@ class Gauge:
         order = np.argsort(layout.lengths(guess).sum(1), kind="stable").tolist()
         # Whether one row or a cut row works is not known yet, and a short row may have no labels.
         choices = [(order[:1], guess), (order[-1:], guess), (order[:1], None), (order[:2], None), (order[-4:], None)]
-        failure = None
+        shortages = 0
         for rows, padding in choices if self._trials_left > 0 else ():
-            before, failure = failure, self._measure(layout, rows, padding, trials, with_optimizer=True)
+            failure = self.measure(layout, rows, padding, trials, with_optimizer=True)
             if failure is None:
                 self.obstacle = None
                 return
-            if failure.out_of_memory and before is not None and before.out_of_memory:
+            shortages += failure.out_of_memory
+            if shortages == TRIES_AT_SMALLEST:
                 raise self.budget.error("A training step on the smallest piece", self.budget.fixed, failure.summary)
             self.obstacle = f"trial steps fail ({failure.summary})"
 
@@ -59,7 +63,7 @@ class Gauge:
         if (is_doubtful or shape.extent > _MUCH_LONGER * longest) and self._trials_left > 0:
             hope = self.budget.need(self._model.peak(shape.rows, shape.extent, hopeful=True))
             if hope.total <= self.budget.limit.most:
-                self._measure(layout, rows, padding, trials)
+                self.measure(layout, rows, padding, trials, most=self.budget.limit.most - self.budget.fixed.total)
         return self.budget.need(self._model.peak(shape.rows, shape.extent, alone=alone))
 
     def refine(self, layout: Layout, make_plan: Callable[[bool], Plan], trials: StepTrials) -> Plan:
@@ -76,10 +80,22 @@ class Gauge:
                 and not self._sizer.fits(2 * shape.rows, shape.extent)
                 and not self._model.is_near_a_measurement(shape.rows, shape.extent)
             }
-            if not unknown or self._measure(layout, max(unknown.values(), key=len), plan.padding, trials) is not None:
+            if not unknown or self.measure(layout, max(unknown.values(), key=len), plan.padding, trials) is not None:
                 break
             plan = make_plan(True)
         return plan
+
+    def confirm(self, layout: Layout, plan: Plan, trials: StepTrials) -> None:
+        """Measure the piece that is predicted to need most, unless one like it has been."""
+        for _ in range(min(2, self._trials_left)):
+            shapes = {layout.shape(group, plan.padding): group for group in plan.groups}
+            shape = max(shapes, key=lambda each: self._model.peak(each.rows, each.extent))
+            if self._model.is_near_a_measurement(shape.rows, shape.extent) or not self._sizer.fits(
+                shape.rows, shape.extent
+            ):
+                return
+            if self.measure(layout, shapes[shape], plan.padding, trials) is not None:
+                return
 
     def need(self, layout: Layout, plan: Plan) -> Footprint:
         shapes = [layout.shape(group, plan.padding) for group in plan.groups]
@@ -96,9 +112,9 @@ class Gauge:
             fixed, optimizer=self.budget.held_now().optimizer, activations=widening * self._model.peak(rows, extent)
         )
         copies = 2 * (fixed.weights + fixed.gradients) if widening > 1 and self.budget.has_half_weights else 0
-        return held.total + copies <= self.budget.limit.usable
+        return held.total + copies + _SKETCHES_IN_A_CHECK * self.budget.bytes_of_a_sketch <= self.budget.limit.usable
 
-    def _measure(
+    def measure(
         self,
         layout: Layout,
         rows: Sequence[int],
@@ -106,11 +122,14 @@ class Gauge:
         trials: StepTrials,
         *,
         with_optimizer: bool = False,
+        most: float = math.inf,
     ) -> Failure | None:
         self._trials_left -= 1
         shape = layout.shape(rows, padding)
         outcome = attempt(
-            lambda: trials.measure(lambda: layout.copy_of(rows, padding), shape, with_optimizer=with_optimizer)
+            lambda: trials.measure(
+                lambda: layout.copy_of(rows, padding), shape, with_optimizer=with_optimizer, most=most
+            )
         )
         if isinstance(outcome, Failure):
             return outcome

@@ -38,7 +38,7 @@ class JoinRules:
 
     def join(self, key: Hashable, parts: Sequence[Part], reduction: str | None = None) -> Any:
         known = [self._chosen[key]] if key in self._chosen else []
-        for join in (*known, *_usual_ways(parts, reduction)):
+        for join in (*known, *_usual_ways(parts, reduction, is_loss="loss" in str(key).lower())):
             try:
                 return join(parts)
             except _MISFIT:
@@ -66,15 +66,15 @@ class JoinRules:
             self.undecided.discard(key)
 
 
-def _usual_ways(parts: Sequence[Part], reduction: str | None) -> Iterator[Join]:
-    """The likeliest ways, going by the values' type alone."""
+def _usual_ways(parts: Sequence[Part], reduction: str | None, *, is_loss: bool = False) -> Iterator[Join]:
+    """The likeliest ways, going by the values' type and name alone."""
     value = parts[0].value
     if is_scalar(value):
         if reduction in _BY_REDUCTION:
             yield _BY_REDUCTION[reduction]
         if is_count(value):
             yield Total(unless_constant=not isinstance(value, Tensor))
-        if any(isinstance(part.weights[None], float) and part.weights[None] % 1 for part in parts):
+        if not is_loss and any(isinstance(part.weights[None], float) and part.weights[None] % 1 for part in parts):
             # Class weights apply to the loss, and hardly ever to an accuracy.
             yield Mean(BySamples())
         yield Mean()

@@ -45,11 +45,12 @@ class Recorder:
 
     @contextmanager
     def record(self, *, split: bool) -> Iterator["Recording"]:
-        """Metrics are left alone unless the batch is ``split``."""
+        """Metrics are left alone unless the batch is ``split``, or they would talk to other ranks in a step."""
         recording = Recording(self)
+        metrics = _outermost_metrics(self.module) if split or self.module.trainer.world_size > 1 else ()
         with Attachments() as attachments:
             attachments.wrap(self.module, "log", recording.hold_log)
-            for name, metric, in_collection in _outermost_metrics(self.module) if split else ():
+            for name, metric, in_collection in (each for each in metrics if split or each[1].dist_sync_on_step):
                 self._keep_blank(name, metric)
                 attachments.set(metric, "dist_sync_on_step", False)  # ranks have different numbers of pieces
                 for method in ("forward", "update"):

@@ -152,23 +152,24 @@ class _Scaler:
         # The optimizer's step is dear to take back and rarely depends on the batch, so at first it only confirms.
         for with_optimizer in (False, True):
             fits = partial(self._fits, trials, with_optimizer=with_optimizer)
-            most = scaling_search.largest(first, cap, fits)
+            fastest, most = None, scaling_search.largest(first, min(before, cap), fits)
+            if most == min(before, cap):
+                if self._settings.goal == "fastest":
+                    fastest, most = scaling_search.plateau(most, cap, fits, trials.seconds)
+                if fastest is None or fastest > (1 - scaling_search.MARGIN) * most:
+                    fastest, most = None, scaling_search.largest(most, cap, fits)
             if with_optimizer or fits(most, with_optimizer=True):
                 break
-        size, reason = most, cap_reason
+        if fastest is not None:
+            return fastest, "larger batches were no faster"
+        if most == cap:
+            return most, cap_reason
         if self._peek is not None and self._peek.samples_in_stream() == most:
-            reason = "all the samples in the stream"
-        elif most < cap:
-            size, reason = (
-                scaling_search.with_margin(most, first, steps),
-                f"{most} is the most that fits, less a margin",
-            )
-        if self._settings.goal == "fastest":
-            fastest = scaling_search.fastest(min(before, size), size, trials.seconds)
-            size, reason = fastest, reason if fastest == size else "larger batches were no faster"
+            return most, "all the samples in the stream"
+        size = scaling_search.with_margin(most, first, steps)
         while size > first and size not in trials.needs and not trials.fits(size, with_optimizer=False):
             size = scaling_search.with_margin(size, first, steps)
-        return size, reason
+        return size, f"{most} is the most that fits, less a margin"
 
     def _fits(self, trials: SizeTrials, size: int, *, with_optimizer: bool) -> bool:
         return (

@@ -24,15 +24,14 @@ def with_margin(size: int, fewest: int, steps: tuple[int, ...]) -> int:
     return max(fewest, friendly.round_down(max(1, int((1 - MARGIN) * size)), steps))
 
 
-def fastest(first: int, most: int, seconds: Callable[[int], float]) -> int:
-    """Double from ``first`` up to ``most``, until two doublings in a row bring no clear gain in rows a second."""
+def plateau(first: int, cap: int, fits: Fits, seconds: Callable[[int], float]) -> tuple[int, int]:
+    """Double until twice in a row that brings no clear gain. Gives the fastest size, and the largest that ran."""
     best = size = first
     best_speed, misses = first / seconds(first), 0
-    while size < most and misses < 2:
-        size = min(2 * friendly.power_of_two(size), most)
-        speed = size / seconds(size)
+    while size < cap and misses < 2 and fits(larger := min(2 * friendly.power_of_two(size), cap)):
+        size, speed = larger, larger / seconds(larger)
         if speed > _WORTHWHILE_GAIN * best_speed:
             best, best_speed, misses = size, speed, 0
         else:
             misses += 1
-    return best
+    return best, size

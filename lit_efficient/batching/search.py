@@ -11,6 +11,8 @@ Run = Callable[[int, bool], float | Failure]
 
 # A smaller size must beat the preferred one by this much, so that noise rarely changes the choice.
 _CLEAR_GAIN = 1.06
+# A piece this short is mostly fixed cost, so smaller ones cannot win except by noise.
+_TOO_SHORT_TO_TIME = 0.02
 _HOPELESS = 1.5
 _MOST_PASSES = 5
 _BUDGET_IN_STEPS = 4.5
@@ -42,12 +44,16 @@ def fastest(sizes: list[int], batch_rows: int, run: Run) -> Choice:
     """Time the sizes in turns, and keep timing those that might win. The first has run already."""
     per_row: dict[int, float] = {}
     contenders, spent = sizes, 0.0
+    if len(sizes) == 1:
+        return Choice(sizes[0])
     for _ in range(_MOST_PASSES):
         before = spent
         for size in contenders:
             seconds = run(size, False)
             if isinstance(seconds, Failure):
                 continue
+            if size == sizes[0] and seconds < _TOO_SHORT_TO_TIME:
+                return Choice(size)
             spent += seconds
             per_row[size] = min(per_row.get(size, seconds), seconds / size)
             if per_row[size] > _HOPELESS * min(per_row.values()) and size < min(per_row, key=per_row.__getitem__):

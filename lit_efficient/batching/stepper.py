@@ -92,7 +92,7 @@ class Stepper:
         return self._window.is_shared or not plan.is_whole
 
     def _run_until_it_fits(self, layout: Layout, plan: Plan, step: Step) -> Attempt:
-        failed_rows: list[int] = []
+        failed_groups: list[list[int]] = []
         while True:
             self.narrator.before_batch(layout, plan, relied_on=self._relies_on_proof(plan))
             attempt = Attempt(self._context, layout.count, undoable=self.tuner is not None or self._ranks.are_several)
@@ -109,9 +109,9 @@ class Stepper:
             attempt.undo()
             if failure.out_of_memory:
                 release_memory()
-                failed = plan.groups[min(attempt.finished_pieces, len(plan.groups) - 1)]
-                failed_rows.append(len(failed))
-                self.tuner.shrink(layout, plan, failed, failure, tries=failed_rows.count(len(failed)))
+                failed = list(plan.groups[min(attempt.finished_pieces, len(plan.groups) - 1)])
+                failed_groups.append(failed)
+                self.tuner.shrink(layout, plan, failed, failure, tries=failed_groups.count(failed))
                 self.narrator.after_running_out(len(failed))
             else:
                 # A width that no check met can be one that the model cannot take. Any other fault comes again, uncut.

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from lit_efficient.batching import search, sizing
+from lit_efficient.batching.ceiling import TRIES_AT_SMALLEST
 from lit_efficient.batching.gauge import Gauge
 from lit_efficient.batching.layout import Layout, OpaqueLayout
 from lit_efficient.batching.narrator import Narrator
@@ -72,7 +74,9 @@ class Tuner:
         plan = self._gauge.refine(layout, lambda by_memory: self._plan(layout, by_memory=by_memory), trials)
         if not self._has_searched:
             self._has_searched = True
-            plan = self._search(layout, plan, trials)
+            self._search(layout, plan, trials)
+            self._gauge.confirm(layout, self._plan(layout), trials)
+            plan = self._plan(layout)
             self._narrator.set_row("memory", f"peak {self._gauge.need(layout, plan)} of {self.budget.limit}")
         return plan
 
@@ -80,7 +84,7 @@ class Tuner:
         """Make the next plan's pieces smaller than the one that ran out of memory, or give up."""
         verdict = self._proof.verdict
         is_smallest = len(failed) < 2 * verdict.fewest_rows or verdict.communicates
-        if is_smallest and (tries > 2 or verdict.communicates):
+        if is_smallest and (tries >= TRIES_AT_SMALLEST or verdict.communicates):
             what = f"A training step on {len(failed)} row(s), which cannot be split further,"
             raise self.budget.error(what, self.budget.fixed, failure.summary)
         self.sizer.ceiling.lower(len(failed), layout.shape(failed, plan.padding).extent)
@@ -103,9 +107,9 @@ class Tuner:
             layout, self._padding(layout), verdict.fewest_rows, for_speed=verdict.is_exact, by_memory=by_memory
         )
 
-    def _search(self, layout: Layout, plan: Plan, trials: StepTrials) -> Plan:
+    def _search(self, layout: Layout, plan: Plan, trials: StepTrials) -> None:
         if self.sizer.is_explicit:
-            return plan
+            return
         verdict, setting = self._proof.verdict, self._setting(layout)
         stored = self._run.restored.get(_STORED_AS, {})
         if verdict.is_exact and stored.get("setting") == setting:
@@ -117,7 +121,6 @@ class Tuner:
         self.sizer.size = size
         self._run.stored[_STORED_AS] = {"setting": setting, "size": size}
         self._narrator.set_row("size", f"{'as many rows as fit' if size is None else size}: {how}")
-        return self._plan(layout)
 
     def _choose(self, layout: Layout, plan: Plan, trials: StepTrials) -> tuple[int | None, str]:
         """The most rows for a piece, or ``None`` if fewer than the plan's would be no faster."""
@@ -125,8 +128,10 @@ class Tuner:
         is_whole = len(plan.groups) == 1
 
         def run(size: int, with_optimizer: bool) -> float | Failure:
+            if with_optimizer and self.sizer.fits(size, layout.shape(rows[:size], plan.padding).extent):
+                return self._gauge.measure(layout, rows[:size], plan.padding, trials, with_optimizer=True) or 0.0
             alone = is_whole and size == len(rows)
-            copy = lambda: layout.copy_of(rows[:size], plan.padding)  # noqa: E731
+            copy = partial(layout.copy_of, rows[:size], plan.padding)
             return attempt(lambda: trials.time(copy, alone=alone, with_optimizer=with_optimizer))
 
         is_natural = is_whole or plan.padding is not None

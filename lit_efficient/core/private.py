@@ -63,6 +63,13 @@ def transferred(trainer: Trainer, batch: Any, loader_index: int = 0) -> Any:
     return trainer.strategy.batch_to_device(batch, dataloader_idx=loader_index)
 
 
+def call_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run an operator through the others that it is made of; ``NotImplemented`` if it has a kernel of its own."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    is_composite = operator.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+    return operator._op_dk(key, *args, **kwargs) if is_composite else NotImplemented
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

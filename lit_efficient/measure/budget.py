@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lit_efficient.core import tree
 from lit_efficient.core.errors import MemoryLimitError
 from lit_efficient.core.sizes import show
+from lit_efficient.measure.gradients import sketch_bytes
 from lit_efficient.measure.limits import Limit, find_limit
 from lit_efficient.measure.meter import bytes_of
 from lit_efficient.measure.optimizer_trial import state_tensors
@@ -79,6 +80,12 @@ class Budget:
     def has_half_weights(self) -> bool:
         return any(map(is_half, self._module.parameters()))
 
+    @property
+    def bytes_of_a_sketch(self) -> int:
+        """Checks keep their sketches of gradients on the host."""
+        trained = (weight for weight in self._module.parameters() if weight.requires_grad)
+        return sketch_bytes(trained) if self._device.type == "cpu" else 0
+
     def held_now(self) -> Footprint:
         weights = list(self._module.parameters())
         state = [tensor for optimizer in self._trainer.optimizers for tensor in state_tensors(optimizer)]
@@ -104,6 +111,8 @@ class Budget:
 
     def learn(self, measurement: Measurement) -> None:
         _ = self.limit
+        # CUDA's libraries take their lasting workspaces at first use.
+        self._fixed = replace(self._fixed, other=self.held_now().other)
         if measurement.optimizer is not None:
             state, self._optimizer_step = measurement.optimizer
             self._fixed = replace(self._fixed, gradients=measurement.gradients * self._copies, optimizer=state)

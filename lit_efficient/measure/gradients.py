@@ -19,16 +19,27 @@ def sketch(tensors: Mapping[str, Tensor | None]) -> Sketch:
     return {name: _project(tensor.detach()) for name, tensor in tensors.items() if tensor is not None}
 
 
+def sketch_bytes(tensors: Iterable[Tensor]) -> int:
+    """The host memory that one sketch takes."""
+    return 4 * sum(
+        _DIRECTIONS * min(len(each), each[0].numel()) if _is_projected(each) else each.numel() for each in tensors
+    )
+
+
+def _is_projected(tensor: Tensor) -> bool:
+    return tensor.numel() > _KEPT_WHOLE and tensor.ndim > 1
+
+
 def _project(tensor: Tensor) -> Tensor:
     tensor = tensor.to_dense()
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    if tensor.numel() > _KEPT_WHOLE and tensor.ndim > 1:
+    if _is_projected(tensor):
         matrix = tensor.flatten(1).to(torch.promote_types(tensor.dtype, torch.float32))
         matrix = matrix if matrix.shape[1] >= matrix.shape[0] else matrix.T
         directions = torch.randn(matrix.shape[1], _DIRECTIONS, generator=torch.Generator().manual_seed(0))
         with torch.autocast(matrix.device.type, enabled=False):
             tensor = matrix @ directions.to(matrix) / math.sqrt(_DIRECTIONS)
-    return tensor.cpu().to(torch.float64, copy=True).flatten()
+    return tensor.to("cpu", torch.float64 if tensor.element_size() == 8 else torch.float32, copy=True).flatten()
 
 
 def weighted_sum(terms: Iterable[tuple[float, Sketch]]) -> Sketch:
@@ -37,12 +48,12 @@ def weighted_sum(terms: Iterable[tuple[float, Sketch]]) -> Sketch:
     for weight, term in terms:
         if weight:
             for name, values in term.items():
-                total[name] = total.get(name, 0) + weight * values
+                total[name] = total.get(name, 0) + weight * values.double()
     return total
 
 
 def length(values: Sketch) -> float:
-    return math.sqrt(sum(float(part.square().sum()) for part in values.values()))
+    return math.sqrt(sum(float(part.double().square().sum()) for part in values.values()))
 
 
 def relative_error(found: Sketch, expected: Sketch) -> float:

@@ -3,8 +3,9 @@
 It is a dispatch mode rather than the profiler, since a profiler inside the user's own would empty theirs.
 """
 
+import math
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from lit_efficient.core import private
+from lit_efficient.measure.scratch import hidden_copies
 
 
 class Kind(IntEnum):
@@ -44,12 +46,17 @@ class Shape:
 
 
 class MemoryMeter(private.DispatchMode):
-    """``timeline`` holds the live bytes by kind at each moment when they stopped rising."""
+    """``timeline`` holds the live bytes by kind at each moment when they stopped rising.
 
-    def __init__(self, device: torch.device, shape: Shape | None = None, weights: Iterable[Tensor] = ()) -> None:
+    Work that holds more than ``most`` bytes is stopped as if an allocation had failed.
+    """
+
+    def __init__(
+        self, device: torch.device, shape: Shape | None = None, weights: Iterable[Tensor] = (), most: float = math.inf
+    ) -> None:
         super().__init__()
         weights, shape = list(weights), shape or Shape(0)
-        self._device = device
+        self._device, self._most = device, most
         self._weight_shapes = {sizes for weight in weights for sizes in (weight.shape, weight.shape[::-1])}
         self._columns = {width + shift for width in shape.widths for shift in (-1, 0, 1)} - {0, 1}
         self._tokens = {shape.rows * columns for columns in self._columns}
@@ -79,9 +86,26 @@ class MemoryMeter(private.DispatchMode):
         self._chunk_columns, self.chunk_growth = columns, max(self.chunk_growth, most_rows / max(rows, 1))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():
+            # Without autograd, composite operators arrive whole, and would hide what they make inside.
+            with self:
+                result = private.call_composite(func, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        result = func(*args, **kwargs)
+        results = result if isinstance(result, list | tuple) else [result]
+        self._count(func, results, [*args, *kwargs.values()], has_out="out" in kwargs)
+        if self._device.type == "cpu":
+            self._note_scratch(hidden_copies(func.name(), args, results))
+        if sum(self._live[: Kind.UNBORN]) > self._most:
+            self._most = math.inf  # unwinding may run operators too
+            raise torch.OutOfMemoryError("out of memory: the trial went over the limit")
+        return result
+
+    def _count(self, func: Any, results: Sequence[Any], operands: list[Any], *, has_out: bool) -> None:
         given = None
-        for tensor in result if isinstance(result, list | tuple) else [result]:
+        for tensor in results:
             for storage in _storages([tensor]):
                 if storage.device.type != self._device.type:
                     continue
@@ -90,16 +114,21 @@ class MemoryMeter(private.DispatchMode):
                     self._note_peak()
                     self._live[Kind.UNBORN] -= self._unborn.pop(key).nbytes()
                 if key not in self._sizes:
-                    given = given or {id(each) for each in _storages([*args, *(kwargs or {}).values()])}
-                    if key in given and "out" not in (kwargs or {}):
+                    given = given or {id(each) for each in _storages(operands)}
+                    if key in given and not has_out:
                         continue
                     self._sizes[key] = (self._kind(tensor), 0)
                     weakref.finalize(storage, self._free, key).atexit = False
                 # Under a mode autograd sums two gradients into a third, where it otherwise reuses one of them.
-                self._resize(
-                    key, storage.nbytes(), counts=func is not torch.ops.aten.add.Tensor or not private.in_backward()
-                )
-        return result
+                is_artifact = func is torch.ops.aten.add.Tensor and private.in_backward()
+                self._resize(key, storage.nbytes(), counts=not is_artifact)
+
+    def _note_scratch(self, copies: list[tuple[Tensor, float]]) -> None:
+        if copies:
+            moment = list(self._live)
+            for tensor, times in copies:
+                moment[self._kind(tensor)] += int(times * tensor.nbytes)
+            self._moments.append(tuple(moment))
 
     def _resize(self, key: int, size: int, *, counts: bool) -> None:
         kind, before = self._sizes[key]

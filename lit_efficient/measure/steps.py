@@ -1,6 +1,7 @@
 """Trial steps that measure memory and time: forward, backward, the optimizer, and evaluation."""
 
 import gc
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -89,12 +90,14 @@ class StepTrials:
         self._device = trainer.strategy.root_device
         self._unseen_bytes = 0
 
-    def measure(self, make_batch: Callable[[], Any], shape: Shape, *, with_optimizer: bool) -> Measurement:
+    def measure(
+        self, make_batch: Callable[[], Any], shape: Shape, *, with_optimizer: bool, most: float = math.inf
+    ) -> Measurement:
         """Measure a piece that adds to gradients which are already there, as all but a batch's first do."""
         weights = list(self._module.parameters())
         with trial(self._trainer, self._module) as state:
             self._start_gradients()
-            with self._metered(shape) as meter:
+            with self._metered(shape, most) as meter:
                 loss = self._forward_and_backward(make_batch, meter)
             for weight in weights:
                 if weight.grad is not None and not meter.was_reached(weight.grad):
@@ -163,14 +166,14 @@ class StepTrials:
         return loss.detach()
 
     @contextmanager
-    def _metered(self, shape: Shape) -> Iterator[MemoryMeter]:
+    def _metered(self, shape: Shape, most: float = math.inf) -> Iterator[MemoryMeter]:
         is_cuda = self._device.type == "cuda"
         held, highest = (
             (torch.cuda.memory_allocated(self._device), torch.cuda.max_memory_allocated(self._device))
             if is_cuda
             else (0, 0)
         )
-        with MemoryMeter(self._device, shape, self._module.parameters()) as meter:
+        with MemoryMeter(self._device, shape, self._module.parameters(), most) as meter:
             yield meter
         # Kernels' own scratch shows only in the allocator's peak, which is the user's and so is not reset.
         reached = torch.cuda.max_memory_allocated(self._device) if is_cuda else 0

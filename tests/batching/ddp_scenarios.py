@@ -9,9 +9,11 @@ import torch
 import torch.nn.functional as F
 import torchmetrics as tm
 from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader, TensorDataset
 
-from lit_efficient import AveragedAccumulation, ChunkedLoss, MicroBatching
+from lit_efficient import AveragedAccumulation, BatchScaling, ChunkedLoss, MicroBatching
 from tests.support import models
+from tests.support.memory import At, Tight
 from tests.support.models import (
     class_loss,
     gpt,
@@ -23,7 +25,7 @@ from tests.support.models import (
     text_batches,
     token_loss,
 )
-from tests.support.training import fit
+from tests.support.training import Evaluated, fit
 
 
 @dataclass
@@ -73,7 +75,34 @@ def adamw(parameters):
     return torch.optim.AdamW(parameters, weight_decay=0.5)
 
 
+def short_on_rank_one(where):
+    tight = Tight(logging_step, 8, where)
+    squeeze = At({1: lambda: setattr(tight, "most", 1 if os.environ["RANK"] == "1" else 8)})
+    module = gpt(tight, total=tm.SumMetric(dist_sync_on_step=True))
+    return Scenario(module, text_batches(3, lengths=[9] * 8), [MicroBatching(), squeeze], first=4)
+
+
+def scaled(rank):
+    """Rank 1 has less memory, in training and in validation."""
+
+    def validate(task, batch):
+        task.log("validation", batch[0].mean(), sync_dist=True)
+
+    data = TensorDataset(*models.table_batch(400))
+    module = Evaluated(mlp().net, Tight(class_loss, (100, 40)[rank]), evaluate=Tight(validate, (50, 4)[rank]))
+    options = {"validation": DataLoader(data, 50), "strategy": "ddp", "devices": 2}
+    record = fit(module, DataLoader(data, 2, shuffle=True), BatchScaling(), MicroBatching(), **options)
+    sizes = [sum(len(piece[0]) for piece in pieces) for pieces in record.pieces]
+    return {
+        "sizes": sizes,
+        "weights": record.weights,
+        "error": record.logged[-1]["validation"] - float(data[:][0].mean()),
+    }
+
+
 SCENARIOS = {
+    "one rank runs out of memory in forward": lambda: short_on_rank_one("forward"),
+    "one rank runs out of memory in backward": lambda: short_on_rank_one("backward"),
     "uneven tokens and pieces": lambda: Scenario(
         gpt(logging_step, total=tm.SumMetric(dist_sync_on_step=True)), text_batches(3), [MicroBatching(size=2)]
     ),
@@ -122,4 +151,6 @@ if __name__ == "__main__":
             "logged": record.logged,
             "messages": record.messages,
         }
+    torch.manual_seed(0)
+    results["scaled"] = scaled(rank)
     torch.save(results, f"{sys.argv[1]}/{rank}.pt")

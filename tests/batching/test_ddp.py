@@ -26,7 +26,7 @@ def ranks(tmp_path_factory, pytestconfig):
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr[-5000:]
     results = [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in range(2)]
-    return {name: [SimpleNamespace(**each[name]) for each in results] for name in SCENARIOS}
+    return {name: [SimpleNamespace(**each[name]) for each in results] for name in results[0]}
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -49,3 +49,17 @@ def test_a_step_that_talks_to_other_ranks_stays_whole(ranks):
     first, _ = ranks["a step that gathers"]
     assert first.pieces == [1, 1]
     assert "exchanges data with other ranks" in first.messages[0]
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_only_the_rank_that_ran_out_of_memory_splits(ranks, where):
+    first, second = ranks[f"one rank runs out of memory in {where}"]
+    assert first.pieces == [1, 1, 1]
+    assert second.pieces[-1] == 4
+
+
+def test_ranks_agree_on_a_scaled_batch_and_one_splits_its_validation(ranks):
+    first, second = ranks["scaled"]
+    assert first.sizes == second.sizes == [32] * 6 + [8]
+    assert torch.equal(first.weights, second.weights)
+    assert abs(first.error) < 1e-6

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback
 from torch import nn
+from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
 import lit_efficient
@@ -40,6 +41,33 @@ def test_the_position_in_the_window():
 )
 def test_what_autograd_nodes_save(loss, denominators):
     assert read_loss(loss(torch.randn(3, 4, requires_grad=True))).denominators == denominators
+
+
+def test_the_loaders_and_the_transfer_of_a_batch():
+    class Looks(Callback):
+        def on_train_start(self, trainer, module):
+            assert private.request_loader(private.training_source(trainer)) is trainer.train_dataloader
+            assert not private.validation_source(trainer).is_defined()
+            assert private.transferred(trainer, [torch.zeros(1)])[0].dtype == torch.float64
+            assert trainer._accelerator_connector.use_distributed_sampler  # what `keep_samplers` sets
+
+    trainer = fit(mlp(), table_batches(), Looks(), precision="64-true").trainer
+    private.forget_training_loader(trainer)
+    assert trainer.train_dataloader is None
+
+
+def test_persistent_workers_are_kept_in_one_attribute():
+    loader = DataLoader([1], num_workers=1, persistent_workers=True)
+    first = iter(loader)
+    private.forget_workers(loader)
+    assert iter(loader) is not first
+
+
+def test_knowing_that_backward_runs():
+    weight, seen = torch.zeros((), requires_grad=True), [private.in_backward()]
+    weight.register_hook(lambda _: seen.append(private.in_backward()))
+    weight.exp().backward()
+    assert seen == [False, True]
 
 
 def test_persistent_buffers():

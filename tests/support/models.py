@@ -133,3 +133,18 @@ def transformer_batch(name, seed=0):
     elif name == "vit":
         batch = {"pixel_values": torch.randn(len(LENGTHS), 3, 8, 8, generator=generator), "labels": classes}
     return batch
+
+
+def adamw(parameters):
+    return torch.optim.AdamW(parameters, lr=1e-4)
+
+
+def wide_mlp(middle=None):
+    return Task(
+        nn.Sequential(nn.Linear(6, 2048), middle or nn.Identity(), nn.GELU(), nn.Linear(2048, 4)), class_loss, adamw
+    )
+
+
+def ragged(longest, seed, rows=48):
+    lengths = torch.randint(longest // 4, longest + 1, (rows,), generator=torch.Generator().manual_seed(seed))
+    return text_batch([longest, *lengths[1:].tolist()], seed, vocabulary=500)

@@ -34,6 +34,14 @@ class Task(LightningModule):
         return self.make_optimizer(self.parameters())
 
 
+class Evaluated(Task):
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        return self.evaluate(self, batch)
+
+    def test_step(self, batch, batch_idx):
+        return self.evaluate(self, batch)
+
+
 class MemoryLogger(Logger):
     name, version = "memory", 0
 

@@ -19,8 +19,10 @@ def hidden_copies(name: str, args: Sequence[Any], results: Sequence[Any]) -> lis
             return [(max(args[0], results[0], key=Tensor.numel), 1), (args[1], 1)]
         case "aten::convolution_backward":
             return [(tensor, 1) for tensor in args[:3] if not _is_channels_last(tensor)]
-        case "aten::native_batch_norm_backward" if not _is_channels_last(args[1]):
+        case "aten::native_batch_norm_backward":
             return [(args[1], 1)]
+        case "aten::max_pool2d_with_indices_backward" if _is_channels_last(args[0]) != _is_channels_last(args[1]):
+            return [(args[1], 1), (args[-1], 1)]
         case "aten::upsample_bilinear2d":
             return [(args[0], 1), (results[0], 1)]
         case "aten::_scaled_dot_product_flash_attention_for_cpu_backward":

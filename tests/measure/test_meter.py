@@ -45,7 +45,8 @@ def test_the_meter_agrees_with_the_profiler(build, inputs, mode):
         expected = peak_bytes(step)
         with MemoryMeter(CPU) as meter:
             step()
-    assert meter.peak == pytest.approx(expected, rel=0.1)
+    # Under a dispatch mode, recurrent cells give up working in place.
+    assert 0.9 * expected < meter.peak < (1.1 if mode is torch.enable_grad else 1.25) * expected
 
 
 def test_the_meter_stops_work_that_goes_over():

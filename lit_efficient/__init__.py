@@ -3,6 +3,7 @@
 from lit_efficient.batching.callbacks import AveragedAccumulation, MicroBatching
 from lit_efficient.core.errors import NoEffectWarning
 from lit_efficient.mixin import EfficientMixin
+from lit_efficient.model.attention.callback import FlashAttention
 from lit_efficient.model.chunked_loss import ChunkedLoss
 from lit_efficient.strategies.efficient import EfficientStrategy
 
@@ -11,6 +12,7 @@ __all__ = [
     "ChunkedLoss",
     "EfficientMixin",
     "EfficientStrategy",
+    "FlashAttention",
     "MicroBatching",
     "NoEffectWarning",
 ]

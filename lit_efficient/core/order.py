@@ -16,6 +16,7 @@ from enum import IntEnum, auto
 class Stage(IntEnum):
     """The steps of the order above that have a technique."""
 
+    ATTENTION = auto()
     LOSS = auto()
     OPTIMIZER = auto()
     BATCHING = auto()

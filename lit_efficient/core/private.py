@@ -1,12 +1,14 @@
 """Every use of a private API of torch, Lightning and torchmetrics. ``tests/core/test_private.py`` watches them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.nn.attention import SDPBackend
 from torchmetrics import Metric
 
 
@@ -76,3 +78,40 @@ def call_as_plain_tensor(func: Callable[..., Any], *args: Any, **kwargs: Any) ->
     """Call a torch function without going through a subclass's ``__torch_function__`` again."""
     with torch._C.DisableTorchFunctionSubclass():
         return func(*args, **kwargs)
+
+
+@contextmanager
+def unseen_by_modes() -> Iterator[None]:
+    """Hide the operations inside from torch function modes and dispatch modes, on this thread."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def sdpa_backend(*args: Any, **kwargs: Any) -> SDPBackend:
+    """The kernel that ``F.scaled_dot_product_attention`` would run for these arguments."""
+    with unseen_by_modes():
+        return SDPBackend(torch._fused_sdp_choice(*args, **kwargs))
+
+
+def write_count(tensor: Tensor) -> int:
+    """Goes up whenever ``tensor`` or a view of it is changed in place. Inference tensors have none."""
+    return tensor._version
+
+
+def inside_function_transform() -> bool:
+    """Whether the running code is under ``vmap``, ``grad`` or another transform of ``torch.func``."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def has_forward_hooks(layer: nn.Module) -> bool:
+    return bool(layer._forward_hooks)
+
+
+def attention_implementation(model: nn.Module) -> str | None:
+    """What a transformers model has set as ``attn_implementation``."""
+    return getattr(model.config, "_attn_implementation", None)
+
+
+def works_without_attention_weights(model: nn.Module) -> bool:
+    """Whether a transformers model can do with SDPA, and collects attention weights only through forward hooks."""
+    return bool(getattr(model, "_supports_sdpa", False) and getattr(model, "can_record_outputs", None))

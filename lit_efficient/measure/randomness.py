@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 _DROPOUTS = {
     F.dropout,
@@ -39,6 +39,8 @@ class NoRandomness(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _DROPOUTS:
             return args[0] if args else kwargs["input"]
+        if func is dropout_rate:
+            return 0.0
         if func is F.rrelu:
             kwargs = {**kwargs, "training": False}
         elif func in _DROPOUT_RATE_POSITION:
@@ -55,6 +57,11 @@ class NoRandomness(TorchFunctionMode):
             with torch.no_grad():
                 return result.copy_(draw(_pattern(result)))
         return func(*args, **kwargs)
+
+
+def dropout_rate(input: Tensor, rate: float) -> float:
+    """``rate``, or 0 while randomness is off: for kernels that drop out by themselves, where no mode sees it."""
+    return handle_torch_function(dropout_rate, (input,), input, rate) if has_torch_function((input,)) else rate
 
 
 def _draw_for(func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[Tensor], Tensor] | None:

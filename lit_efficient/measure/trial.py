@@ -20,6 +20,7 @@ from lit_efficient.measure.snapshot import FullSnapshot
 Result = TypeVar("Result")
 
 _WRITING_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
+_depth = 0
 
 
 class CommunicatesError(Exception):
@@ -67,6 +68,7 @@ class Trial(TorchFunctionMode):
 @contextmanager
 def trial(trainer: Trainer, module: LightningModule) -> Iterator[Trial]:
     """Run steps that leave no trace. The caller keeps ``self.log`` from reaching Lightning."""
+    global _depth
     state = Trial(module, trainer.strategy.root_device)
     with Attachments() as attachments:
         attachments.callback(state.restore)
@@ -81,7 +83,16 @@ def trial(trainer: Trainer, module: LightningModule) -> Iterator[Trial]:
             for collective in ("reduce", "all_gather", "broadcast", "barrier"):
                 attachments.set(trainer.strategy, collective, _refuse_to_communicate)
         attachments.enter_context(state)
-        yield state
+        _depth += 1
+        try:
+            yield state
+        finally:
+            _depth -= 1
+
+
+def is_running() -> bool:
+    """Whether the running step is a trial."""
+    return _depth > 0
 
 
 def backward(loss: Tensor, scale: float = 1.0) -> None:

@@ -1,0 +1,1 @@
+"""``FlashAttention``: three ways in (``direct``, ``multihead``, ``eager``), one ``router``, and the kernels."""

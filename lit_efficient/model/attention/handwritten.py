@@ -1,0 +1,72 @@
+"""Finds attention that a model writes out as a product, a softmax and a product, in the autograd graph of its loss."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+# Scaling, masking, casts, views and dropout lie between the softmax and the two products.
+_MOST_STEPS_TO_A_PRODUCT = 12
+_LAYER_PRODUCTS = ("Mm", "Addmm", "Linear", "Convolution")
+
+
+def layers_with_softmax_attention(loss: Tensor, module: nn.Module) -> dict[str, nn.Module]:
+    """By name. Each is the layer around the projection that is nearest to the scores."""
+    users: dict[Node, list[Node]] = defaultdict(list)
+    nodes = list(_reached(loss.grad_fn, _inputs))
+    for node in nodes:
+        for source in _inputs(node):
+            users[source].append(node)
+    names = {weight: name for name, weight in module.named_parameters()}
+    found = {}
+    for node in reversed(nodes):
+        scores = _nearest_product(node, _inputs) if _kind(node) == "Softmax" else None
+        if scores is not None and _nearest_product(node, users.__getitem__) is not None:
+            weights = (getattr(each, "variable", None) for each in _reached(scores, _inputs))
+            name = next((names[weight] for weight in weights if weight in names), "")
+            owner = _attention_layer(module, name.rpartition(".")[0])
+            found[owner] = module.get_submodule(owner)
+    return found
+
+
+def _attention_layer(module: nn.Module, name: str) -> str:
+    """From the holder of a weight, up past torch's basic layers and adapters on them."""
+    while name:
+        layer = module.get_submodule(name)
+        is_basic = type(layer).__module__.startswith("torch.") or not any(layer.children())
+        if isinstance(layer, nn.MultiheadAttention) or not (is_basic or hasattr(layer, "in_features")):
+            break
+        name = name.rpartition(".")[0]
+    return name
+
+
+def _nearest_product(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> Node | None:
+    ring = {start}
+    for _ in range(_MOST_STEPS_TO_A_PRODUCT):
+        ring = {each for node in ring for each in neighbours(node) if _kind(each) not in _LAYER_PRODUCTS}
+        for node in ring:
+            if _kind(node) in ("Bmm", "Baddbmm"):
+                return node
+    return None
+
+
+def _reached(start: Node | None, neighbours: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """The nearest first."""
+    pending = deque([start] if start is not None else [])
+    seen = set(pending)
+    while pending:
+        node = pending.popleft()
+        yield node
+        for each in neighbours(node):
+            if each not in seen:
+                seen.add(each)
+                pending.append(each)
+
+
+def _inputs(node: Node) -> list[Node]:
+    return [source for source, _ in node.next_functions if source is not None]
+
+
+def _kind(node: Node) -> str:
+    return node.name().partition("Backward")[0]

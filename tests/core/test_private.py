@@ -8,12 +8,15 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback
 from torch import nn
+from torch.nn.attention import SDPBackend
+from torch.utils.flop_counter import FlopCounterMode
 from torchmetrics import SumMetric
 
 import lit_efficient
 from lit_efficient.batching.denominators import read_loss
 from lit_efficient.core import private
-from tests.support.models import mlp, table_batches
+from lit_efficient.measure.randomness import NoRandomness
+from tests.support.models import mlp, table_batches, transformer
 from tests.support.training import fit
 
 
@@ -97,3 +100,42 @@ def test_no_other_file_reaches_into_torch():
         if re.search(r"\b(torch|trainer|Tensor)\._[a-zA-Z]", path.read_text())
     ]
     assert set(reaching) <= {"private.py", "internals.py"}
+
+
+def test_work_that_modes_do_not_see():
+    with NoRandomness(), FlopCounterMode(display=False) as counter, private.unseen_by_modes():
+        dropped = F.dropout(torch.ones(8, 8) @ torch.ones(8, 8))
+    assert counter.get_total_flops() == 0
+    assert (dropped == 0).any()
+
+
+def test_the_kernel_that_sdpa_chooses():
+    tensors = torch.ones(3, 1, 2, 4, 8)
+    assert private.sdpa_backend(*tensors, None, 0.0, True, enable_gqa=False) == SDPBackend.FLASH_ATTENTION
+    assert private.sdpa_backend(*tensors, None, 0.5, True, enable_gqa=False) == SDPBackend.MATH
+
+
+def test_writes_are_counted_across_views():
+    tensor = torch.zeros(2)
+    before = private.write_count(tensor)
+    tensor[:1].add_(1)
+    assert private.write_count(tensor) > before
+
+
+def test_function_transforms():
+    assert not private.inside_function_transform()
+    assert torch.vmap(lambda x: x * private.inside_function_transform())(torch.ones(1))
+
+
+def test_forward_hooks():
+    layer = nn.Identity()
+    assert not private.has_forward_hooks(layer)
+    layer.register_forward_hook(print)
+    assert private.has_forward_hooks(layer)
+
+
+def test_the_attention_settings_of_transformers():
+    model = transformer("llama").net
+    assert private.attention_implementation(model) == "sdpa"
+    assert private.works_without_attention_weights(model.model)
+    assert not private.works_without_attention_weights(nn.Identity())

@@ -1,7 +1,7 @@
 """``FlashAttention``."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,13 @@ from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.measure import trial
 from lit_efficient.model.attention import direct, eager, multihead, router
-from lit_efficient.model.attention.choice import Chooser
+from lit_efficient.model.attention.choice import Chooser, Outcome
 from lit_efficient.model.attention.handwritten import layers_with_softmax_attention
 from lit_efficient.model.attention.journal import Journal, cannot_run, describe
 from lit_efficient.model.attention.kernels import FLASH_ATTN
 
-_HAND_WRITTEN = "quadratic attention, as it is written out with a softmax; call `F.scaled_dot_product_attention` there"
+_HAND_WRITTEN = "it is written out with a softmax; call `F.scaled_dot_product_attention` there"
+_NO_SDPA_FORM = "transformers has no fused form of this layer that can be switched on from outside"
 
 
 class FlashAttention(Technique):
@@ -66,17 +67,12 @@ class FlashAttention(Technique):
         return partial(self._report, run.module, steps)
 
     def _report(self, module: nn.Module, steps: "_Steps") -> list[tuple[str, str]]:
-        journal = steps.router.journal
-        entries = journal.first_batch()
+        entries = steps.router.journal.first_batch()
         rows = [(subject, describe(outcome)) for subject, outcome in entries]
         explained = {subject for subject, outcome in entries if outcome.kernel is None}
-        for kind, count in Counter(type(layer).__name__ for layer in steps.hand_written.values()).items():
-            if journal.subject(kind) not in explained:
-                first = next(name for name, layer in steps.hand_written.items() if type(layer).__name__ == kind)
-                more = f" and {count - 1} more" if count > 1 else ""
-                rows.append((f"{first}{more} ({kind})" if first else kind, _HAND_WRITTEN))
-        own = {private.attention_implementation(model) for model in eager.transformers_models(module)}
-        rows += [("transformers", f"left on its own `{name}`") for name in sorted(own - {None, "eager", "sdpa"})]  # type: ignore[type-var]
+        rows += _hand_written_rows(steps, explained)
+        settings = {str(private.attention_implementation(model)) for model in eager.transformers_models(module)}
+        rows += [("transformers", f"left on its own `{name}`") for name in sorted(settings - {"None", "eager", "sdpa"})]
         rows = rows or [("attention", "none found: no `F.scaled_dot_product_attention` or `nn.MultiheadAttention` ran")]
         if all(outcome.kernel is None for _, outcome in entries):
             self._warn_no_effect(": ".join(rows[0]))
@@ -84,6 +80,17 @@ class FlashAttention(Technique):
             for reason in dict.fromkeys(outcome.reason for _, outcome in entries if outcome.reason is not None):
                 log.warn(f"FlashAttention cannot use `{self.backend}` for some attention, as {reason}.")
         return rows
+
+
+def _hand_written_rows(steps: "_Steps", explained: set[str]) -> Iterator[tuple[str, str]]:
+    names_of: dict[type, list[str]] = defaultdict(list)
+    for name, layer in steps.hand_written.items():
+        names_of[type(layer)].append(name)
+    for kind, (first, *others) in names_of.items():
+        if steps.router.journal.subject(kind.__name__) not in explained:
+            more = f" and {len(others)} more" if others else ""
+            reason = _NO_SDPA_FORM if kind.__module__.startswith("transformers.") else _HAND_WRITTEN
+            yield f"{first}{more} ({kind.__name__})" if first else kind.__name__, describe(Outcome(None, reason))
 
 
 class _Steps:

@@ -59,13 +59,14 @@ def _routed(
     may_group: bool,
 ) -> Tensor | None:
     if not is_ordinary(query, key, value, mask):
+        router.note_untouched()
         return _for_subclasses(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=may_group)
-    if not router.is_on() or (causal and mask is not None) or not 0 <= dropout <= 1:
+    if not router.is_on():
         return None
     query, key, value = autocast(query), autocast(key), autocast(value)
     understood = from_sdpa_arguments(query, key, value, mask, may_group)
-    if understood is None:
-        router.note_quadratic("its inputs broadcast in an unusual way", torch.compiler.is_dynamo_compiling())
+    if understood is None or (causal and mask is not None) or not 0 <= dropout <= 1:
+        router.note_untouched()
         return None
     call, shape = understood
     if torch.compiler.is_dynamo_compiling():

@@ -17,7 +17,7 @@ from lit_efficient.model.attention.plan import Plan, Side
 # bf16 rounding gives about 0.005, and one key too many in the window about 0.2.
 _TOLERANCE = 0.03
 _REACH = 9
-_LONGER, _SHORTER = (150, 20, 7), (70, 20, 1)
+_QUERY_LENGTHS, _KEY_LENGTHS = (150, 20, 7, 30), (70, 20, 1, 90)
 _DENSE_LENGTH = 40
 
 
@@ -58,9 +58,10 @@ def failure(kernel: Kernel, kind: Kind, device: torch.device) -> str | None:
 
 
 def _error(kernel: Kernel, kind: Kind, device: torch.device) -> float:
-    # As in a real plan, no query is left without keys.
-    lengths = (_LONGER, _SHORTER) if kind.window.after is None else (_SHORTER, _LONGER)
-    query_lengths, key_lengths = [(_DENSE_LENGTH,) * 2] * 2 if kind.is_dense else lengths
+    query_lengths: tuple[int, ...]
+    query_lengths, key_lengths = [(_DENSE_LENGTH,) * 2] * 2 if kind.is_dense else (_QUERY_LENGTHS, _KEY_LENGTHS)
+    if kind.window.after is not None:  # as in a real plan, no query is left without keys
+        query_lengths = tuple(map(min, query_lengths, [length + kind.window.after for length in key_lengths]))
     generator = torch.Generator().manual_seed(0)
     shapes = [(sum(query_lengths), 2 * kind.group)] * 2 + [(sum(key_lengths), 2)] * 2
     gradient, *inputs = (

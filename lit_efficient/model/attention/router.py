@@ -49,6 +49,11 @@ def note_quadratic(reason: str, compiled: bool) -> None:
     active[-1].journal.note(Outcome(None, reason), compiled=compiled)
 
 
+def note_untouched() -> None:
+    if is_on() and not torch.compiler.is_compiling():
+        active[-1].journal.note(Outcome("SDPA, as the model calls it", "its tensors or arguments are unusual"))
+
+
 # Reached from a frame that the compiler gave up on, each function below this would be compiled on its own.
 @torch.compiler.disable
 def _attend_eagerly(call: Call) -> Tensor | None:

@@ -1,0 +1,62 @@
+"""Memory against length, measured on the real CPU kernels."""
+
+import pytest
+import torch
+from torch import nn
+
+from lit_efficient import FlashAttention
+from tests.support.attention import decoder, stack, three_axes
+from tests.support.meters import peak_bytes
+from tests.support.models import encoded, text_batch
+from tests.support.training import Task, fit
+
+SHORT, LONG = 256, 2560
+
+
+def direct_call(length):
+    return stack(three_axes, width=32), text_batch([length, length])
+
+
+def multihead(length):
+    layer = nn.MultiheadAttention(32, 2, batch_first=True)
+    return Task(layer, lambda task, x: task.net(x, x, x)[0].square().mean()), torch.randn(2, length, 32)
+
+
+def padded_encoder(length):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True), 2)
+    future = nn.Transformer.generate_square_subsequent_mask(length)
+    padding = torch.zeros(2, length)
+    padding[1, length // 2 :] = -torch.inf
+    return Task(encoder, lambda task, x: task.net(x, future, padding, True).sin().mean()), torch.randn(2, length, 32)
+
+
+def padded_llama(length):
+    return decoder(num_hidden_layers=4), encoded([length, length // 2])
+
+
+def sliding_window(length):
+    return decoder("Mistral", num_hidden_layers=4, sliding_window=64), encoded([length, length // 2])
+
+
+def growth(case, *callbacks):
+    def peak(length):
+        module, batch = case(length)
+        return peak_bytes(lambda: fit(module, [batch], *callbacks))
+
+    return peak(LONG) / peak(SHORT)
+
+
+@pytest.mark.parametrize("case", [direct_call, multihead, padded_encoder])
+def test_ten_times_the_length_takes_ten_times_the_memory(case):
+    assert growth(case, FlashAttention()) < 11
+    assert growth(case) > 40
+
+
+@pytest.mark.parametrize("case", [padded_llama, sliding_window])
+def test_of_a_transformers_model_only_its_own_mask_stays_quadratic(case):
+    def without_mask(length, *callbacks):
+        module, batch = case(length)
+        return peak_bytes(lambda: fit(module, [batch], *callbacks)) - 2 * length**2
+
+    assert without_mask(LONG, FlashAttention()) < 11 * without_mask(SHORT, FlashAttention())
+    assert without_mask(LONG) > 40 * without_mask(SHORT)

@@ -108,7 +108,8 @@ def _summary(masks: tuple[Mask, ...], keys: int) -> tuple[Tensor, Tensor, Tensor
         sees = chunk[:, 0]
         is_seen |= sees.any(1)
         ones = sees.to(torch.uint8)
-        spans.append(torch.stack([ones.argmax(-1), keys - 1 - ones.flip(-1).argmax(-1), ones.sum(-1)]))
+        first, last = ones.argmax(-1), keys - 1 - ones.flip(-1).argmax(-1)
+        spans.append(torch.stack([first.int(), last.int(), ones.sum(-1, dtype=torch.int32)]))
     return torch.cat(spans, -1), is_seen, flags
 
 

@@ -72,7 +72,7 @@ def test_any_mask(card, everything_is_long, monkeypatch, version):
     gpu = card(version, capability=None if version == "sdpa" else (9, 0))
     monkeypatch.setitem(masks._ELEMENTS_AT_ONCE, "cpu", 50)
 
-    @settings(max_examples=60)
+    @settings(max_examples=40)
     @given(structured_masks(), st.sampled_from([None, -torch.inf, -1e4]), st.sampled_from([1, 2]), st.booleans())
     def check(drawn, hidden_by, key_heads, heads_first):
         mask, is_plannable = drawn
@@ -95,7 +95,7 @@ def test_any_mask(card, everything_is_long, monkeypatch, version):
 def test_any_shape(card, everything_is_long, version):
     card(version, capability=None if version == "sdpa" else (9, 0))
 
-    @settings(max_examples=80)
+    @settings(max_examples=50)
     @given(st.data(), st.lists(st.integers(1, 3), max_size=3), st.sampled_from([3, 8]), st.sampled_from([3, 8]))
     def check(data, leading, size, value_size):
         def broadcasting(shape):

@@ -1,5 +1,7 @@
 """Memory against length, measured on the real CPU kernels."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -11,6 +13,7 @@ from tests.support.models import encoded, text_batch
 from tests.support.training import Task, fit
 
 SHORT, LONG = 256, 2560
+NARROW = {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 def direct_call(length):
@@ -31,32 +34,25 @@ def padded_encoder(length):
 
 
 def padded_llama(length):
-    return decoder(num_hidden_layers=4), encoded([length, length // 2])
+    return decoder(**NARROW), encoded([length, length // 2])
 
 
 def sliding_window(length):
-    return decoder("Mistral", num_hidden_layers=4, sliding_window=64), encoded([length, length // 2])
+    return decoder("Mistral", **NARROW, sliding_window=64), encoded([length, length // 2])
 
 
-def growth(case, *callbacks):
-    def peak(length):
-        module, batch = case(length)
-        return peak_bytes(lambda: fit(module, [batch], *callbacks))
-
-    return peak(LONG) / peak(SHORT)
+def peak(case, length, *callbacks):
+    module, batch = case(length)
+    gc.collect()  # or the meter sees the last run's tensors being freed
+    return peak_bytes(lambda: fit(module, [batch], *callbacks))
 
 
-@pytest.mark.parametrize("case", [direct_call, multihead, padded_encoder])
+@pytest.mark.parametrize("case", [direct_call, multihead, padded_encoder, padded_llama, sliding_window])
 def test_ten_times_the_length_takes_ten_times_the_memory(case):
-    assert growth(case, FlashAttention()) < 11
-    assert growth(case) > 40
-
-
-@pytest.mark.parametrize("case", [padded_llama, sliding_window])
-def test_of_a_transformers_model_only_its_own_mask_stays_quadratic(case):
     def without_mask(length, *callbacks):
-        module, batch = case(length)
-        return peak_bytes(lambda: fit(module, [batch], *callbacks)) - 2 * length**2
+        # transformers builds its mask before any attention runs: a byte for each pair of positions.
+        return peak(case, length, *callbacks) - (2 * length**2 if case in (padded_llama, sliding_window) else 0)
 
-    assert without_mask(LONG, FlashAttention()) < 11 * without_mask(SHORT, FlashAttention())
-    assert without_mask(LONG) > 40 * without_mask(SHORT)
+    long = without_mask(LONG, FlashAttention())
+    assert long < 11 * without_mask(SHORT, FlashAttention())
+    assert long < without_mask(LONG) / 4

@@ -106,27 +106,36 @@ def test_copies_made_during_the_run_use_their_own_weights():
     assert F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
 
 
-class Scriptable(torch.nn.Module):
+class MultiheadBlock(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.attention = torch.nn.MultiheadAttention(8, 2)
+        self.layer = torch.nn.TransformerEncoderLayer(16, 2, 16, 0.0, batch_first=True)
 
+    def forward(self, hidden, mask=None):
+        return self.layer(hidden)
+
+
+class CallsSdpa(torch.nn.Module):
     def forward(self, x):
-        return F.scaled_dot_product_attention(x, x, self.attention(x, x, x)[0], is_causal=True)
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True)
 
 
-@pytest.mark.parametrize("export", ["script", "trace", "export"])
-def test_a_model_can_be_exported_during_the_run(card, export):
+@pytest.mark.parametrize(
+    ("export", "layer"),
+    [
+        (lambda net, x: torch.jit.script(net), torch.nn.Identity),
+        (lambda net, x: torch.jit.trace(net, x, check_trace=False), MultiheadBlock),
+        (lambda net, x: torch.export.export(net, (x,)).module(), MultiheadBlock),
+    ],
+    ids=["script", "trace", "export"],
+)
+def test_a_model_can_be_exported_during_the_run(card, export, layer):
     class Exports(Callback):
         def on_train_end(self, trainer, module):
-            self.exported = {
-                "script": lambda: torch.jit.script(module.extra),
-                "trace": lambda: torch.jit.trace(module.extra, x, check_trace=False),
-                "export": lambda: torch.export.export(module.extra, (x,)).module(),
-            }[export]()
+            self.exported = export(module.extra, x)
 
-    gpu, module, x, exports = card("fa2"), stack(), torch.randn(3, 2, 8), Exports()
-    module.extra = Scriptable()
+    gpu, module, x, exports = card("fa2"), stack(), torch.randn(3, 2, 16), Exports()
+    module.extra = torch.nn.Sequential(layer(), CallsSdpa())
     fit(module, text_batches(1), FlashAttention(), exports)
     torch.testing.assert_close(exports.exported(x), module.extra(x))
     assert len(gpu.calls) == 2
@@ -174,15 +183,6 @@ class CompilesBlocks(Callback):
 
 def twenty_shapes():
     return [text_batch([length, 3, 2][: 2 + length % 2], seed=length) for length in range(5, 25)]
-
-
-class MultiheadBlock(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = torch.nn.TransformerEncoderLayer(16, 2, 16, 0.0, batch_first=True)
-
-    def forward(self, hidden, mask):
-        return self.layer(hidden)
 
 
 def multihead_stack():

@@ -69,8 +69,7 @@ class FlashAttention(Technique):
     def _report(self, module: nn.Module, steps: "_Steps") -> list[tuple[str, str]]:
         entries = steps.router.journal.first_batch()
         rows = [(subject, describe(outcome)) for subject, outcome in entries]
-        explained = {subject for subject, outcome in entries if outcome.kernel is None}
-        rows += _hand_written_rows(steps, explained)
+        rows += _hand_written_rows(steps, entries)
         settings = {str(private.attention_implementation(model)) for model in eager.transformers_models(module)}
         rows += [("transformers", f"left on its own `{name}`") for name in sorted(settings - {"None", "eager", "sdpa"})]
         rows = rows or [("attention", "none found: no `F.scaled_dot_product_attention` or `nn.MultiheadAttention` ran")]
@@ -82,15 +81,20 @@ class FlashAttention(Technique):
         return rows
 
 
-def _hand_written_rows(steps: "_Steps", explained: set[str]) -> Iterator[tuple[str, str]]:
+def _hand_written_rows(steps: "_Steps", entries: list[tuple[str, Outcome]]) -> Iterator[tuple[str, str]]:
+    """For the layers whose softmax no entry explains."""
+    explained = {subject for subject, outcome in entries if outcome.kernel is None}
+    explains_transformers = any(outcome.reason == eager.STAYS_IN_COMPILED_CODE for _, outcome in entries)
     names_of: dict[type, list[str]] = defaultdict(list)
     for name, layer in steps.hand_written.items():
         names_of[type(layer)].append(name)
     for kind, (first, *others) in names_of.items():
-        if steps.router.journal.subject(kind.__name__) not in explained:
-            more = f" and {len(others)} more" if others else ""
-            reason = _NO_SDPA_FORM if kind.__module__.startswith("transformers.") else _HAND_WRITTEN
-            yield f"{first}{more} ({kind.__name__})" if first else kind.__name__, describe(Outcome(None, reason))
+        is_of_transformers = kind.__module__.startswith("transformers.")
+        if steps.router.journal.subject(kind.__name__) in explained or (is_of_transformers and explains_transformers):
+            continue
+        more = f" and {len(others)} more" if others else ""
+        outcome = Outcome(None, _NO_SDPA_FORM if is_of_transformers else _HAND_WRITTEN)
+        yield f"{first}{more} ({kind.__name__})" if first else kind.__name__, describe(outcome)
 
 
 class _Steps:

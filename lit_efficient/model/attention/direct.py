@@ -6,6 +6,7 @@ and in layers that keep it as an attribute.
 """
 
 import sys
+from functools import partial
 from types import ModuleType
 
 import torch
@@ -29,6 +30,10 @@ def attach(module: nn.Module, attachments: Attachments) -> None:
     for owner in (F, *imported, *module.modules()):
         for name in [name for name, value in list(vars(owner).items()) if value is torch_sdpa]:
             attachments.set(owner, name, scaled_dot_product_attention)
+    for layer in module.modules():
+        for name, value in list(vars(layer).items()):
+            if type(value) is partial and value.func is torch_sdpa:
+                attachments.set(layer, name, partial(scaled_dot_product_attention, *value.args, **value.keywords))
 
 
 def scaled_dot_product_attention(

@@ -19,6 +19,7 @@ from lit_efficient.model.attention import router, sdpa
 from lit_efficient.model.attention.aside import aside
 from lit_efficient.model.attention.call import Call, Mask, from_sdpa_arguments, is_ordinary
 
+STAYS_IN_COMPILED_CODE = 'the model was built with `attn_implementation="eager"`; build it with `"sdpa"`'
 _NAME = "eager_attention_forward"
 _LEADING = ["module", "query", "key", "value", "attention_mask"]
 _UNDERSTOOD = {*_LEADING, "scaling", "dropout", "kwargs"}
@@ -47,7 +48,7 @@ class EagerAttention:
     def __call__(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if router.is_on():
             if torch.compiler.is_dynamo_compiling():
-                router.note_quadratic('the model was built with `attn_implementation="eager"`', True)
+                router.note_quadratic(STAYS_IN_COMPILED_CODE, True)
             elif (output := self._routed(module, args, kwargs)) is not None:
                 return output, None
         return self._original(module, *args, **kwargs)

@@ -44,15 +44,16 @@ def sliding_window(length):
 def peak(case, length, *callbacks):
     module, batch = case(length)
     gc.collect()  # or the meter sees the last run's tensors being freed
-    return peak_bytes(lambda: fit(module, [batch], *callbacks))
+    return peak_bytes(lambda: fit(module, [batch], *callbacks)) / 2**20
 
 
 @pytest.mark.parametrize("case", [direct_call, multihead, padded_encoder, padded_llama, sliding_window])
 def test_ten_times_the_length_takes_ten_times_the_memory(case):
-    def without_mask(length, *callbacks):
-        # transformers builds its mask before any attention runs: a byte for each pair of positions.
-        return peak(case, length, *callbacks) - (2 * length**2 if case in (padded_llama, sliding_window) else 0)
-
-    long = without_mask(LONG, FlashAttention())
-    assert long < 11 * without_mask(SHORT, FlashAttention())
-    assert long < without_mask(LONG) / 4
+    short, long, plain_short, plain_long = (
+        peak(case, length, *callbacks) for callbacks in ([FlashAttention()], []) for length in (SHORT, LONG)
+    )
+    print(f"\n{case.__name__}: {plain_short:.1f} to {plain_long:.1f} MiB plain, {short:.1f} to {long:.1f} MiB with it")
+    # transformers builds its mask before any attention runs: a byte for each pair of positions in a row.
+    mask = 2 * LONG**2 / 2**20 if case in (padded_llama, sliding_window) else 0
+    assert long - mask < 11 * short
+    assert long - mask < (plain_long - mask) / 4

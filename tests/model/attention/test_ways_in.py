@@ -1,6 +1,7 @@
 """Direct calls, ``nn.MultiheadAttention``, eager transformers models, and attention that cannot be replaced."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -39,9 +40,11 @@ def test_calls_that_were_silently_quadratic(attend):
     assert runs_fused(lambda: fit(stack(attend), text_batches(1), FlashAttention()))
 
 
-def test_a_layer_that_holds_the_function(card):
-    gpu, module = card("fa2"), stack(F.scaled_dot_product_attention)
-    assert compared(module, text_batches(1)).module.net.blocks[0].attend is imported_by_name
+@pytest.mark.parametrize("hold", [lambda function: function, lambda function: partial(function, is_causal=True)])
+def test_a_layer_that_holds_the_function(card, hold):
+    gpu, module = card("fa2"), stack(hold(F.scaled_dot_product_attention))
+    held = compared(module, text_batches(1)).module.net.blocks[0].attend
+    assert getattr(held, "func", held) is imported_by_name
     assert len(gpu.calls) == 2
 
 

@@ -97,7 +97,6 @@ def from_sdpa_arguments(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, may_group: bool
 ) -> tuple[Call, tuple[int, ...]] | None:
     """Tensors of any rank as a call, and the shape of the result. ``None`` if SDPA had better judge them itself."""
-    query, key, value = autocast(query), autocast(key), autocast(value)
     rank = query.ndim
     if rank < 2 or key.ndim != rank or value.ndim != rank or key.shape[:-1] != value.shape[:-1]:
         return None

@@ -1,7 +1,6 @@
 """Chooses the way for a call. The choice depends on the call alone, so that recomputing a block repeats it."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -49,7 +48,13 @@ class Chooser:
         self._failures: dict[tuple[Kernel, probe.Kind], str | None] = {}
 
     def choose(self, call: Call, *, compiled: bool = False) -> Way:
-        read = cache(lambda: _UNREAD if compiled else self.masks.read(call))
+        reading = _UNREAD if compiled else None
+
+        def read() -> Reading:
+            nonlocal reading
+            reading = reading or self.masks.read(call)
+            return reading
+
         limits = {kernel: self._limit(kernel, call, compiled) for kernel in self.flash}
         has_able_kernel = None in limits.values()
         reason = self._shape_obstacle(call, read) if has_able_kernel else None

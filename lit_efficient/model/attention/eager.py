@@ -17,7 +17,7 @@ from lit_efficient.core.attach import Attachments
 from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.model.attention import router, sdpa
 from lit_efficient.model.attention.aside import aside
-from lit_efficient.model.attention.call import Call, Mask, from_sdpa_arguments, is_ordinary
+from lit_efficient.model.attention.call import Call, Mask, autocast, from_sdpa_arguments, is_ordinary
 
 STAYS_IN_COMPILED_CODE = 'the model was built with `attn_implementation="eager"`; build it with `"sdpa"`'
 _NAME = "eager_attention_forward"
@@ -62,7 +62,7 @@ class EagerAttention:
         extras = [name for name in self._extras if given.get(name) is not None]
         understood = None
         if len(args) < len(_LEADING) and is_ordinary(query, key, value, mask) and query.ndim == 4:
-            understood = from_sdpa_arguments(query, key, value, mask, may_group=True)
+            understood = from_sdpa_arguments(autocast(query), autocast(key), autocast(value), mask, may_group=True)
         if given.get("output_attentions") or private.has_forward_hooks(layer):
             reason = "its attention weights may be collected"
         elif extras:

@@ -11,7 +11,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as imported_by_name
 
 from lit_efficient import FlashAttention
-from tests.support.attention import compared, decoder, fit_and_read, operators, runs_fused, stack, three_axes
+from tests.support.attention import BF16, compared, decoder, fit_and_read, operators, runs_fused, stack, three_axes
 from tests.support.models import LENGTHS, encoded, gpt, mlp, table_batches, text_batches, transformer, transformer_batch
 from tests.support.training import Task, fit, loader_of, make_trainer
 
@@ -210,6 +210,12 @@ def test_an_eager_transformers_model(card):
     gpu = card("fa2")
     compared(module, [encoded()])
     assert [(call.tokens, call.heads) for call in gpu.calls] == [(sum(LENGTHS), (4, 2))] * 2
+
+
+def test_an_eager_transformers_model_under_autocast(card):
+    gpu, module = card("fa2", exact=False), decoder(attn_implementation="eager", initializer_range=0.05)
+    compared(module, [encoded()], precision="bf16-mixed", tolerance=BF16)
+    assert len(gpu.calls) == 2
 
 
 def attention_entropy(task, batch):

@@ -4,6 +4,7 @@ from lit_efficient.batching.callbacks import AveragedAccumulation, MicroBatching
 from lit_efficient.batching.scaling import BatchScaling
 from lit_efficient.core.errors import MemoryLimitError, NoEffectWarning
 from lit_efficient.mixin import EfficientMixin
+from lit_efficient.model.attention.callback import FlashAttention
 from lit_efficient.model.chunked_loss import ChunkedLoss
 from lit_efficient.strategies.efficient import EfficientStrategy
 
@@ -13,6 +14,7 @@ __all__ = [
     "ChunkedLoss",
     "EfficientMixin",
     "EfficientStrategy",
+    "FlashAttention",
     "MemoryLimitError",
     "MicroBatching",
     "NoEffectWarning",

@@ -21,6 +21,7 @@ from lit_efficient.measure.snapshot import FullSnapshot
 Result = TypeVar("Result")
 
 _WRITING_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
+_depth = 0
 
 
 class CommunicatesError(Exception):
@@ -73,6 +74,7 @@ class Trial(TorchFunctionMode):
 @contextmanager
 def trial(trainer: Trainer, module: LightningModule) -> Iterator[Trial]:
     """Run steps that leave no trace."""
+    global _depth
     state = Trial(module, trainer.strategy.root_device)
     with Attachments() as attachments:
         attachments.callback(state.restore)
@@ -90,7 +92,16 @@ def trial(trainer: Trainer, module: LightningModule) -> Iterator[Trial]:
             for metric in (layer for layer in module.modules() if isinstance(layer, Metric)):
                 attachments.set(metric, "dist_sync_on_step", False)
         attachments.enter_context(state)
-        yield state
+        _depth += 1
+        try:
+            yield state
+        finally:
+            _depth -= 1
+
+
+def is_running() -> bool:
+    """Whether the running step is a trial."""
+    return _depth > 0
 
 
 def backward(loss: Tensor, scale: float = 1.0) -> None:

@@ -73,6 +73,9 @@ class StepTimes(Callback):
     def on_train_batch_end(self, *_: Any) -> None:
         self.seconds.append(self._now() - self._start)
 
+    def on_train_epoch_end(self, trainer: Trainer, *_: Any) -> None:
+        trainer.should_stop = True  # a run that is known to be short would skip the search
+
     def _now(self) -> float:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
@@ -84,7 +87,7 @@ def run(workload: Workload, size: int | str, device: str) -> tuple[list[float], 
     times, batching = StepTimes(), MicroBatching(size=size)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     callbacks = [batching, times, *([ChunkedLoss()] if workload.chunks_loss else [])]
-    trainer = Trainer(accelerator=device, devices=1, max_epochs=1, callbacks=callbacks, **quiet)
+    trainer = Trainer(accelerator=device, devices=1, max_epochs=-1, callbacks=callbacks, **quiet)
     trainer.fit(LanguageModel(workload.build_model()), DataLoader(workload.batches, batch_size=None))
     if size == AUTO:
         size = batching._stored["micro_batching"]["size"] or workload.sizes[0]

@@ -62,7 +62,8 @@ class Gauge:
         is_doubtful = shape.extent > longest and not self._sizer.fits(shape.rows, shape.extent)
         if (is_doubtful or shape.extent > _MUCH_LONGER * longest) and self._trials_left > 0:
             hope = self.budget.need(self._model.peak(shape.rows, shape.extent, hopeful=True))
-            if hope.total <= self.budget.limit.most:
+            # The meter stops a trial at the limit, one tensor late. Only the user's limit leaves room for that.
+            if hope.total <= self.budget.limit.most or self.budget.limit.is_users:
                 self.measure(layout, rows, padding, trials, most=self.budget.limit.most - self.budget.fixed.total)
         return self.budget.need(self._model.peak(shape.rows, shape.extent, alone=alone))
 

@@ -16,6 +16,9 @@ _TOO_SHORT_TO_TIME = 0.02
 _HOPELESS = 1.5
 _MOST_PASSES = 5
 _BUDGET_IN_STEPS = 4.5
+# A shorter run cannot win the search's time back, which matters once batches are slow.
+_FEWEST_BATCHES = 40
+_SLOW_BATCH = 2.0
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ def runs(size: int, run: Run) -> Failure | None:
     return outcome if isinstance(outcome, Failure) else None
 
 
-def fastest(sizes: list[int], batch_rows: int, run: Run) -> Choice:
+def fastest(sizes: list[int], batch_rows: int, run: Run, batches_left: float) -> Choice:
     """Time the sizes in turns, and keep timing those that might win. The first has run already."""
     per_row: dict[int, float] = {}
     contenders, spent = sizes, 0.0
@@ -52,7 +55,8 @@ def fastest(sizes: list[int], batch_rows: int, run: Run) -> Choice:
             seconds = run(size, False)
             if isinstance(seconds, Failure):
                 continue
-            if size == sizes[0] and seconds < _TOO_SHORT_TO_TIME:
+            is_wasteful = batches_left < _FEWEST_BATCHES and seconds * batch_rows / size > _SLOW_BATCH and not spent
+            if size == sizes[0] and (seconds < _TOO_SHORT_TO_TIME or is_wasteful):
                 return Choice(size)
             spent += seconds
             per_row[size] = min(per_row.get(size, seconds), seconds / size)

@@ -1,11 +1,11 @@
 """Plans each training batch: measures and searches on the first, predicts for the rest, and shrinks after a failure."""
 
+import math
 import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -92,7 +92,7 @@ class Tuner:
     def after_batch(self, layout: Layout) -> None:
         if self._proof.verdict.is_inexact and not self.sizer.is_explicit:
             self.sizer.ceiling.lift()  # an inexact split is for one batch only
-        elif self.sizer.ceiling.cells < np.inf:
+        elif self.sizer.ceiling.cells < math.inf:
             self.sizer.ceiling.after_batch(layout.count * layout.shape(range(layout.count), None).extent)
 
     def _trials(self, step: Step) -> StepTrials:
@@ -145,9 +145,16 @@ class Tuner:
             raise self._cannot_split(layout, sizes[0], failure)
         choice = search.Choice(sizes[0])
         if verdict.is_exact and last is None and not torch.are_deterministic_algorithms_enabled():
-            choice = search.fastest(sizes, layout.count, run)
-        how = f"the fastest of {', '.join(map(str, choice.timed))}" if len(choice.timed) > 1 else "it ran"
+            choice = search.fastest(sizes, layout.count, run, self._batches_left())
+        how = (
+            f"the fastest of {', '.join(map(str, choice.timed))}" if len(choice.timed) > 1 else "others were not timed"
+        )
         return None if is_natural and choice.size == len(rows) else choice.size, how
+
+    def _batches_left(self) -> float:
+        trainer = self._run.trainer
+        total = trainer.estimated_stepping_batches  # -1 for a stream without `max_steps`
+        return math.inf if total < 0 else (total - trainer.global_step) * trainer.accumulate_grad_batches
 
     def _cannot_split(self, layout: Layout, size: int, failure: Failure | None) -> MemoryLimitError:
         need = self._gauge.need(layout, sizing.whole(layout))

@@ -10,6 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from lit_efficient.core import tree
 from lit_efficient.core.errors import MemoryLimitError
 from lit_efficient.core.sizes import show
+from lit_efficient.core.technique import callbacks_of
+from lit_efficient.core.workspace import large_embeddings
 from lit_efficient.measure.gradients import sketch_bytes
 from lit_efficient.measure.limits import Limit, find_limit
 from lit_efficient.measure.meter import bytes_of
@@ -128,29 +130,36 @@ class Budget:
         """Says what does not fit, and what would help. ``failure`` is the error of a real allocation."""
         gap = need.total - self.limit.most
         if failure is None:
-            facts = f"{what} needs {need}, which is {show(gap)} over the limit of {self.limit}."
+            facts = f"{what} needs about {need}, which is {show(gap)} over the limit of {self.limit}."
         else:
             facts = f"{what} ran out of memory ({failure}). Known needs: {need}; the limit is {self.limit}."
-        remedies = _remedies(need, gap if failure is None else 0, in_16_bits="16" in str(self._trainer.precision))
+        savings = self._savings(need, is_known=failure is None)
+        ranked = sorted((remedy for remedy in savings if savings[remedy]), key=savings.__getitem__, reverse=True)
+        enough = [remedy for remedy in ranked if failure is None and savings[remedy] >= gap]
+        advice = ["Each of these should close the gap:", *enough] if enough else ["These would help:", *ranked]
+        text = f"{facts} " + "\n  - ".join(advice)
         if self.limit.is_users and failure is None:
-            remedies.append(f"a `memory_limit` of {show(1.05 * need.total)} or more")
-        return MemoryLimitError("\n  - ".join([f"{facts} What would close the gap:", *remedies]))
+            text += f"\nOr set a `memory_limit` of {show(1.05 * need.total)} or more."
+        return MemoryLimitError(text)
 
-
-def _remedies(need: Footprint, gap: float, *, in_16_bits: bool) -> list[str]:
-    """The techniques that could each save ``gap`` bytes, the largest saving first; failing that, all that save any."""
-    activations = need.activations or (0 if gap else need.total)  # unknown after a real failure
-    savings = {
-        "activation checkpointing, `ChunkedLoss` for a large vocabulary, or shorter rows": 0.7 * activations,
-        "mixed precision (`precision: bf16-mixed`), which changes the numbers": 0 if in_16_bits else 0.4 * activations,
-        "an optimizer with less state, such as 8-bit AdamW or Adafactor": 0.75 * need.optimizer,
-        "LoRA, or freezing layers": 0.95 * (need.gradients + need.optimizer),
-        "a smaller or quantized model": 0.7 * (need.weights + need.gradients + need.optimizer),
-        "a smaller batch in the loader, with `accumulate_grad_batches`": 0.9
-        * need.other
-        * (need.other > 0.1 * need.total),
-    }
-    ranked = sorted((remedy for remedy in savings if savings[remedy]), key=savings.__getitem__, reverse=True)
-    return [remedy for remedy in ranked if savings[remedy] >= gap] or [
-        f"together with others: {each}" for each in ranked
-    ]
+    def _savings(self, need: Footprint, *, is_known: bool) -> dict[str, float]:
+        """Roughly the bytes that each technique not yet in use would save."""
+        in_use = {type(callback).__name__ for callback in callbacks_of(self._trainer)}
+        activations = need.activations if is_known else need.total  # a real failure's are unknown, and the likely cause
+        has_logits = "ChunkedLoss" not in in_use and bool(large_embeddings(self._module))
+        in_16_bits, trained = "16" in str(self._trainer.precision), need.gradients + need.optimizer
+        checkpointing = 0.3 if "ActivationCheckpointing" in in_use else 0.7
+        return {
+            "`ActivationCheckpointing` with `policy: full`": checkpointing * activations,
+            "`ChunkedLoss`": 0.4 * activations * has_logits,
+            "shorter rows or smaller images": 0.5 * activations,
+            "mixed precision (`precision: bf16-mixed`), which changes the numbers": 0.4
+            * activations
+            * (not in_16_bits),
+            "an optimizer with less state, such as 8-bit AdamW or Adafactor": 0.75 * need.optimizer,
+            "LoRA, or freezing layers": 0.95 * trained,
+            "a smaller or quantized model": 0.7 * (need.weights + trained),
+            "a smaller batch in the loader, with `accumulate_grad_batches`": 0.9
+            * need.other
+            * (need.other > 0.1 * need.total),
+        }

@@ -111,7 +111,7 @@ def test_free_memory_and_the_containers_limit_bound_the_pieces(tmp_path, monkeyp
     ("limit", "expected"),
     [
         ("100KiB", r"Before any activations.*weights [\d.]+ KiB.*limit of 100 KiB"),
-        ("1MiB", r"optimizer state [\d.]+ KiB, activations .*limit of 1.00 MiB.*\n  - .*activation checkpointing"),
+        ("1MiB", r"optimizer state [\d.]+ KiB, activations .*limit of 1.00 MiB.*\n  - .*ActivationCheckpointing"),
     ],
 )
 def test_when_nothing_fits_the_error_comes_first_and_says_what_would_help(limit, expected):

@@ -45,13 +45,20 @@ def clock(monkeypatch):
 
 def test_the_fastest_size_wins_over_the_largest(clock):
     tight = Tight(class_loss, 64)
-    clock(tight, lambda rows: 1 + rows * (1 if rows <= 16 else 1.5))
+    clock(tight, lambda rows: (1 + rows * (1 if rows <= 16 else 1.5)) / 100)
     assert sizes(fit(mlp(tight), shuffled(), MicroBatching())) == [16] * 4
+
+
+@pytest.mark.parametrize(("epochs", "size"), [(1, 64), (14, 16)])
+def test_slow_batches_are_timed_only_if_the_run_can_win_that_back(clock, epochs, size):
+    tight = Tight(class_loss, 64)
+    clock(tight, lambda rows: 1 + rows * (1 if rows <= 16 else 1.5))
+    assert sizes(fit(mlp(tight), shuffled(), MicroBatching(), max_epochs=epochs))[0] == size
 
 
 def test_deterministic_runs_are_not_timed(clock):
     tight = Tight(class_loss, 64)
-    clock(tight, lambda rows: rows**2)
+    clock(tight, lambda rows: rows**2 / 10_000)
     try:
         assert sizes(fit(mlp(tight), shuffled(), MicroBatching(), deterministic=True)) == [64]
     finally:
@@ -210,6 +217,6 @@ def test_the_search_spends_a_bounded_share_of_steps():
         spent.append(size)
         return Failure("busy", out_of_memory=True) if size == 2 else float(size)
 
-    choice = search.fastest([64, 32, 16, 8, 4, 2, 1], 64, run)
+    choice = search.fastest([64, 32, 16, 8, 4, 2, 1], 64, run, batches_left=1000)
     assert choice.size == 64
     assert sum(spent) <= 5 * 64

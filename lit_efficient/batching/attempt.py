@@ -1,6 +1,6 @@
 """One try at running a batch in pieces. It is either kept or undone, and nothing outside sees it before that."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -60,11 +60,18 @@ class Attempt:
                     return
                 self.finished_pieces += 1
 
+    def telling_pairs(self) -> list[tuple[Sequence[int], Sequence[int]]]:
+        """Rows that could show how to join a logged value; see ``JoinRules.telling_pairs``."""
+        joins = self._context.proof.joins
+        can_tell = joins.undecided and self.finished_pieces > 1 and not self.unmet
+        return joins.telling_pairs(self._recording.joinable()) if can_tell and self._recording else []
+
     def undo(self) -> None:
         self._losses, self._recording, self._gradless_loss = [], None, None
         if self._undoable:
             take_gradients(self._context.window.parameters)
         add_gradients(self._earlier)
+        self._earlier, self._undoable = [], False
         self._context.window.go_back(self._mark)
         self._snapshot.restore()
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import CombinedLoader
+from torch.nn.parallel import DistributedDataParallel
 
 from lit_efficient.batching.ceiling import TRIES_AT_SMALLEST, Ceiling
 from lit_efficient.batching.evaluation_pieces import EvaluationPieces
@@ -41,6 +42,17 @@ class Evaluator:
         for stage in ("validation", "test"):
             if "dataloader_iter" not in inspect.signature(getattr(run.module, f"{stage}_step")).parameters:
                 run.attachments.wrap(run.trainer.strategy, f"{stage}_step", partial(self._step, stage))
+
+    def check_before_training(self) -> None:
+        """Have ``check_validation`` run in the first training step, when every hook has prepared the module."""
+        pending = [self.check_validation]
+
+        def check_first(step: Callable[..., Any], *args: Any) -> Any:
+            while pending:
+                pending.pop()()
+            return step(*args)
+
+        self._run.attachments.wrap(self._run.trainer.strategy, "training_step", check_first)
 
     def check_validation(self) -> None:
         """Before training: try a row of each validation loader, beside what training will keep in memory."""
@@ -80,11 +92,20 @@ class Evaluator:
         state = self._state(stage, args[1] if len(args) > 1 else 0)
         layout = state.read(batch)
         with Attachments() as attachments:
-            # Past the DDP wrapper, which would wait for the other ranks in each piece.
-            attachments.set(self._run.trainer.strategy, "model", self._run.module)
+            strategy, module = self._run.trainer.strategy, self._run.module
             if isinstance(layout, OpaqueLayout):
                 return step(batch, *args)
-            return state.run(layout, lambda piece: step(piece, *args), predicts=self._is_at_risk(layout))
+            if isinstance(strategy.model, DistributedDataParallel):
+                # It shares buffers once a batch, as in a plain step. Pieces go past it, since their number may differ.
+                with Attachments() as briefly:
+                    briefly.set(module, "forward", lambda _: None)
+                    strategy.model(None)
+                attachments.set(strategy, "model", module)
+            predicts = self._is_at_risk(layout)
+            if predicts:  # trials never take this path, which holds all attention scores at once
+                attachments.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+                torch.backends.mha.set_fastpath_enabled(False)
+            return state.run(layout, lambda piece: step(piece, *args), predicts=predicts)
 
     def _is_at_risk(self, layout: Layout) -> bool:
         """A trial repeats what a step does outside the module, such as writing files, so it needs a reason."""
@@ -104,7 +125,8 @@ class _LoaderState:
         self._pieces = EvaluationPieces(run.trainer, run.module)
         self._model, self._ceiling = MemoryModel(), Ceiling()
         self._trials_left = _MOST_MEASUREMENTS
-        self._told: set[str | None] = set()
+        self._kept_per_cell = 0.0
+        self._told: set[str] = set()
 
     def read(self, batch: Any) -> Layout:
         try:
@@ -157,7 +179,9 @@ class _LoaderState:
             return lambda: (self._pieces.finish(recording), output)[1]
         fewest = 1 if isinstance(layout, HookLayout) else self._pieces.fewest_rows
         groups = group_rows(layout.lengths(None), lambda widths: np.full(len(widths), size), 0.0, fewest)
-        return partial(self._pieces.finish, self._pieces.run(step, layout.pieces(groups)))
+        recording = self._pieces.run(step, layout.pieces(groups))
+        self._pieces.settle(step, layout, recording)
+        return partial(self._pieces.finish, recording)
 
     def _learn(self, layout: Layout, step: Step, size: int) -> None:
         try:
@@ -167,19 +191,33 @@ class _LoaderState:
             raise self._budget.error(what, self._held(layout), "it cannot be split") from None
 
     def _predicted_rows(self, layout: Layout, step: Step, extent: int) -> int:
-        room = self._budget.limit.usable - self._held(layout).total
+        held = self._held(layout)
+        room = self._budget.limit.usable - held.total
+
+        def most_rows() -> int:
+            if self._model.peak(layout.count, extent) <= room:
+                return layout.count
+            outputs = 2 * self._kept_per_cell * layout.count * extent  # those of the pieces, and joined
+            return max(1, int(self._model.most_rows(np.array([extent]), room - outputs)[0]))
+
         try:
             if not self._model.shapes and self._measure(layout, step, 1) is not None:
                 self._measure(layout, step, 2)
             for _ in range(3 if self._model.shapes else 0):
-                rows = max(1, int(self._model.most_rows(np.array([extent]), room)[0]))
                 # Predictions from afar run high, so measure nearer before splitting on their word.
+                rows = most_rows()
                 is_final = rows >= layout.count or self._model.is_near_a_measurement(rows, extent)
                 if is_final or self._measure(layout, step, rows) is not None:
                     break
         except CommunicatesError:
             self._trials_left = 0
-        return max(1, int(self._model.most_rows(np.array([extent]), room)[0])) if self._model.shapes else layout.count
+        if not self._model.shapes:
+            return layout.count
+        least = replace(held, activations=self._model.peak(1, extent))
+        if least.total > self._budget.limit.most:
+            error = self._budget.error(f"A {self._stage} step on one row", least)
+            self._warn_once("over the limit", f"MicroBatching goes over the limit for a batch. {error}")
+        return most_rows()
 
     def _measure(self, layout: Layout, step: Step, count: int) -> Failure | None:
         if self._trials_left <= 0:
@@ -191,6 +229,7 @@ class _LoaderState:
         if isinstance(outcome, Failure):
             return outcome
         self._model.add(shape, outcome.timeline, outcome.chunk_growth)
+        self._kept_per_cell = outcome.kept / (shape.rows * shape.extent)
         return None
 
     def _held(self, layout: Layout) -> Footprint:
@@ -199,13 +238,15 @@ class _LoaderState:
     def _tell_of_split(self, rows: int, size: int) -> None:
         start = f"MicroBatching splits {self._stage} batches that do not fit in memory"
         inexact = names_of(self._pieces.joins.inexact)
-        warning = None
-        if inexact:
-            warning = f"{start}, and the pieces' values do not give the whole batch's for {inexact}."
-        elif not self._pieces.is_checked:
-            warning = f"{start}, but has no room to check that the pieces' values give the whole batch's."
-        if not self._told:
+        if "split" not in self._told:
+            self._told.add("split")
             log.info(f"{start}: {rows} rows in pieces of {size}.")
-        if warning is not None and warning not in self._told:
-            log.warn(warning)
-        self._told.add(warning)
+        if inexact:
+            self._warn_once(inexact, f"{start}, and the pieces' values do not give the whole batch's for {inexact}.")
+        elif not self._pieces.is_checked:
+            self._warn_once("unchecked", f"{start}, but has no room to check that their values give the whole batch's.")
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._told:
+            self._told.add(topic)
+            log.warn(message)

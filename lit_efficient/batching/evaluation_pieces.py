@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from lit_efficient.batching import weighting
 from lit_efficient.batching.denominators import LossReading
 from lit_efficient.batching.join_rules import JoinRules
-from lit_efficient.batching.layout import Layout, Piece
+from lit_efficient.batching.layout import Layout, Piece, RowLayout
 from lit_efficient.batching.recording import Recorder, Recording
 from lit_efficient.batching.sampling import MOST_SAMPLE_ROWS, PIECE_SIZES, PIECE_SIZES_WITHOUT_SINGLES, unlike_rows
 from lit_efficient.batching.weighting import ByDenominator, ByHook, BySamples, Weighting
@@ -67,7 +67,7 @@ class EvaluationPieces:
 
     def learn(self, step: Step, layout: Layout, most_rows: int) -> None:
         """Compare a few rows with their pieces, until every value has shown how it is joined."""
-        if self._lessons >= _MOST_LESSONS or (self._is_learned and not self.joins.undecided):
+        if self._lessons >= _MOST_LESSONS or self._is_learned:
             return
         self._lessons += 1
         count = min(most_rows, layout.count, MOST_SAMPLE_ROWS)
@@ -80,6 +80,13 @@ class EvaluationPieces:
             if failure is None or not failure.out_of_memory:
                 return
             count //= 2
+
+    def settle(self, step: Step, layout: Layout, recording: Recording) -> None:
+        """Learn from real pieces how to join what the few rows of ``learn`` did not show."""
+        if self._is_learned and isinstance(layout, RowLayout):
+            for first, second in self.joins.telling_pairs(recording.joinable()):
+                self._compare(step, layout.sample([*first, *second]), (len(first), len(second)))
+            self.joins.give_up_on_undecided()
 
     @property
     def is_checked(self) -> bool:

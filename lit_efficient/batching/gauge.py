@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
+from torch import nn
 
 from lit_efficient.batching.ceiling import TRIES_AT_SMALLEST
 from lit_efficient.batching.layout import Layout, RowLayout
@@ -21,6 +22,7 @@ _SKETCHES_IN_A_CHECK = 5
 
 class Gauge:
     def __init__(self, sizer: Sizer, budget: Budget) -> None:
+        self._trained: list[bool] = []
         self._sizer, self.budget, self._model = sizer, budget, sizer.model
         self._trials_left = _MOST_MEASUREMENTS
         self.obstacle: str | None = None
@@ -30,7 +32,11 @@ class Gauge:
     def has_measured(self) -> bool:
         return bool(self._model.shapes)
 
-    def see(self, layout: Layout) -> None:
+    def see(self, layout: Layout, module: nn.Module) -> None:
+        trained = [weight.requires_grad for weight in module.parameters()]
+        if trained != self._trained:  # unfrozen layers bring gradients, state and activations
+            self._trained, self._trials_left = trained, _MOST_MEASUREMENTS
+            self._model.clear()
         self.budget.see_batch(layout.batch)
         self._sizer.room = self.budget.room
 

@@ -1,8 +1,8 @@
 """Learns how to join each logged or returned value, by trying the ways against an unsplit trial."""
 
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from lit_efficient.batching.joining import ByRow, Chain, Extreme, Join, Mean, Pa
 from lit_efficient.batching.weighting import BySamples, Weighting
 
 _ROUNDING = 2e-6
+_MOST_QUESTIONS = 3
 _MISFIT = (TypeError, ValueError, RuntimeError, IndexError)
 _BY_REDUCTION: dict[str, Join] = {"sum": Total(), "max": Extreme(largest=True), "min": Extreme(largest=False)}
 
@@ -30,6 +31,8 @@ class JoinRules:
         """Tensors that are right except at the padding that was cut."""
         self.undecided: set[Hashable] = set()
         """Values that were equal in all pieces, and so could not tell the ways apart."""
+        self._seen_as: dict[Hashable, float] = {}
+        self._asked_about: Counter[Hashable] = Counter()
 
     @property
     def weightings(self) -> set[Weighting]:
@@ -45,12 +48,41 @@ class JoinRules:
                 continue
         return parts[0].value
 
+    def knows(self, key: Hashable) -> bool:
+        return key in self._chosen
+
+    def telling_pairs(self, values: Mapping[Any, Sequence[Part]]) -> list[tuple[Sequence[int], Sequence[int]]]:
+        """Pairs of pieces to learn from, if real pieces differ in a value that has not shown its way yet.
+
+        A rare event is in one half of the piece that stands out. That half twice tells a sum from the other ways, and
+        the two halves together tell a mean from an extreme.
+        """
+        for key, parts in values.items():
+            if (
+                key not in self.undecided
+                or self._asked_about[key] >= _MOST_QUESTIONS
+                or not all(is_scalar(p.value) for p in parts)
+            ):
+                continue
+            numbers = np.nan_to_num([float(part.value) for part in parts])
+            if np.ptp(numbers) > 1e-4 * np.abs(numbers).max():
+                self._asked_about[key] += 1
+                order = np.argsort(np.abs(numbers - self._seen_as[key]))
+                rows, usual = parts[order[-1]].rows, parts[order[0]].rows
+                first, second = (rows[: len(rows) // 2], rows[len(rows) // 2 :]) if len(rows) > 1 else (rows, usual[:1])
+                return [(first, first), (second, second), (first, second), (first, usual[: len(second)])]
+        return []
+
+    def give_up_on_undecided(self) -> None:
+        self.inexact |= {key for key in self.undecided if self._asked_about[key] >= _MOST_QUESTIONS}
+
     def learn(self, key: Hashable, whole: Any, parts: Sequence[Part], reduction: str | None, tolerance: float) -> None:
         ways = [join for join in dict.fromkeys(_all_ways(whole, parts, reduction)) if join not in self._refuted[key]]
         errors = {join: _error(join, whole, parts) for join in ways}
         best = min(errors.values(), default=math.inf)
         if best > max(tolerance, 1e-4):
             self.inexact.add(key)
+            self.undecided.discard(key)
             if is_scalar(whole) and math.isfinite(best) and is_count(whole):
                 self._chosen[key] = min(errors, key=errors.__getitem__)
             return
@@ -60,8 +92,11 @@ class JoinRules:
         if isinstance(chosen, ByRow) and chosen.regrown and distance(chosen(parts), whole) > max(tolerance, 1e-4):
             self.refilled.add(key)
         is_setting = not isinstance(whole, Tensor) and Total() not in matching  # such as a learning rate
-        if Extreme(largest=True) in matching and Extreme(largest=False) in matching and not is_setting:
+        # One event in the rows fits a sum as well as a maximum.
+        rivals = sum(join in matching for join in _BY_REDUCTION.values())
+        if rivals > 1 and not is_setting:
             self.undecided.add(key)
+            self._seen_as[key] = float(whole) if is_scalar(whole) else 0.0
         else:
             self.undecided.discard(key)
 

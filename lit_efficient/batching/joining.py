@@ -118,7 +118,8 @@ class ByRow(Join):
         joined = torch.cat([self._at_full_width(part) for part in parts])
         if len(joined) != len(position):
             raise ValueError("not one entry a row")
-        joined = joined[torch.from_numpy(position).to(joined.device, non_blocking=True)]
+        if (np.diff(position) < 0).any():
+            joined = joined[torch.from_numpy(position).to(joined.device, non_blocking=True)]
         return joined.flatten(0, 1) if self.flattened else joined
 
     def _at_full_width(self, part: Part) -> Tensor:

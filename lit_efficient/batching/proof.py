@@ -1,8 +1,9 @@
 """What has been proven about a module so far, and when to check again."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from lightning.pytorch import LightningModule
 from torch import nn
@@ -18,6 +19,7 @@ from lit_efficient.batching.replay import Replayer
 from lit_efficient.batching.sampling import Room
 from lit_efficient.batching.weighting import ByDenominator, ByHook, BySamples, Summed, Weighting
 from lit_efficient.core.technique import module_hook
+from lit_efficient.measure.steps import attempt
 from lit_efficient.measure.trial import CommunicatesError
 
 # Data with endless novelty (a log name for each sample, say) must not make every step a check.
@@ -133,6 +135,23 @@ class Proof:
         self._judge(self._ranks.gather(comparison.finding))
         self._learn_from(comparison, layout)
 
+    def learn_joins(self, layout: Layout, replayer: Replayer, pairs: list[tuple[Sequence[int], Sequence[int]]]) -> None:
+        """Compare each pair of pieces with their rows together. This rank alone does so."""
+        padding = self.padding(layout)
+
+        def compare(first: Sequence[int], second: Sequence[int]) -> None:
+            sample = layout.sample([*first, *second], padding)
+            whole = replayer.run(sample.pieces([range(sample.count)]))
+            split = replayer.run(sample.pieces([range(len(first)), range(len(first), sample.count)], padding))
+            for piece in split.pieces:
+                piece.weights.update({rule: piece.weight(rule) for rule in self.joins.weightings})
+            self._learn_from(Comparison(SplitFinding(), whole, split, replayer.rounding), layout)
+
+        replayer.full_precision = not replayer.can_lower_precision  # these are as large as real pieces
+        for pair in pairs:
+            attempt(partial(compare, *pair))
+        self.joins.give_up_on_undecided()
+
     def stop_cutting(self, outcome: str) -> None:
         assert self.last_cut is not None
         self._paddings.clear()
@@ -206,9 +225,7 @@ class Proof:
                 )
         # A term whose factor starts at zero, a moving average that starts equal, or rows that cannot be chosen.
         has_terms = whole.pieces[0].reading.terms > 1
-        self._may_drift = (
-            has_terms or whole.wrote_weights or bool(self.joins.undecided) or isinstance(layout, HookLayout)
-        )
+        self._may_drift = has_terms or whole.wrote_weights or isinstance(layout, HookLayout)
 
 
 def _traits(layout: Layout) -> set[Hashable]:

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
+from lit_efficient.batching.appending import Appends
 from lit_efficient.batching.join_rules import JoinRules
 from lit_efficient.batching.joining import Part, is_scalar
 from lit_efficient.batching.layout import Piece
@@ -23,7 +24,7 @@ from lit_efficient.core.devices import Number
 class Key(NamedTuple):
     """Names one value of a step. ``call`` numbers the calls that one piece makes with the same name."""
 
-    kind: Literal["logged", "returned", "metric"]
+    kind: Literal["logged", "returned", "appended", "metric"]
     name: str
     call: int = 0
     detail: Hashable = None
@@ -46,7 +47,7 @@ class Recorder:
     @contextmanager
     def record(self, *, split: bool) -> Iterator["Recording"]:
         """Metrics are left alone unless the batch is ``split``, or they would talk to other ranks in a step."""
-        recording = Recording(self)
+        recording = Recording(self, Appends(self.module) if split else None)
         metrics = _outermost_metrics(self.module) if split or self.module.trainer.world_size > 1 else ()
         with Attachments() as attachments:
             attachments.wrap(self.module, "log", recording.hold_log)
@@ -79,8 +80,8 @@ class Recorder:
 class Recording:
     """What the pieces of one batch gave."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, appends: Appends | None) -> None:
+        self._recorder, self._appends = recorder, appends
         self.parts: dict[Key, list[Part]] = {}
         self.reductions: dict[Key, str | None] = {}
         self._log_calls: dict[Key, Callable[..., None]] = {}
@@ -135,7 +136,10 @@ class Recording:
         return result
 
     def hold_output(self, piece: Piece, output: Any) -> None:
-        """Keep what a step returned beside its loss."""
+        """Keep what a step returned beside its loss, and what it appended to the module's lists."""
+        for name, entry in self._appends.of_piece().items() if self._appends else ():
+            for path, leaf in entry.items():
+                self._hold(Key("appended", name, detail=path), leaf)
         if not isinstance(output, Mapping):
             return
         extras = {name: value for name, value in output.items() if name != "loss"}
@@ -186,6 +190,11 @@ class Recording:
         for key, log in self._log_calls.items():
             batch_size = joined.get(key._replace(detail="batch_size"))
             log(joined[key], **({} if batch_size is None else {"batch_size": batch_size}))
+        for name in {key.name for key in joined if key.kind == "appended"}:
+            entry: dict[Any, Any] = {key: value for key, value in joined.items() if key[:2] == ("appended", name)}
+            # The check's rows together gave one entry too; else it is one a row.
+            if self._appends and any(rules.knows(key) or key in rules.inexact for key in entry):
+                self._appends.join(name, {key.detail: value for key, value in entry.items()})
         if self._output is None:
             return None
         returned: dict[Any, Any] = {key.detail: value for key, value in joined.items() if key.kind == "returned"}
@@ -200,7 +209,7 @@ class Recording:
             value = self._metric_results[id(value)][1]
         elif isinstance(value, Tensor):
             # The step may go on to change a logged value in place, as in `loss += penalty`.
-            value = value.detach() if key.kind == "returned" else value.detach().clone()
+            value = value.detach() if key.kind in ("returned", "appended") else value.detach().clone()
             value = value.reshape(()) if key.kind == "logged" and value.numel() == 1 else value
         elif isinstance(value, list):
             value = [item.detach() if isinstance(item, Tensor) else item for item in value]

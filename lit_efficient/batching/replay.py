@@ -1,13 +1,9 @@
 """Runs pieces in a trial with randomness off, and keeps what a comparison needs."""
 
 import math
-import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-import numpy as np
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
@@ -20,6 +16,7 @@ from lit_efficient.core.devices import Number
 from lit_efficient.measure import trial
 from lit_efficient.measure.gradients import Sketch, length, relative_error, sketch, take_gradients
 from lit_efficient.measure.randomness import NoRandomness
+from lit_efficient.measure.snapshot import generator_states
 from lit_efficient.measure.steps import Step, loss_of
 
 ROUNDING = 2e-5
@@ -74,6 +71,11 @@ class Replayer:
     def can_lower_precision(self) -> bool:
         return self.full_precision and "16" in str(self._trainer.precision)
 
+    @property
+    def rounding(self) -> float:
+        """The relative difference in a logged value that precision explains."""
+        return 2e-2 if not self.full_precision else ROUNDING
+
     def run(self, pieces: Iterable[Piece], scale: float = 1.0) -> Replay:
         if not self.full_precision:
             return self._run(pieces, scale * 128)  # keeps fp16 gradients from underflowing
@@ -89,14 +91,14 @@ class Replayer:
 
     def _run(self, pieces: Iterable[Piece], scale: float) -> Replay:
         replays = []
-        generators = _generator_states()
+        generators = generator_states()
         with trial.trial(self._trainer, self._module) as state:
             with self._recorder.record(split=True) as recording:
                 for piece in pieces:
                     replays.append(self._run_piece(piece, recording, scale))
             written = state.written_weights()
             changed = sketch(written | state.changed_buffers())
-            return Replay(replays, recording, changed, bool(written), _generator_states() != generators)
+            return Replay(replays, recording, changed, bool(written), generator_states() != generators)
 
     def _run_piece(self, piece: Piece, recording: Recording, scale: float) -> PieceReplay:
         replay = PieceReplay(piece)
@@ -119,8 +121,3 @@ class Replayer:
 def _widened(piece: Piece) -> Piece:
     halves = {path: leaf.float() for path, leaf in tree.leaves(piece.batch).items() if trial.is_half(leaf)}
     return replace(piece, batch=tree.replace(piece.batch, halves)) if halves else piece
-
-
-def _generator_states() -> tuple[Any, ...]:
-    numpy_state: Any = np.random.get_state()
-    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2], torch.get_rng_state().numpy().tobytes()

@@ -1,6 +1,6 @@
 """``BatchScaling``."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,8 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from typing_extensions import override
 
 from lit_efficient.batching import friendly, scaling_search
-from lit_efficient.batching.callbacks import refuse_own_loops
+from lit_efficient.batching.callbacks import MicroBatching, refuse_own_loops
+from lit_efficient.batching.evaluation import Evaluator
 from lit_efficient.batching.scaling_trials import SizeTrials
 from lit_efficient.core import log, private
 from lit_efficient.core.attach import Attachments
@@ -18,6 +19,7 @@ from lit_efficient.core.order import Stage
 from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.measure import limits, peek
+from lit_efficient.measure.budget import Budget
 from lit_efficient.measure.snapshot import FullSnapshot
 from lit_efficient.measure.trial import CommunicatesError
 
@@ -68,7 +70,12 @@ class BatchScaling(Technique):
     def _apply(self, run: Run) -> Report:
         scaler, self._scaler = self._scaler, None
         assert scaler is not None
-        rows = scaler.scale()
+        limit = limits.keep_to_limits(run)
+        budget = Budget(run.trainer, run.module, limit, copies_of_gradients=1 + run.accumulates)
+        rows = scaler.scale(budget)
+        if run.find(MicroBatching) is None:
+            budget.batch_bytes = 0
+            Evaluator(run, budget, None).check_before_training()
         return lambda: rows
 
 
@@ -103,7 +110,7 @@ class _Scaler:
         with self._resizing_own_loaders():
             set_up(trainer)
 
-    def scale(self) -> list[tuple[str, str]]:
+    def scale(self, budget: Budget) -> list[tuple[str, str]]:
         """Returns the rows of the table."""
         if self._peek is None:
             return self._unchanged("the training data is not one DataLoader with a `batch_size`")
@@ -116,7 +123,7 @@ class _Scaler:
             return [("batch", f"{self._size} rows, from the checkpoint")]
         before = peek.batch_size_of(self._peek.loader)
         assert before is not None
-        trials = SizeTrials(self._run, self._peek, limits.keep_to_limits(self._run))
+        trials = SizeTrials(self._run, self._peek, budget)
         with self._throwaway, self._run.trying(Stage.OPTIMIZER):
             size, reason = self._agreed(trials, before)
         self._size = size or before
@@ -126,7 +133,9 @@ class _Scaler:
         if size is None:
             return self._unchanged(reason)
         rows = [("batch", f"{size} rows, was {before}: {reason}. The learning rate is unchanged")]
-        return rows + ([("memory", f"peak {trials.needs[size]} of {trials.limit}")] if size in trials.needs else [])
+        return rows + (
+            [("memory", f"peak {trials.needs[size]} of {trials.budget.limit}")] if size in trials.needs else []
+        )
 
     def _unchanged(self, reason: str) -> list[tuple[str, str]]:
         self._settings._warn_no_effect(reason)
@@ -166,9 +175,14 @@ class _Scaler:
             return most, cap_reason
         if self._peek is not None and self._peek.samples_in_stream() == most:
             return most, "all the samples in the stream"
-        size = scaling_search.with_margin(most, first, steps)
+        assert self._peek is not None
+        # Each worker fills its own batches from its share of a stream.
+        shares = max(1, self._peek.loader.num_workers) if trials.ran_dry else 1
+        size = scaling_search.with_margin(most // shares, first, steps)
         while size > first and size not in trials.needs and not trials.fits(size, with_optimizer=False):
             size = scaling_search.with_margin(size, first, steps)
+        if trials.ran_dry:
+            return size, f"the stream has about {most} samples"
         return size, f"{most} is the most that fits, less a margin"
 
     def _fits(self, trials: SizeTrials, size: int, *, with_optimizer: bool) -> bool:
@@ -185,6 +199,8 @@ class _Scaler:
                 if size == usual:
                     raise
             else:
+                if trials.ran_dry:
+                    raise ValueError("the loader has no batch")
                 if not fits:
                     raise trials.error(size)
                 break
@@ -198,10 +214,20 @@ class _Scaler:
             is_shared = (
                 self._trainer.world_size > 1 and not self._peek.is_stream and not peek.is_distributed(self._peek.loader)
             )
-            caps.append(
-                (max(1, samples // (self._trainer.world_size if is_shared else 1)), "all the samples there are")
-            )
+            samples //= self._trainer.world_size if is_shared else 1
+            caps.append((max(1, samples), "all the samples there are"))
+            caps += self._caps_for_intervals(samples)
         return min(caps, default=(max(_MOST_FROM_STREAM, before), "the cap for a stream; `max_size` sets another"))
+
+    def _caps_for_intervals(self, samples: int) -> Iterator[tuple[int, str]]:
+        """Settings that count batches need an epoch to keep enough of them."""
+        trainer = self._trainer
+        share, interval = trainer.limit_train_batches, trainer.val_check_interval
+        if isinstance(share, float) and share < 1:
+            samples = int(share * samples)
+            yield max(1, samples), "the most that leaves a batch within `limit_train_batches`"
+        if isinstance(interval, int) and trainer.check_val_every_n_epoch is not None and trainer.limit_val_batches:
+            yield max(1, samples // interval), "the most that leaves `val_check_interval` batches in an epoch"
 
     def _requested(self, request: Callable[[], Any]) -> Any:
         """The loader that was looked at is the one that trains, so the module is asked for it once."""

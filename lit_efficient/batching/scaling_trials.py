@@ -22,21 +22,19 @@ _TIMINGS = 3
 class SizeTrials:
     """A size is predicted from the smaller ones before it is loaded, and again before it runs."""
 
-    def __init__(self, run: Run, peek: Peek, asked: int | None) -> None:
+    def __init__(self, run: Run, peek: Peek, budget: Budget) -> None:
         self._run, self._peek = run, peek
         trainer, args = run.trainer, index_arguments(run.module.training_step)
         self._trials = StepTrials(trainer, run.module, lambda batch: trainer.strategy.training_step(batch, *args))
-        self._budget = Budget(trainer, run.module, asked, copies_of_gradients=1 + run.accumulates)
+        self.budget = budget
         self._model = MemoryModel()
-        self._bytes_per_row = 0.0
+        self._bytes_per_row = self._rows_for_one = 0.0
+        self.ran_dry = False
+        """A stream had too few samples for some size."""
         self._optimizer_seconds: float | None = None
         self._failure: str | None = None
         self.needs: dict[int, Footprint] = {}
         """Of the sizes that ran."""
-
-    @property
-    def limit(self) -> str:
-        return str(self._budget.limit)
 
     def fits(self, size: int, *, with_optimizer: bool) -> bool:
         """Errors other than running out of memory pass."""
@@ -64,20 +62,32 @@ class SizeTrials:
 
     def error(self, size: int) -> MemoryLimitError:
         """For the smallest size, which did not fit."""
-        need = self._need(self._model.shapes[-1]) if self._model.shapes else self._budget.fixed
-        return self._budget.error(f"A training step on a batch of {size}", need, self._failure)
+        need = self._need(self._model.shapes[-1]) if self._model.shapes else self.budget.fixed
+        return self.budget.error(f"A training step on a batch of {size}", need, self._failure)
 
     def _measure(self, size: int, with_optimizer: bool) -> bool:
         batch = self._load(size)
-        self._budget.see_batch(batch)
-        self._bytes_per_row = self._budget.batch_bytes / size
+        if batch is None:
+            self.ran_dry = True
+            return False
+        self.budget.see_batch(batch)
+        self._bytes_per_row = self.budget.batch_bytes / size
         layout = LayoutReader(self._run.trainer, self._run.module).read(batch, size, with_floats=False)
+        if (
+            self._peek.is_stream
+            and not isinstance(layout, OpaqueLayout)
+            and self._rows_for_one == 1
+            and layout.count < size
+        ):
+            self.ran_dry = True
+            return False
+        self._rows_for_one = self._rows_for_one or layout.count / size  # a collate function may pack samples
         shape = Shape(size) if isinstance(layout, OpaqueLayout) else replace(layout.shape([0], None), rows=size)
         if not self._is_predicted_to_fit(shape):
             return False
         measurement = self._trials.measure(lambda: tree.fresh(batch), shape, with_optimizer=with_optimizer)
         self._model.add(shape, measurement.timeline, measurement.chunk_growth)
-        self._budget.learn(measurement)
+        self.budget.learn(measurement)
         if not self._is_predicted_to_fit(shape):  # the optimizer's state was not there beside the activations
             return False
         self.needs[size] = self._need(shape)
@@ -86,11 +96,11 @@ class SizeTrials:
     def _load(self, size: int) -> Any:
         batch = self._peek.first_batch(size)
         with trial(self._run.trainer, self._run.module):
-            return private.transferred(self._run.trainer, batch)
+            return None if batch is None else private.transferred(self._run.trainer, batch)
 
     def _need(self, shape: Shape) -> Footprint:
-        self._budget.batch_bytes = int(self._bytes_per_row * shape.rows)
-        return self._budget.need(self._model.peak(shape.rows, shape.extent) if self._model.shapes else 0)
+        self.budget.batch_bytes = int(self._bytes_per_row * shape.rows)
+        return self.budget.need(self._model.peak(shape.rows, shape.extent) if self._model.shapes else 0)
 
     def _is_predicted_to_fit(self, shape: Shape) -> bool:
-        return self._need(shape).total <= self._budget.limit.usable
+        return self._need(shape).total <= self.budget.limit.usable

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lit_efficient.batching import sizing
 from lit_efficient.batching.attempt import Attempt, Context
-from lit_efficient.batching.layout import Layout, LayoutReader
+from lit_efficient.batching.layout import Layout, LayoutReader, RowLayout
 from lit_efficient.batching.narrator import Narrator
 from lit_efficient.batching.proof import Proof
 from lit_efficient.batching.ranks import Ranks
@@ -74,12 +74,17 @@ class Stepper:
                 return attempt
             if attempt is not None:
                 attempt.undo()
-            replayer = Replayer(self._trainer, self._context.module, self._context.recorder, step)
             self._proof.update(
-                layout, replayer, Room() if self.tuner is None else self.tuner.room_for_checks(layout), unmet
+                layout,
+                self._replayer(step),
+                Room() if self.tuner is None else self.tuner.room_for_checks(layout),
+                unmet,
             )
             self.narrator.after_check()
             plan = self._plan(layout, step)
+
+    def _replayer(self, step: Step) -> Replayer:
+        return Replayer(self._trainer, self._context.module, self._context.recorder, step)
 
     def _plan(self, layout: Layout, step: Step) -> Plan:
         plan = sizing.whole(layout) if self.tuner is None else self.tuner.plan(layout, step)
@@ -99,7 +104,13 @@ class Stepper:
             try:
                 pieces = [layout.whole(may_repeat=True)] if plan.is_whole else layout.pieces(plan.groups, plan.padding)
                 attempt.run(step, pieces, split=not plan.is_whole)
-                return attempt
+                pairs = attempt.telling_pairs() if isinstance(layout, RowLayout) else []
+                if not pairs:
+                    return attempt
+                attempt.undo()  # its gradients would leave the trials no room
+                self._proof.learn_joins(layout, self._replayer(step), pairs)
+                self.narrator.after_check()
+                continue
             except Exception as error:
                 failure = Failure(log.summary(error), is_out_of_memory(error))
                 may_be_the_cut = plan.padding is not None and isinstance(error, _SHAPE_ERRORS)

@@ -42,9 +42,11 @@ class Tuner:
 
     def prepare(self, layout: Layout, step: Step) -> None:
         """Before any check of this batch."""
+        if isinstance(layout, OpaqueLayout):
+            self._warn_of_limit(f"the batch stays whole, since {layout.reason}")
         if not self.measures or isinstance(layout, OpaqueLayout):
             return
-        self._gauge.see(layout)
+        self._gauge.see(layout, self._run.module)
         if not self._gauge.has_measured and not any(map(nn.parameter.is_lazy, self._run.module.parameters())):
             try:
                 self._gauge.start(layout, self._trials(step), may_cut=self._proof.may_cut)
@@ -52,6 +54,11 @@ class Tuner:
                 self.measures, self._gauge.obstacle = False, "the step exchanges data with other ranks"
             if self._gauge.obstacle is not None:
                 self._narrator.set_row("memory", f"not measured: {self._gauge.obstacle}")
+                self._warn_of_limit(self._gauge.obstacle)
+
+    def _warn_of_limit(self, obstacle: str) -> None:
+        if self._asked is not None:
+            self._narrator.warn("unmeasured", f"MicroBatching cannot keep to `memory_limit`: {obstacle}.")
 
     def room_for_checks(self, layout: Layout) -> Room:
         """A check needs a few rows together, even where pieces are to have one."""

@@ -13,11 +13,15 @@ Number = float | Tensor
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc|"
-    r"_ALLOC_FAILED|_ALLOCATION_FAILED|MemoryAllocation|OutOfMemory|OUT_OF_(DEVICE_)?MEMORY|"
-    # cuDNN says these when no algorithm's workspace fits.
-    r"CUDNN_STATUS_NOT_SUPPORTED|valid cuDNN algorithm|unable to find an engine",
+    r"_ALLOC_FAILED|_ALLOCATION_FAILED|MemoryAllocation|OutOfMemory|OUT_OF_(DEVICE_)?MEMORY",
     re.IGNORECASE,
 )
+# cuDNN says these when no algorithm's workspace fits, and for other reasons.
+_NO_ALGORITHM = re.compile("CUDNN_STATUS_NOT_SUPPORTED|valid cuDNN algorithm|unable to find an engine", re.IGNORECASE)
+
+
+def may_have_another_cause(message: str) -> bool:
+    return _NO_ALGORITHM.search(message) is not None
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -26,7 +30,7 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     if isinstance(error, MemoryLimitError) or not isinstance(error, RuntimeError | OSError):
         return False
-    return _OUT_OF_MEMORY.search(str(error)) is not None
+    return _OUT_OF_MEMORY.search(str(error)) is not None or may_have_another_cause(str(error))
 
 
 def is_synchronous(device: torch.device) -> bool:

@@ -72,6 +72,11 @@ def call_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return operator._op_dk(key, *args, **kwargs) if is_composite else NotImplemented
 
 
+def step_hooks(optimizer: Any) -> list[dict[int, Any]]:
+    """The tables of the hooks before and after an optimizer's step. A wrapper may never have made them."""
+    return [vars(optimizer).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -8,11 +8,13 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
 
 from lit_efficient.core import tree
+from lit_efficient.core.devices import may_have_another_cause
 from lit_efficient.core.errors import MemoryLimitError
 from lit_efficient.core.sizes import show
-from lit_efficient.core.technique import callbacks_of
+from lit_efficient.core.technique import Technique, callbacks_of
 from lit_efficient.core.workspace import large_embeddings
-from lit_efficient.measure.gradients import sketch_bytes
+from lit_efficient.measure.attributes import Holdings
+from lit_efficient.measure.gradients import sketch_bytes, with_dense_gradients
 from lit_efficient.measure.limits import Limit, find_limit
 from lit_efficient.measure.meter import bytes_of
 from lit_efficient.measure.optimizer_trial import state_tensors
@@ -63,7 +65,7 @@ class Budget:
         """Found at first use, when weights and restored state are in place."""
         if self._limit is None:
             held = self.held_now()
-            trained = bytes_of((weight for weight in self._module.parameters() if weight.requires_grad), self._device)
+            trained = bytes_of(with_dense_gradients(self._module), self._device)
             self._fixed = replace(held, gradients=trained * self._copies if self._trainer.optimizers else 0)
             self._limit = find_limit(self._asked, self._device, int(held.total), self._trainer.num_devices)
         return self._limit
@@ -94,8 +96,16 @@ class Budget:
         groups = ([*weights, *self._module.buffers()], [weight.grad for weight in weights], state)
         held = Footprint(*(bytes_of(group, self._device) for group in groups))
         if self._device.type != "cuda":
-            return held
+            return replace(held, other=self._held_by_callbacks(groups[0])) if self.has_asked_limit else held
         return replace(held, other=max(0, torch.cuda.memory_allocated(self._device) - held.total - self.batch_bytes))
+
+    def _held_by_callbacks(self, counted: list[Any]) -> int:
+        """Such as an averaged copy of the model."""
+        holdings = Holdings(apart_from=[*self._module.modules(), *counted])
+        for callback in callbacks_of(self._trainer):
+            if not isinstance(callback, Technique):
+                holdings.add(callback)
+        return bytes_of(holdings.tensors, self._device)
 
     def held_with(self, batch: Any) -> Footprint:
         """What is held while a step without gradients runs on ``batch``."""
@@ -103,7 +113,7 @@ class Budget:
         if self._device.type == "cuda":  # the allocator has counted every batch
             return replace(held, other=held.other + self.batch_bytes)
         buckets = self.fixed.gradients / self._copies if self._has_buckets else 0
-        other = self.batch_bytes + bytes_of(tree.leaves(batch).values(), self._device)
+        other = held.other + self.batch_bytes + bytes_of(tree.leaves(batch).values(), self._device)
         return replace(held, gradients=held.gradients + buckets, other=other)
 
     def see_batch(self, batch: Any) -> None:
@@ -128,6 +138,10 @@ class Budget:
 
     def error(self, what: str, need: Footprint, failure: str | None = None) -> MemoryLimitError:
         """Says what does not fit, and what would help. ``failure`` is the error of a real allocation."""
+        if failure is not None and may_have_another_cause(failure):
+            return MemoryLimitError(
+                f"{what} fails ({failure}). cuDNN says so when memory is short, but also of inputs that it cannot take."
+            )
         gap = need.total - self.limit.most
         if failure is None:
             facts = f"{what} needs about {need}, which is {show(gap)} over the limit of {self.limit}."

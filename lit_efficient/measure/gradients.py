@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 Sketch = dict[str, Tensor]
 """Small linear images of named tensors. Sums of sketches are sketches of sums, and lengths are kept on average."""
 
 _DIRECTIONS = 16
-_KEPT_WHOLE = 4096
+_KEPT_WHOLE = _BLOCK = 4096
 
 
 def sketch(tensors: Mapping[str, Tensor | None]) -> Sketch:
@@ -22,7 +22,8 @@ def sketch(tensors: Mapping[str, Tensor | None]) -> Sketch:
 def sketch_bytes(tensors: Iterable[Tensor]) -> int:
     """The host memory that one sketch takes."""
     return 4 * sum(
-        _DIRECTIONS * min(len(each), each[0].numel()) if _is_projected(each) else each.numel() for each in tensors
+        _DIRECTIONS * min(len(each), each.numel() // len(each)) if _is_projected(each) else each.numel()
+        for each in tensors
     )
 
 
@@ -31,15 +32,29 @@ def _is_projected(tensor: Tensor) -> bool:
 
 
 def _project(tensor: Tensor) -> Tensor:
-    tensor = tensor.to_dense()
+    is_tall_table = tensor.is_sparse and tensor.sparse_dim() == 1 and tensor.ndim == 2 and len(tensor) > tensor.shape[1]
+    tensor = tensor.coalesce() if is_tall_table and _is_projected(tensor) else tensor.to_dense()
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     if _is_projected(tensor):
-        matrix = tensor.flatten(1).to(torch.promote_types(tensor.dtype, torch.float32))
-        matrix = matrix if matrix.shape[1] >= matrix.shape[0] else matrix.T
-        directions = torch.randn(matrix.shape[1], _DIRECTIONS, generator=torch.Generator().manual_seed(0))
-        with torch.autocast(matrix.device.type, enabled=False):
-            tensor = matrix @ directions.to(matrix) / math.sqrt(_DIRECTIONS)
+        with torch.autocast(tensor.device.type, enabled=False):
+            tensor = sum(_projected_blocks(tensor), torch.zeros(())) / math.sqrt(_DIRECTIONS)
     return tensor.to("cpu", torch.float64 if tensor.element_size() == 8 else torch.float32, copy=True).flatten()
+
+
+def _projected_blocks(tensor: Tensor) -> Iterator[Tensor]:
+    """In blocks along the longer side, so that neither the directions nor a widened copy is ever large."""
+    exact, generator = torch.promote_types(tensor.dtype, torch.float32), torch.Generator().manual_seed(0)
+    matrix = tensor if tensor.is_sparse else tensor.flatten(1)
+    matrix = matrix if len(matrix) > matrix.shape[1] else matrix.T
+    for start in range(0, len(matrix), _BLOCK):
+        count = min(_BLOCK, len(matrix) - start)
+        directions = torch.randn(count, _DIRECTIONS, generator=generator).to(matrix.device, exact)
+        if matrix.is_sparse:
+            rows = matrix.indices()[0] - start
+            inside = (rows >= 0) & (rows < count)
+            yield matrix.values()[inside].to(exact).T @ directions[rows[inside]]
+        else:
+            yield matrix[start : start + count].to(exact).T @ directions
 
 
 def weighted_sum(terms: Iterable[tuple[float, Sketch]]) -> Sketch:
@@ -63,6 +78,13 @@ def relative_error(found: Sketch, expected: Sketch) -> float:
     distance = length(weighted_sum([(1.0, found), (-1.0, expected)]))
     error = distance / (length(expected) or 1.0)
     return error if math.isfinite(error) else math.inf
+
+
+def with_dense_gradients(module: nn.Module) -> list[nn.Parameter]:
+    """The trained weights whose gradient is as large as they are."""
+    tables = (layer for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
+    sparse = {table.weight for table in tables if table.sparse}
+    return [weight for weight in module.parameters() if weight.requires_grad and weight not in sparse]
 
 
 def take_gradients(parameters: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:

@@ -39,12 +39,13 @@ def total_memory(device: torch.device) -> int:
     return min([psutil.virtual_memory().total, *(limit for limit, _ in _container_limits())])
 
 
-def free_memory(device: torch.device) -> int:
+def free_memory(device: torch.device, *, within_fraction: bool = True) -> int:
     """What this process could still allocate."""
     if device.type == "cuda":
         allocated = torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - allocated
-        return min(free, int(torch.cuda.get_per_process_memory_fraction(device) * total_memory(device)) - allocated)
+        fraction = torch.cuda.get_per_process_memory_fraction(device) if within_fraction else 1.0
+        return min(free, int(fraction * total_memory(device)) - allocated)
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in _container_limits())]))
@@ -58,14 +59,16 @@ def keep_to_limits(run: Run) -> int | None:
     if asked is not None and device.type == "cuda":
         before = torch.cuda.get_per_process_memory_fraction(device)
         run.attachments.callback(torch.cuda.set_per_process_memory_fraction, before, device)
-        torch.cuda.set_per_process_memory_fraction(min(before, asked / total_memory(device)), device)
+        asked = min(asked, round(before * total_memory(device)))
+        torch.cuda.set_per_process_memory_fraction(asked / total_memory(device), device)
         torch.cuda.empty_cache()
     return asked
 
 
 def find_limit(asked: int | None, device: torch.device, held: int, processes: int) -> Limit:
     """``held`` is what the run's tensors take now; ``processes`` on this machine share its RAM."""
-    free = free_memory(device) // (processes if device.type == "cpu" else 1)
+    # With a limit, CUDA's fraction is that same limit, which has its own margin.
+    free = free_memory(device, within_fraction=asked is None) // (processes if device.type == "cpu" else 1)
     usable = held + int(_USABLE_SHARE_OF_FREE * free)
     if asked is None or asked > held + free:
         return Limit(held + free, usable, is_users=False)

@@ -51,6 +51,10 @@ class MemoryModel:
         self._peaks: dict[tuple[int, int, bool, bool], float] = {}
         self.shapes: list[Shape] = []
 
+    def clear(self) -> None:
+        for each in (self._bounds, self._measured, self._peaks, self.shapes):
+            each.clear()
+
     def add(self, shape: Shape, timeline: np.ndarray, chunk_growth: float = 1.0) -> None:
         self.shapes.append(shape)
         self._measured.append(float(timeline[:, : Kind.UNBORN].sum(1).max()))

@@ -79,6 +79,10 @@ class MemoryMeter(private.DispatchMode):
     def peak(self) -> int:
         return int(self.timeline[:, : Kind.UNBORN].sum(1).max())
 
+    @property
+    def live(self) -> int:
+        return sum(self._live[: Kind.UNBORN])
+
     def was_reached(self, gradient: Tensor) -> bool:
         return not any(id(storage) in self._unborn for storage in _storages([gradient]))
 
@@ -98,7 +102,7 @@ class MemoryMeter(private.DispatchMode):
         self._count(func, results, [*args, *kwargs.values()], has_out="out" in kwargs)
         if self._device.type == "cpu":
             self._note_scratch(hidden_copies(func.name(), args, results))
-        if sum(self._live[: Kind.UNBORN]) > self._most:
+        if self.live > self._most:
             self._most = math.inf  # unwinding may run operators too
             raise torch.OutOfMemoryError("out of memory: the trial went over the limit")
         return result

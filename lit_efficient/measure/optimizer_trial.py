@@ -1,18 +1,17 @@
 """Lets the real optimizer take a real step, and takes the step back."""
 
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lit_efficient.core import tree
-from lit_efficient.measure.snapshot import remember_attributes
+from lit_efficient.core import private
+from lit_efficient.measure.attributes import Holdings
 
 
 def trained_weights(optimizer: Optimizer) -> list[Tensor]:
@@ -20,44 +19,30 @@ def trained_weights(optimizer: Optimizer) -> list[Tensor]:
 
 
 def state_tensors(optimizer: Optimizer) -> list[Tensor]:
-    return [
-        leaf for state in optimizer.state.values() for leaf in tree.leaves(state).values() if isinstance(leaf, Tensor)
-    ]
+    """With those of any optimizer inside it, as in Lookahead."""
+    return [each for each in Holdings(of_optimizer=True).add(optimizer).tensors if not isinstance(each, nn.Parameter)]
+
+
+def bytes_to_come(optimizer: Optimizer) -> int:
+    """State that the first steps do not show: LBFGS's history."""
+    if not isinstance(optimizer, torch.optim.LBFGS):
+        return 0
+    return 2 * (optimizer.param_groups[0]["history_size"] + 2) * sum(each.nbytes for each in trained_weights(optimizer))
 
 
 @contextmanager
 def step_taken_back(optimizer: Optimizer) -> Iterator[None]:
     """Weights and state change in place inside, as in a real step. Their old values wait off the device."""
+    holdings = Holdings(of_optimizer=True).add(optimizer)
     with ExitStack() as stack:
         stack.enter_context(_values_restored([*trained_weights(optimizer), *state_tensors(optimizer)]))
-        for undo in remember_attributes(optimizer):
+        for undo in holdings.undo:
             stack.callback(undo)
-        for group in optimizer.param_groups:
-            stack.callback(
-                _reset,
-                group,
-                {name: value.clone() if isinstance(value, Tensor) else value for name, value in group.items()},
-            )
-        optimizer.state = defaultdict(
-            dict, {key: _with_own_containers(state) for key, state in optimizer.state.items()}
-        )
+        for each in holdings.optimizers:  # what the user's hooks do, such as counting steps, cannot be taken back
+            for hooks in private.step_hooks(each):
+                for key in [key for key, hook in hooks.items() if not getattr(hook, "is_part_of_step", False)]:
+                    del hooks[key]
         yield
-
-
-def _reset(group: dict[str, Any], settings: dict[str, Any]) -> None:
-    for name in group.keys() - settings.keys():
-        del group[name]
-    for name, value in settings.items():
-        group[name] = (
-            group[name].copy_(value) if isinstance(value, Tensor) and isinstance(group[name], Tensor) else value
-        )
-
-
-def _with_own_containers(node: Any) -> Any:
-    parts = tree.children(node)
-    return (
-        node if parts is None else tree.rebuild(node, {key: _with_own_containers(part) for key, part in parts.items()})
-    )
 
 
 @contextmanager

@@ -1,15 +1,22 @@
 """Reads batches from a loader without using them up, or moving its shuffling on."""
 
 import copy
+import random
 from collections.abc import Iterator, Sequence, Sized
+from contextlib import contextmanager
 from itertools import chain, count, islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lit_efficient.core import private, tree
-from lit_efficient.measure.snapshot import generators_restored
+from lit_efficient.measure.attributes import Undo
+from lit_efficient.measure.snapshot import generator_states, generators_restored, remember_generators
+
+_CPU = torch.device("cpu")
+_SEED_OFFSET = 0x9E3779B9
 
 
 class Peek:
@@ -33,14 +40,13 @@ class Peek:
 
     def first_batch(self, batch_size: int | None = None) -> Any:
         """``None`` if the loader is empty."""
-        with generators_restored(torch.device("cpu")):
+        with generators_restored(_CPU):
             return next(iter(self.stand_in(batch_size)), None)
 
     def has_samples(self, count: int) -> bool:
         """Whether a stream is long enough for a batch of ``count``; true where that cannot be seen."""
         if self._stream is not None:
-            with generators_restored(torch.device("cpu")):
-                self._stream.take(count)
+            self._stream.take(count)
         return self._stream is None or len(self._stream.taken) >= count
 
     def samples_in_stream(self) -> int | None:
@@ -49,7 +55,7 @@ class Peek:
 
     def give_back(self, loader: DataLoader[Any]) -> None:
         """Make the next pass of ``loader``, over the same dataset, start with what was read from its stream."""
-        if self._stream is not None and self._stream.rest is not None:
+        if self._stream is not None and self._stream.rest is not None and not self._stream.can_start_again():
             self._stream.lend_to(loader)
 
 
@@ -59,23 +65,55 @@ class _Stream(IterableDataset[Any]):
         self._borrower: DataLoader[Any] | None = None
         self.taken: list[Any] = []
         self.rest: Iterator[Any] | None = None
-        self.has_ended = False
+        self.has_ended = self._has_drawn = False
+        self._generators: list[Undo] | None = None
 
     def lend_to(self, loader: DataLoader[Any]) -> None:
         self._borrower, vars(loader)["dataset"] = loader, self
 
     def take(self, samples: int) -> None:
-        self.rest = iter(self._dataset) if self.rest is None else self.rest
-        # Copies, since a stream may yield one buffer again and again.
-        self.taken += map(tree.fresh, islice(self.rest, max(0, samples - len(self.taken))))
-        self.has_ended |= len(self.taken) < samples
+        if len(self.taken) < samples and not self.has_ended:
+            with self._own_generators():
+                self.rest = iter(self._dataset) if self.rest is None else self.rest
+                # Copies, since a stream may yield one buffer again and again.
+                self.taken += map(tree.fresh, islice(self.rest, samples - len(self.taken)))
+            self.has_ended = len(self.taken) < samples
+
+    def can_start_again(self) -> bool:
+        """Whether what was read can be dropped. That matters if it took random numbers, which the real pass should."""
+        if not self._has_drawn or not self.taken or self.rest is None:
+            return False
+        self._generators = None
+        with self._own_generators():
+            again = iter(self._dataset)
+            first = [] if again is self.rest else list(islice(again, 1))
+        if first and _look_equal(first[0], self.taken[0]):
+            self.rest, self.taken = None, []
+            return True
+        self.rest, self._has_drawn = chain(first, self.rest, again), False
+        return False
+
+    @contextmanager
+    def _own_generators(self) -> Iterator[None]:
+        """With the run's own, put back afterwards, later samples would repeat these."""
+        with generators_restored(_CPU):
+            if self._generators is None:
+                seed = (torch.initial_seed() + _SEED_OFFSET) % 2**32
+                for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+                    set_seed(seed)
+            for set_state in self._generators or ():
+                set_state()
+            before = generator_states()
+            yield
+            self._has_drawn |= generator_states() != before
+            self._generators = remember_generators(_CPU)
 
     def __iter__(self) -> Iterator[Any]:
         if self._borrower is None or self.rest is None:
             return self._peek()
         vars(self._borrower)["dataset"] = self._dataset
         rest, taken = self.rest, self.taken
-        self._borrower, self.rest, self.taken = None, None, []
+        self._borrower, self.rest, self.taken, self.has_ended = None, None, [], False
         return chain(taken, rest)
 
     def _peek(self) -> Iterator[Any]:
@@ -93,6 +131,14 @@ class _Stream(IterableDataset[Any]):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_dataset"), name)
+
+
+def _look_equal(one: Any, other: Any) -> bool:
+    ours, theirs = tree.leaves(one), tree.leaves(other)
+    try:
+        return ours.keys() == theirs.keys() and all(np.array_equal(ours[path], theirs[path]) for path in ours)
+    except (TypeError, RuntimeError):
+        return False
 
 
 def first_batch(loader: Any) -> Any:

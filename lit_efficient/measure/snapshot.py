@@ -1,8 +1,8 @@
 """Remembers what a training step can change, other than weights and gradients, and puts it back."""
 
 import random
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lit_efficient.core import private
-
-Undo = Callable[[], Any]
+from lit_efficient.measure.attributes import Holdings, Undo, own_values
 
 # Larger tensors are nearly always constants (masks, tables), and copying them every step would cost too much.
 _SMALL_TENSOR = 2**16
@@ -27,11 +26,18 @@ class Snapshot:
     """
 
     def __init__(self, module: nn.Module, device: torch.device, changing: Iterable[str] = ()) -> None:
-        self._undo: list[Undo] = _remember_generators(device)
-        self._buffers: dict[str, tuple[nn.Module, str, Tensor]] = {}
-        self._changing = set(changing)
+        self._undo: list[Undo] = remember_generators(device)
+        self._buffers: dict[str, tuple[nn.Module, str, Tensor, Tensor | None]] = {}
+        changing = set(changing)
         for prefix, layer in module.named_modules():
-            self._remember_layer(f"{prefix}." if prefix else "", layer)
+            for name, buffer in layer.named_buffers(recurse=False):
+                full_name = f"{prefix}.{name}" if prefix else name
+                self._undo.append(partial(setattr, layer, name, buffer))
+                is_copied = not nn.parameter.is_lazy(buffer) and (
+                    full_name in changing or buffer.numel() <= _SMALL_TENSOR
+                )
+                self._buffers[full_name] = (layer, name, buffer, self._remember_values(buffer) if is_copied else None)
+        self._remember_attributes(module)
 
     def restore(self) -> None:
         """Put everything back. Can be called again later."""
@@ -39,73 +45,75 @@ class Snapshot:
             for undo in self._undo:
                 undo()
 
-    def _remember_layer(self, prefix: str, layer: nn.Module) -> None:
-        if isinstance(layer, Metric):
-            self._undo += remember_attributes(layer)
-        else:
-            lists = [value for value in vars(layer).values() if type(value) is list]
-            self._undo += [partial(_truncate, items, len(items)) for items in lists]
-        for name, buffer in layer.named_buffers(recurse=False):
-            self._undo.append(partial(setattr, layer, name, buffer))
-            if self._worth_copying(prefix + name, buffer):
-                self._buffers[prefix + name] = (layer, name, self._remember_values(buffer))
-
-    def _worth_copying(self, name: str, buffer: Tensor) -> bool:
-        return not nn.parameter.is_lazy(buffer) and (name in self._changing or buffer.numel() <= _SMALL_TENSOR)
+    def _remember_attributes(self, module: nn.Module) -> None:
+        self._undo.append(
+            partial(_truncate_nested, module, {id(each): len(each) for each in lists_of(module).values()})
+        )
+        for layer in module.modules():
+            values = [value for _, value in own_values(layer)] if layer is module else list(vars(layer).values())
+            for metric in (each for each in (layer, *values) if isinstance(each, Metric)):
+                self._undo += Holdings().add(metric).undo
+                for state in (each for each in vars(metric).values() if isinstance(each, Tensor)):
+                    self._remember_values(state)
+            if layer is not module and not isinstance(layer, Metric):
+                self._undo += [partial(_truncate, items, len(items)) for items in values if type(items) is list]
 
     def _remember_values(self, tensor: Tensor) -> Tensor:
-        values = _copy_of(tensor)
+        # Large copies go to the host, so that a snapshot does not double what is on the device.
+        values = tensor.detach().clone() if tensor.numel() <= _SMALL_TENSOR else tensor.detach().to("cpu", copy=True)
         self._undo.append(partial(_write, tensor, values))
         return values
 
 
 class FullSnapshot(Snapshot):
-    """Also every attribute and training mode of every layer: for trial steps, which must leave nothing behind."""
+    """Also every attribute and training mode, and what ``others`` hold: for trials, which must leave nothing behind.
 
-    def _remember_layer(self, prefix: str, layer: nn.Module) -> None:
-        self._undo += remember_attributes(layer)
-        for name, buffer in layer.named_buffers(recurse=False):
-            self._buffers[prefix + name] = (layer, name, self._remember_values(buffer))
+    The caller has to watch for writes to the tensors in ``uncopied``.
+    """
 
-    def changed_buffers(self) -> dict[str, Tensor]:
+    def __init__(self, module: nn.Module, device: torch.device, others: Iterable[object] = ()) -> None:
+        self._holdings = Holdings().add(module)
+        for other in others:
+            self._holdings.add(other)
+        super().__init__(module, device)
+        self.uncopied = self._holdings.tensors
+
+    def _remember_attributes(self, module: nn.Module) -> None:
+        self._undo += self._holdings.undo
+        for layer in module.modules():  # kernels such as `batch_norm` write to small tensors unseen
+            for value in vars(layer).values():
+                if isinstance(value, Tensor) and value.numel() <= _SMALL_TENSOR:
+                    self._remember_values(value)
+
+    def changed_buffers(self, written: Iterable[Tensor]) -> dict[str, Tensor]:
         """The buffers of the ``state_dict`` that differ from the snapshot, as they are now."""
-        changed = {}
-        for full_name, (layer, name, before) in self._buffers.items():
+        changed: dict[str, Tensor] = {}
+        written_ids = set(map(id, written))
+        for full_name, (layer, name, buffer, values) in self._buffers.items():
             now = getattr(layer, name, None)
-            if isinstance(now, Tensor) and private.is_persistent(layer, name) and not _equal(now, before):
-                changed[full_name] = now
+            if isinstance(now, Tensor) and private.is_persistent(layer, name) and not nn.parameter.is_lazy(now):
+                if values is None:
+                    has_changed = id(buffer) in written_ids or (now is not buffer and not _equal(now, buffer))
+                else:
+                    has_changed = not _equal(now, values)
+                changed |= {full_name: now} if has_changed else {}
         return changed
 
 
-def remember_attributes(owner: object) -> list[Undo]:
-    """What puts back the attributes of ``owner``, and the contents of those that are containers or small tensors."""
-    undo: list[Undo] = [partial(_refill, vars(owner), dict(vars(owner)))]
-    for value in vars(owner).values():
-        if isinstance(value, dict):
-            undo.append(partial(_refill, value, dict(value)))
-        elif isinstance(value, list | set | deque):
-            undo.append(partial(_refill, value, list(value)))
-        elif isinstance(value, Tensor) and (isinstance(owner, Metric) or value.numel() <= _SMALL_TENSOR):
-            undo.append(partial(_write, value, _copy_of(value)))
-        else:
-            undo += _remember_generator(value)
-    return undo
+def lists_of(module: nn.Module) -> dict[str, list[Any]]:
+    """The lists that a step of ``module`` might append to, by name."""
+    return {name: value for name, value in own_values(module) if type(value) is list}
 
 
 @contextmanager
 def generators_restored(device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
-        for undo in _remember_generators(device):
+        for undo in remember_generators(device):
             stack.callback(undo)
         yield
 
 
-def _copy_of(tensor: Tensor) -> Tensor:
-    # Large copies go to the host, so that a snapshot does not double what is on the device.
-    return tensor.detach().clone() if tensor.numel() <= _SMALL_TENSOR else tensor.detach().to("cpu", copy=True)
-
-
-def _remember_generators(device: torch.device) -> list[Undo]:
+def remember_generators(device: torch.device) -> list[Undo]:
     undo: list[Undo] = [
         partial(random.setstate, random.getstate()),
         partial(np.random.set_state, np.random.get_state()),
@@ -117,14 +125,10 @@ def _remember_generators(device: torch.device) -> list[Undo]:
     return undo
 
 
-def _remember_generator(value: Any) -> list[Undo]:
-    if type(value) in (torch.Generator, np.random.RandomState):
-        return [partial(value.set_state, value.get_state())]
-    if isinstance(value, np.random.Generator):
-        return [partial(setattr, value.bit_generator, "state", value.bit_generator.state)]
-    if type(value) is random.Random:
-        return [partial(value.setstate, value.getstate())]
-    return []
+def generator_states() -> tuple[Any, ...]:
+    """Of the host's global generators, in a form that compares."""
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2], torch.get_rng_state().numpy().tobytes()
 
 
 def _equal(now: Tensor, before: Tensor) -> bool:
@@ -145,12 +149,10 @@ def _truncate(items: list[Any], length: int) -> None:
     del items[length:]
 
 
-def _refill(container: Any, contents: Any) -> None:
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in contents.items():
-            container[key] = value
-    elif isinstance(container, set):
-        container.update(contents)
-    else:
-        container.extend(contents)
+def _truncate_nested(module: nn.Module, lengths: dict[int, int]) -> None:
+    """A list that a ``defaultdict`` made since starts empty again."""
+    made_on_demand = {
+        id(each) for _, value in own_values(module) if isinstance(value, defaultdict) for each in value.values()
+    }
+    for items in lists_of(module).values():
+        _truncate(items, lengths.get(id(items), 0 if id(items) in made_on_demand else len(items)))

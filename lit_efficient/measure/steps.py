@@ -13,15 +13,16 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lit_efficient.core import log, workspace
 from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.errors import MemoryLimitError, SettingsError
 from lit_efficient.measure import timer
+from lit_efficient.measure.gradients import with_dense_gradients
 from lit_efficient.measure.meter import Kind, MemoryMeter, Shape, bytes_of
-from lit_efficient.measure.optimizer_trial import state_tensors, step_taken_back, trained_weights
+from lit_efficient.measure.optimizer_trial import bytes_to_come, state_tensors, step_taken_back, trained_weights
 from lit_efficient.measure.trial import CommunicatesError, Trial, trial
 
 Step = Callable[[Any], Any]
@@ -80,6 +81,8 @@ class Measurement:
     gradients: int = 0
     optimizer: tuple[int, int] | None = None
     """The bytes of its state, and of what its step needs beside that."""
+    kept: int = 0
+    """What an evaluation step returns or stores."""
 
 
 class StepTrials:
@@ -113,13 +116,15 @@ class StepTrials:
         with (
             trial(self._trainer, self._module),
             self._metered(shape) as meter,
-            workspace.shared_by_pieces([], self._device, meter.expect_chunk),
         ):
-            self._step(make_batch())
+            with workspace.shared_by_pieces([], self._device, meter.expect_chunk):
+                output = self._step(make_batch())
+            kept = meter.live
+        del output
         timeline = meter.timeline
         timeline[:, Kind.OTHER] += self._unseen_bytes
         timeline[:, Kind.UNBORN] = 0
-        return Measurement(timeline, meter.chunk_growth)
+        return Measurement(timeline, meter.chunk_growth, kept=kept)
 
     def time(self, make_batch: Callable[[], Any], *, alone: bool, with_optimizer: bool = False) -> float:
         """The seconds of forward and backward. ``alone``: as the batch's only piece."""
@@ -146,14 +151,8 @@ class StepTrials:
         return sum(outcome for outcome in outcomes if isinstance(outcome, float))
 
     def _start_gradients(self) -> None:
-        sparse = {
-            layer.weight
-            for layer in self._module.modules()
-            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
-        }
-        for weight in self._module.parameters():
-            if weight.requires_grad and weight not in sparse:
-                weight.grad = torch.zeros_like(weight)
+        for weight in with_dense_gradients(self._module):
+            weight.grad = torch.zeros_like(weight)
 
     def _forward_and_backward(self, make_batch: Callable[[], Any], meter: MemoryMeter | None = None) -> Tensor:
         embeddings = workspace.large_embeddings(self._module)
@@ -177,13 +176,16 @@ class StepTrials:
             yield meter
         # Kernels' own scratch shows only in the allocator's peak, which is the user's and so is not reset.
         reached = torch.cuda.max_memory_allocated(self._device) if is_cuda else 0
-        self._unseen_bytes = max(0, reached - held - meter.peak) if reached > highest else 0
+        # Libraries' lasting workspaces are no part of a piece.
+        lasting = max(0, torch.cuda.memory_allocated(self._device) - held - meter.live) if is_cuda else 0
+        self._unseen_bytes = max(0, reached - held - lasting - meter.peak) if reached > highest else 0
 
     @contextmanager
-    def _steps_taken_back(self, state: Trial, optimizer: Optimizer, loss: Tensor) -> Iterator[Callable[[], None]]:
-        state.stop_watching(trained_weights(optimizer))
+    def _steps_taken_back(self, state: Trial, optimizer: Optimizer, loss: Tensor) -> Iterator[Callable[[], Any]]:
+        state.stop_watching([*trained_weights(optimizer), *state_tensors(optimizer)])
         with step_taken_back(optimizer):
-            yield partial(self._module.optimizer_step, self._trainer.current_epoch, 0, optimizer, lambda: loss)
+            # Not through the module's `optimizer_step`, which may also step schedules and averages.
+            yield partial(optimizer.step, closure=lambda: loss)
 
     def _optimizer_step(self, state: Trial, loss: Tensor) -> tuple[int, int]:
         def metered_step(optimizer: Optimizer) -> tuple[int, int]:
@@ -200,5 +202,8 @@ class StepTrials:
                     raise torch.OutOfMemoryError(f"out of memory in the optimizer's step ({outcome.summary})")
                 # It needs the real loop, or there is no room for the file: assume Adam's two moments.
                 outcome = (max(before, 2 * bytes_of(trained_weights(optimizer), self._device)), 0)
-            kept, transient = kept + outcome[0], max(transient, outcome[1] - (outcome[0] - before))
+            kept, transient = (
+                kept + max(outcome[0], bytes_to_come(optimizer)),
+                max(transient, outcome[1] - (outcome[0] - before)),
+            )
         return kept, transient

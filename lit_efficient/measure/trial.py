@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.loggers.logger import DummyLogger, Logger
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
@@ -29,60 +29,83 @@ class CommunicatesError(Exception):
 
 
 class Trial(TorchFunctionMode):
-    """What a running trial has changed. Weights are copied only when a step is about to write to them."""
+    """What a running trial has changed. Weights and large tensors are copied only when a step is about to write."""
 
-    def __init__(self, module: LightningModule, device: torch.device) -> None:
+    def __init__(self, trainer: Trainer, module: LightningModule) -> None:
         super().__init__()
-        self._snapshot = FullSnapshot(module, device)
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        self._snapshot = FullSnapshot(module, trainer.strategy.root_device, [*groups, *schedulers])
         self._weights = {name: (weight, weight.data) for name, weight in module.named_parameters()}
-        self._names = {_address(data): name for name, (_, data) in self._weights.items() if data.numel()}
-        self._before_writing: dict[str, Tensor] = {}
+        self._watched: dict[int | None, list[tuple[Tensor, Tensor]]] = {}
+        for tensor in {id(each): each for each in (*module.parameters(), *self._snapshot.uncopied)}.values():
+            if (address := _address(tensor)) and 0 not in tensor.stride():
+                self._watched.setdefault(address, []).append((tensor, tensor.data))
+        self._before_writing: dict[int | None, list[Tensor]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if (getattr(func, "__module__", None) or "").startswith("torch.distributed."):
             raise CommunicatesError
-        for target in _written_by(func, args, kwargs):
-            name = self._names.get(_address(target))
-            if name is not None and name not in self._before_writing:
-                self._before_writing[name] = self._weights[name][1].to("cpu", copy=True)
+        for address in map(_address, _written_by(func, args, kwargs)):
+            if address in self._watched and address not in self._before_writing:
+                self._before_writing[address] = [data.to("cpu", copy=True) for _, data in self._watched[address]]
         return func(*args, **kwargs)
 
-    def stop_watching(self, weights: Iterable[Tensor]) -> None:
+    def stop_watching(self, tensors: Iterable[Tensor]) -> None:
         """The caller is about to write to these, and has its own way to put them back."""
-        for weight in weights:
-            self._names.pop(_address(weight), None)
+        for address in set(map(_address, tensors)) - self._before_writing.keys():
+            self._watched.pop(address, None)
 
     def written_weights(self) -> dict[str, Tensor]:
         return {
             name: weight
             for name, (weight, data) in self._weights.items()
-            if name in self._before_writing or _address(weight) != _address(data)
+            if _address(data) in self._before_writing or _address(weight) != _address(data)
         }
 
     def changed_buffers(self) -> dict[str, Tensor]:
-        return self._snapshot.changed_buffers()
+        return self._snapshot.changed_buffers(
+            tensor for address in self._before_writing for tensor, _ in self._watched[address]
+        )
 
     def restore(self) -> None:
-        self._snapshot.restore()
         for name, weight in self.written_weights().items():
             weight.data = self._weights[name][1]
-            if name in self._before_writing:
-                weight.data.copy_(self._before_writing.pop(name))
+        for address, copies in self._before_writing.items():
+            for (_, data), values in zip(self._watched[address], copies, strict=True):
+                if not data.is_inference() or torch.is_inference_mode_enabled():
+                    data.copy_(values)
+        self._before_writing.clear()
+        self._snapshot.restore()
+
+
+class _SilentLogger(DummyLogger):
+    """Logs nothing, and tells a step where the real logger keeps its files."""
+
+    def __init__(self, real: Logger) -> None:
+        super().__init__()
+        self._real = real
+
+    name = property(lambda self: self._real.name)
+    version = property(lambda self: self._real.version)
+    log_dir = property(lambda self: self._real.log_dir)
+    save_dir = property(lambda self: self._real.save_dir)
+    root_dir = property(lambda self: self._real.root_dir)
 
 
 @contextmanager
 def trial(trainer: Trainer, module: LightningModule) -> Iterator[Trial]:
     """Run steps that leave no trace."""
     global _depth
-    state = Trial(module, trainer.strategy.root_device)
+    state = Trial(trainer, module)
     with Attachments() as attachments:
         attachments.callback(state.restore)
         attachments.enter_context(gradients_set_aside(list(module.parameters())))
         attachments.enter_context(warnings.catch_warnings(action="ignore"))
         # Under a mode, and at the trial's odd shapes, compiled code would recompile or give up for good.
         attachments.enter_context(torch.compiler.set_stance("force_eager"))
-        attachments.set(trainer, "loggers", [DummyLogger() for _ in trainer.loggers])
+        attachments.set(trainer, "loggers", [_SilentLogger(logger) for logger in trainer.loggers])
         attachments.set(module, "log", _log_nothing)
         attachments.set(trainer, "should_stop", trainer.should_stop)
         attachments.set(trainer.strategy, "model", module)  # past the DDP wrapper, which expects all ranks

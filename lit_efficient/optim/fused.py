@@ -89,6 +89,8 @@ class _Fusion:
             group["fused"] = None
         self._fused.clear()
 
+    before_step.is_part_of_step = after_step.is_part_of_step = True  # type: ignore[attr-defined]
+
     def _fuse(self) -> None:
         for group in self._optimizer.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]

@@ -182,12 +182,12 @@ def test_an_inexact_loss_is_split_for_that_one_batch_with_a_warning():
 )
 def test_failures_at_random_points_leave_the_final_weights(failing_calls, where, size, accumulate):
     class Flaky(Tight):
-        failures_on_one_row = 0
+        __slots__ = ()
 
         def check(self, size):
             # A row that fails a third time rightly ends the run.
-            if len(self.seen) - 1 in failing_calls and (size > 1 or self.failures_on_one_row < 2):
-                self.failures_on_one_row += size == 1
+            if len(self.seen) - 1 in failing_calls and (size > 1 or self.failures < 2):
+                self.failures += size == 1
                 raise out_of_memory()
 
     torch.manual_seed(0)

@@ -17,9 +17,12 @@ def out_of_memory():
     return torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Tight:
-    """Wraps a step, and fails when its batch has more than ``most`` rows, or tokens. Copies of a module share it."""
+    """Wraps a step, and fails when its batch has more than ``most`` rows, or tokens.
+
+    Copies of a module share it, and trials do not put its slots back.
+    """
 
     step: object
     most: float

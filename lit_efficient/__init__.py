@@ -3,12 +3,16 @@
 from lit_efficient.batching.callbacks import AveragedAccumulation, MicroBatching
 from lit_efficient.core.errors import NoEffectWarning
 from lit_efficient.mixin import EfficientMixin
+from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.model.chunked_loss import ChunkedLoss
+from lit_efficient.model.compiling.callback import Compile
 from lit_efficient.strategies.efficient import EfficientStrategy
 
 __all__ = [
+    "ActivationCheckpointing",
     "AveragedAccumulation",
     "ChunkedLoss",
+    "Compile",
     "EfficientMixin",
     "EfficientStrategy",
     "MicroBatching",

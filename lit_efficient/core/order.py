@@ -17,5 +17,7 @@ class Stage(IntEnum):
     """The steps of the order above that have a technique."""
 
     LOSS = auto()
+    CHECKPOINTING = auto()
+    COMPILE = auto()
     OPTIMIZER = auto()
     BATCHING = auto()

@@ -7,7 +7,10 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.utils._python_dispatch import TorchDispatchMode
 from torchmetrics import Metric
+
+DispatchMode = TorchDispatchMode
 
 
 def batch_index(trainer: Trainer) -> int:
@@ -76,3 +79,117 @@ def call_as_plain_tensor(func: Callable[..., Any], *args: Any, **kwargs: Any) ->
     """Call a torch function without going through a subclass's ``__torch_function__`` again."""
     with torch._C.DisableTorchFunctionSubclass():
         return func(*args, **kwargs)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def version(tensor: Tensor) -> int:
+    """Goes up with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def can_hook_saved_tensors() -> bool:
+    """False under ``torch.func``."""
+    return not torch._C._are_functorch_transforms_active() and torch._C._autograd._saved_tensors_hooks_is_enabled()
+
+
+def inside_torch_checkpoint() -> bool:
+    """Whether the running code is the first pass of a non-reentrant ``torch.utils.checkpoint``."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    """Make ``modes`` the active torch function modes, without running their ``__enter__`` or ``__exit__``."""
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def attention_priority() -> list[int]:
+    """The order in which SDPA tries its kernels."""
+    return torch._C._get_sdp_priority_order()
+
+
+def set_attention_priority(order: list[int]) -> None:
+    torch._C._set_sdp_priority_order(order)
+
+
+def writes_to_arguments(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``torch.compiler.disable`` that imports the compiler only at the first call."""
+    return torch._disable_dynamo(function)
+
+
+def compiler_is_off() -> bool:
+    """Whether compiled code would run eagerly now: in a trial step, or under a dispatch mode such as a FLOP counter."""
+    from torch._dynamo import eval_frame
+    from torch.utils._python_dispatch import is_in_any_mode_without_ignore_compile_internals
+
+    return eval_frame._stance.stance == "force_eager" or is_in_any_mode_without_ignore_compile_internals()
+
+
+def compiler_settings() -> list[Any]:
+    """Reusable context managers that set the compiler up for training blocks."""
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as autograd
+    from torch.fx.experimental import _config as shapes
+
+    return [
+        dynamo.patch(
+            suppress_errors=True,  # what cannot be traced runs eagerly, and so raises its own errors
+            skip_nnmodule_hook_guards=False,  # else a block with a hook would run the graph of one without
+            optimize_ddp=False,  # its graphs would differ between forward and recomputation
+            recompile_limit=256,  # torch counts the graphs of earlier runs too; the caller has its own limit
+        ),
+        autograd.patch(
+            backward_pass_autocast="off",  # as Lightning runs backward
+            donated_buffer=False,  # allows `retain_graph`
+            force_non_lazy_backward_lowering=True,  # a failure in the middle of backward could not be mended
+        ),
+        shapes.patch(use_duck_shape=False),  # rows and length that happen to be equal are still two sizes
+    ]
+
+
+def try_newest_graph_first(newest: bool) -> None:
+    """Set which of the graphs that fit a call is run. torch starts with the newest, and cannot be asked."""
+    torch._C._dynamo.eval_frame._set_lru_cache(newest)
+
+
+def compiler_counters() -> tuple[int, dict[str, int]]:
+    """How many frames the compiler has traced in this process, and its graph breaks by reason."""
+    from torch._dynamo.utils import counters
+
+    return counters["frames"]["total"], counters["graph_break"]
+
+
+def compiler_backend(backend: str | Callable[..., Any], mode: str | None) -> Callable[..., Any]:
+    """The function that turns a graph and its example inputs into compiled code."""
+    from functools import partial
+
+    from torch._dynamo import lookup_backend
+    from torch._inductor import list_mode_options
+
+    if backend != "inductor":
+        return partial(lookup_backend(backend), **({} if mode in (None, "default") else {"mode": mode}))
+    # With torch's own random numbers, a seed gives the dropout masks of the eager run.
+    return partial(
+        lookup_backend(backend), config_patches={**list_mode_options(mode or "default"), "fallback_random": True}
+    )
+
+
+def is_compiler_signal(error: BaseException) -> bool:
+    """Whether ``error`` is how a backend asks the tracer to start again, and so no failure."""
+    from torch._dynamo.exc import RestartAnalysis
+
+    return isinstance(error, RestartAnalysis)

@@ -1,0 +1,134 @@
+"""Finds the repeated blocks of a model, for checkpointing and compiling."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+
+import torch
+from torch import nn
+
+from lit_efficient.core import layers
+from lit_efficient.core.errors import SettingsError
+
+Layers = dict[str, nn.Module]
+
+NONE_FOUND = "no repeated blocks were found; name them with `blocks`"
+
+_MOST_DESCRIBED = 4
+
+
+def find_blocks(setting: str, wanted: Sequence[str] | None, module: nn.Module) -> Layers:
+    """The layers that the patterns in ``wanted`` name, or with none the repeated ones. No block holds another."""
+    found = _outermost(module, _blocks_in(module))
+    if wanted is None:
+        return found
+    examples = {type(layer): (name, layer) for name, layer in module.named_modules() if name and _is_composite(layer)}
+    blocks = {type(layer): (name, layer) for name, layer in found.items()}
+    candidates = dict([each for kind, each in examples.items() if kind not in blocks] + list(blocks.values()))
+    named = layers.matching(setting, wanted, module, candidates or dict(module.named_children()))
+    runnable = _outermost(module, [member for layer in named.values() for member in _members(layer)])
+    if not runnable:
+        raise SettingsError(f"{setting} matches {', '.join(named)}, where there is no layer with a Python `forward`.")
+    return runnable
+
+
+def kind_of(block: nn.Module) -> Hashable:
+    """Equal for blocks that are built alike, and so behave and compile alike."""
+    shapes = tuple(None if nn.parameter.is_lazy(weight) else weight.shape for weight in block.parameters())
+    return tuple(map(type, block.modules())), shapes
+
+
+def describe(blocks: Layers) -> str:
+    """Such as ``12 × Block in net.layers``."""
+    places = Counter((type(block).__name__, name.rpartition(".")[0]) for name, block in blocks.items())
+    if len(places) > _MOST_DESCRIBED:
+        places = Counter((type(block).__name__, "") for block in blocks.values())
+    parts = [f"{count} × {kind}{place and f' in {place}'}" for (kind, place), count in places.items()]
+    return ", ".join(parts[:_MOST_DESCRIBED] + ["..."] * (len(parts) > _MOST_DESCRIBED))
+
+
+def has_forward(layer: nn.Module) -> bool:
+    """False for a mere container, and for TorchScript, which never looks at a replaced ``forward``."""
+    if isinstance(layer, torch.jit.ScriptModule):
+        return False
+    return type(layer).forward is not nn.Module.forward or "forward" in vars(layer)
+
+
+def _blocks_in(parent: nn.Module) -> list[nn.Module]:
+    if isinstance(parent, torch.jit.ScriptModule):
+        return []
+    is_list = isinstance(parent, nn.ModuleList)
+    children = [(name, child) for name, child in parent.named_children() if name != "parametrizations"]
+    if is_list:  # also a list of (attention, feed-forward) lists
+        children = [("", member) for member in _members(parent)]
+    groups: dict[Hashable, list[tuple[str, nn.Module]]] = {}
+    for name, child in children:
+        groups.setdefault(_family(child), []).append((name, child))
+    found: list[nn.Module] = []
+    for group in groups.values():
+        members = [child for _, child in group]
+        inner = [_blocks_in(member) for member in members]
+        is_numbered = len({re.sub(r"\d+", "#", name) for name, _ in group}) < len(group)
+        # Two towers or an encoder and a decoder are alike too, but their blocks are further in.
+        is_stack = is_list or is_numbered or (len(group) > 1 and not any(inner))
+        if is_stack and all(map(_is_composite, members)) and not any(map(_is_stage, members, inner)):
+            found += map(_unwrapped, members)
+        else:
+            # A stage may have a single block, which only the other stages show to be one.
+            kinds = {type(block) for blocks in inner for block in blocks} - {nn.Sequential}
+            for member in members if is_stack else ():
+                found += [layer for layer in member.modules() if type(layer) in kinds and layer is not member]
+            found += [block for blocks in inner for block in blocks]
+    return found
+
+
+def _family(layer: nn.Module) -> Hashable:
+    return frozenset(map(type, layer)) if type(layer) is nn.Sequential else type(layer)
+
+
+def _unwrapped(layer: nn.Module) -> nn.Module:
+    return layer[0] if type(layer) is nn.Sequential and len(layer) == 1 and _is_composite(layer[0]) else layer
+
+
+def _is_stage(layer: nn.Module, inner: list[nn.Module]) -> bool:
+    """Whether ``layer`` is itself a stack of blocks, as opposed to a block with several heads or experts."""
+    if type(layer) is nn.Sequential:
+        return 0 < len(inner) == len(layer) or _are_stacked(inner)
+    listed = {member for each in layer.modules() if isinstance(each, nn.ModuleList | nn.Sequential) for member in each}
+    return _are_stacked(inner if isinstance(layer, nn.ModuleDict) else [each for each in inner if each in listed])
+
+
+def _are_stacked(inner: list[nn.Module]) -> bool:
+    # Heads and experts have no norm, and a convolution with its norm has only one matrix.
+    whole = [
+        type(block)
+        for block in inner
+        if any("Norm" in type(layer).__name__ for layer in block.modules()) and _matrices(block) > 1
+    ]
+    return len(set(whole)) < len(whole)
+
+
+def _matrices(layer: nn.Module) -> int:
+    return sum(nn.parameter.is_lazy(weight) or weight.ndim > 1 for weight in layer.parameters())
+
+
+def _is_composite(layer: nn.Module) -> bool:
+    """Whether a layer does more than one operation, so that there is something to recompute or to fuse."""
+    if not has_forward(layer) or next(layer.parameters(), None) is None:
+        return False
+    if any(name != "parametrizations" for name, _ in layer.named_children()):
+        return True
+    return not type(layer).forward.__module__.startswith("torch.") and _matrices(layer) > 1
+
+
+def _members(layer: nn.Module) -> list[nn.Module]:
+    if has_forward(layer):
+        return [layer]
+    children = [] if isinstance(layer, torch.jit.ScriptModule) else layer.children()
+    return [member for child in children for member in _members(child)]
+
+
+def _outermost(module: nn.Module, chosen: Iterable[nn.Module]) -> Layers:
+    distinct = set(chosen)
+    inside = {layer for block in distinct for layer in block.modules() if layer is not block}
+    return {name: layer for name, layer in module.named_modules() if layer in distinct and layer not in inside}

@@ -1,0 +1,1 @@
+"""``ActivationCheckpointing``: drops what blocks save for backward, and computes it again there."""

@@ -1,0 +1,149 @@
+"""Holds the tensors that recomputation starts from: on the device, or parked in pinned host memory."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lit_efficient.core import private
+
+# For less, a transfer costs more in launches than it frees.
+_SMALLEST_PARKED = 2**16
+
+
+def can_offload(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def is_plain(value: Any) -> bool:
+    """Whether ``value`` is an ordinary dense tensor, whose memory can be copied as it lies."""
+    if type(value) not in (Tensor, nn.Parameter) or value.layout != torch.strided:
+        return False
+    return not (value.is_nested or value.is_quantized or value.is_meta or value.is_conj() or value.is_neg())
+
+
+class Link:
+    """Copies between a CUDA device and the host on a side stream, while the main stream computes."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._side = device, torch.cuda.Stream(device)
+
+    def to_host(self, source: Tensor) -> tuple[Tensor, Any]:
+        target = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True)
+        return target, self._start(target, source)
+
+    def to_device(self, source: Tensor) -> tuple[Tensor, Any]:
+        target = torch.empty(source.shape, dtype=source.dtype, device=self._device)
+        target.record_stream(self._side)  # it may be freed unused, while the copy still writes to it
+        return target, self._start(target, source)
+
+    def wait(self, done: Any) -> None:
+        """Hold the main stream, not the host, until a copy is done."""
+        torch.cuda.current_stream(self._device).wait_event(done)
+
+    def _start(self, target: Tensor, source: Tensor) -> Any:
+        self._side.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._side):
+            target.copy_(source, non_blocking=True)
+        return self._side.record_event()
+
+
+class Kept:
+    """A private copy of a tensor, with its strides, which decide what kernels and compiled graphs are chosen."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._layout = (tensor.shape, tensor.stride())
+        span = 1 + sum((size - 1) * stride for size, stride in zip(*self._layout, strict=True))
+        self._here: Tensor | None = tensor.detach().as_strided((span if tensor.numel() else 0,), (1,)).clone()
+        self.bytes, self.device = self._here.nbytes, tensor.device
+        self._parked: Tensor | None = None
+        self._transfer: tuple[Link, Any] | None = None
+
+    def get(self) -> Tensor:
+        self.prefetch()
+        assert self._here is not None
+        if self._transfer is not None:
+            link, done = self._transfer
+            link.wait(done)
+        return self._here.as_strided(*self._layout)
+
+    def park(self, link: Link) -> None:
+        if self._here is not None and self._parked is None and self.bytes >= _SMALLEST_PARKED:
+            self._parked, done = link.to_host(self._here)
+            self._transfer = (link, done)
+
+    def leave_device(self) -> None:
+        if self._here is not None and self._transfer is not None:
+            link, done = self._transfer
+            link.wait(done)
+            self._here = None
+
+    def prefetch(self) -> None:
+        if self._here is None and self._parked is not None and self._transfer is not None:
+            link = self._transfer[0]
+            self._here, done = link.to_device(self._parked)
+            self._transfer = (link, done)
+
+
+class Store:
+    """One for a run. It holds nothing itself, so what a failed step kept goes with that step's graph."""
+
+    def __init__(self, device: torch.device, *, offload: bool) -> None:
+        self.device, self.offloads = device, offload
+        self.link = Link(device) if offload else None
+        self.latest: weakref.ref[Group] | None = None
+        self._copies = WeakIdKeyDictionary()
+
+    def new_group(self) -> "Group":
+        return Group(self)
+
+    def copy_once(self, tensor: Tensor) -> tuple[Kept, bool]:
+        """The copy of a tensor, which all blocks that get it share, and whether it is new."""
+        version, reference = self._copies.get(tensor, (None, None))
+        kept = reference() if version == private.version(tensor) else None
+        if kept is not None:
+            return kept, False
+        kept = Kept(tensor)
+        self._copies[tensor] = (private.version(tensor), weakref.ref(kept))
+        return kept, True
+
+
+class Group:
+    """What one call of a block keeps. It leaves the device during the next block, and returns one block early."""
+
+    def __init__(self, store: Store) -> None:
+        self.device, self._store = store.device, store
+        self._members: weakref.WeakSet[Kept] = weakref.WeakSet()
+        self._earlier = store.latest
+        self.bytes = 0
+
+    def keep_input(self, tensor: Tensor) -> Kept:
+        """A copy, since the block or its caller may change the input in place, as in ``x += block(x)``."""
+        kept, is_new = self._store.copy_once(tensor)
+        self.add(kept, counts=is_new)
+        return kept
+
+    def add(self, kept: Kept, *, counts: bool = True) -> None:
+        self._members.add(kept)
+        self.bytes += kept.bytes * counts
+
+    def close(self) -> None:
+        if self._store.link is None:
+            return
+        for kept in self._members:
+            if kept.device.type == self.device.type:
+                kept.park(self._store.link)
+        for kept in self._earlier_members():
+            if kept not in self._members:
+                kept.leave_device()
+        self._store.latest = weakref.ref(self)
+
+    def prefetch(self) -> None:
+        for kept in (*self._members, *self._earlier_members()):
+            kept.prefetch()
+
+    def _earlier_members(self) -> list[Kept]:
+        earlier = self._earlier and self._earlier()
+        return [] if earlier is None else list(earlier._members)

@@ -1,0 +1,1 @@
+"""``Compile``: runs blocks, or the whole model, through ``torch.compile``."""

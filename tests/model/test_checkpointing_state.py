@@ -1,0 +1,279 @@
+"""Blocks and steps that a plain second run of the block would get wrong."""
+
+import random
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+from torchmetrics import SumMetric
+
+from lit_efficient import ActivationCheckpointing
+from tests.support.models import class_loss, encoded, table_batches, text_batches, token_loss
+from tests.support.stacks import Residual, count_runs, decoder, in_turn, llama, stack
+from tests.support.training import assert_same_gradients, fit
+
+pytestmark = pytest.mark.parametrize("policy", ["full", "selective"])
+
+
+def seeded_fit(module, batches, *callbacks):
+    random.seed(0)
+    np.random.seed(0)
+    return fit(module, batches, *callbacks)
+
+
+def compare(module, policy, batches=None, obstacle=None):
+    """Fit both ways. Without an ``obstacle``, the blocks must really have been run again."""
+    batches = batches or table_batches(3)
+    runs = count_runs([layer for layer in module.modules() if isinstance(layer, nn.Linear)])
+    plain = seeded_fit(module, batches)
+    plain_runs = sum(runs)
+    found = seeded_fit(module, batches, ActivationCheckpointing(policy=policy))
+    assert_same_gradients(found, plain)
+    torch.testing.assert_close(found.module.state_dict(), plain.module.state_dict())
+    messages = [str(each.message) for each in found.warnings if "ActivationCheckpointing" in str(each.message)]
+    if obstacle is None:
+        assert not messages
+        assert sum(runs) > 2 * plain_runs + len(batches)
+    else:
+        assert obstacle in messages[0]
+    return found, plain
+
+
+class Spectral(Residual):
+    def __init__(self):
+        super().__init__()
+        self.up = nn.utils.parametrizations.spectral_norm(self.up)
+        self.down = nn.utils.spectral_norm(self.down)
+        self.down.weight = self.down.weight.detach()
+
+
+class WarmsUp(Residual):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x + self.branch(x) * self.calls
+
+
+class Centres(Residual):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(6))
+
+    def forward(self, x):
+        out = x + self.branch(x - self.centre)
+        self.centre.data.lerp_(x.detach().mean(0), 0.5)
+        return out
+
+
+class Draws(Residual):
+    def __init__(self):
+        super().__init__()
+        self.generator, self.numpy = torch.Generator().manual_seed(1), np.random.default_rng(1)
+
+    def forward(self, x):
+        noise = torch.rand(6, generator=self.generator) + self.numpy.random() + random.random() + np.random.rand()
+        return x + self.branch(x * noise)
+
+
+class WritesItsInput(Residual):
+    def forward(self, x):
+        return self.branch(F.leaky_relu_(x.mul_(2)))
+
+
+class WritesAProduct(Residual):
+    def forward(self, x):
+        return x + self.down(self.up(x).mul_(2).relu_()).sin()
+
+
+@pytest.mark.parametrize("block", [Spectral, WarmsUp, Centres, Draws, WritesItsInput, WritesAProduct])
+def test_a_block_with_state_runs_again_from_the_same_state(block, policy):
+    compare(stack(block), policy)
+
+
+class Scales(Residual):
+    def forward(self, x, *, context, use_reentrant=1.0):
+        context.history.append(x)
+        return self.branch(2 * x) * context.scale * len(context.history) * use_reentrant
+
+
+@dataclass
+class Context:
+    scale: torch.Tensor
+    history: list
+
+
+def adds_in_place(net, x):
+    context = Context(x.mean(), [])
+    x = x.clone()
+    for block in net.blocks:
+        x += block(x=x, context=context, use_reentrant=0.5)
+        context.scale = context.scale + 1
+    return x
+
+
+def test_keyword_arguments_that_the_caller_changes_afterwards(policy):
+    compare(stack(Scales, run=adds_in_place), policy)
+
+
+class Doubles(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return 2 * result if func is F.linear else result
+
+
+def under(context):
+    def step(task, batch):
+        with context():
+            return token_loss(task, batch)
+
+    return step
+
+
+def twice_in_other_modes(task, batch):
+    first = token_loss(task, batch)
+    task.eval().requires_grad_(False)
+    task.net[0].requires_grad_(True)
+    second = token_loss(task, batch)
+    task.train().requires_grad_(True)
+    return first + second
+
+
+def with_other_weights(task, batch):
+    weights = {name: 0.9 * weight for name, weight in task.net.named_parameters()}
+    logits = torch.func.functional_call(task.net, weights, batch[0])
+    return F.cross_entropy(logits.flatten(0, 1), batch[1].flatten())
+
+
+def with_a_passing_hook(task, batch):
+    with task.net[1][1].qkv.register_forward_hook(lambda layer, args, output: 3 * output):
+        return token_loss(task, batch)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        under(Doubles),
+        under(partial(sdpa_kernel, SDPBackend.MATH)),
+        under(torch.autograd.graph.save_on_cpu),
+        twice_in_other_modes,
+        with_other_weights,
+        with_a_passing_hook,
+    ],
+)
+def test_what_surrounded_the_forward_is_brought_back(step, policy):
+    compare(decoder(dropout=0.3, step=step), policy, text_batches())
+
+
+def test_a_gradient_penalty(policy):
+    def step(task, batch):
+        inputs = batch[0].requires_grad_()
+        loss = class_loss(task, batch)
+        return loss + 10 * torch.autograd.grad(loss, inputs, create_graph=True)[0].square().sum()
+
+    compare(stack(step=step), policy)
+
+
+def test_a_step_that_continues_from_its_cache(policy):
+    def step(task, batch):
+        prefix = task.net(input_ids=batch["input_ids"][:, :3])
+        return task.net(input_ids=batch["input_ids"][:, 3:], labels=batch["labels"][:, 3:], cache=prefix.cache).loss
+
+    compare(llama(step=step), policy, [encoded(seed=seed) for seed in range(2)])
+
+
+def test_what_blocks_report_is_counted_once(policy):
+    class Reports(Residual):
+        def __init__(self):
+            super().__init__()
+            self.rows = SumMetric()
+
+        def forward(self, x):
+            self.penalty = self.up(x).square().mean()
+            self.rows.update(len(x))
+            self.owner[0].penalties.append(self.penalty)
+            self.owner[0].log("rows", float(len(x)), on_step=False, on_epoch=True, reduce_fx="sum")
+            return super().forward(x)
+
+    def step(task, batch):
+        loss = class_loss(task, batch) + sum(task.penalties) + task.net.blocks[0].penalty
+        task.penalties.clear()
+        return loss
+
+    module = stack(Reports, step=step, penalties=[])
+    for block in module.net.blocks:
+        block.owner = [module]
+    found, plain = compare(module, policy)
+    assert found.logged == plain.logged
+    assert found.module.net.blocks[0].rows.compute() == 30
+
+
+def test_a_block_that_writes_its_weights_is_left_alone(policy):
+    class Decays(Residual):
+        def forward(self, x):
+            self.up.bias.data.mul_(0.5)
+            return super().forward(x)
+
+    compare(stack(Decays), policy, obstacle="writes to a weight")
+
+
+def test_a_block_that_takes_gradients_itself_is_left_alone(policy):
+    class Descends(Residual):
+        def forward(self, x):
+            return x - torch.autograd.grad(self.branch(x).sum(), x, create_graph=True)[0]
+
+    compare(stack(Descends), policy, obstacle="cannot be run a second time")
+
+
+def test_a_block_with_randomness_from_outside_is_left_alone(policy):
+    outside = random.Random(0)
+
+    class Noisy(Residual):
+        def forward(self, x):
+            return x + self.branch(x * outside.random())
+
+    module = stack(Noisy)
+    runs = count_runs([module.net.blocks[1].up])
+    (message,) = fit(module, table_batches(2), ActivationCheckpointing(policy=policy)).no_effect
+    assert "something outside" in message
+    assert runs == [2]
+
+
+def test_a_global_that_changes_before_backward_stops_the_run(policy):
+    outside = {}
+
+    class Reads(Residual):
+        def forward(self, x):
+            return x + self.branch(x * outside["scale"])
+
+    def run(net, x):
+        for outside["scale"] in (1, 2):
+            x = in_turn(net, x)
+        return x
+
+    with pytest.raises(RuntimeError, match="would give wrong gradients"):
+        fit(stack(Reads, run=run), table_batches(), ActivationCheckpointing(policy=policy))
+
+
+@pytest.mark.parametrize("change", ["weight", "activation"])
+def test_changes_in_place_that_autograd_refuses_are_still_refused(change, policy):
+    class Squashes(Residual):
+        def forward(self, x):
+            out = self.branch(x).sigmoid()
+            return out.mul_(2) if change == "activation" else out
+
+    def step(task, batch):
+        loss = class_loss(task, batch)
+        if change == "weight":
+            task.net.blocks[1].up.weight.detach().add_(1)
+        return loss
+
+    for callbacks in ([], [ActivationCheckpointing(policy=policy)]):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            fit(stack(Squashes, step=step), table_batches(), *callbacks)

@@ -61,7 +61,7 @@ def _blocks_in(parent: nn.Module) -> list[nn.Module]:
     children = [(name, child) for name, child in parent.named_children() if name != "parametrizations"]
     if is_list:  # also a list of (attention, feed-forward) lists
         children = [("", member) for member in _members(parent)]
-    groups: dict[Hashable, list[tuple[str, nn.Module]]] = {}
+    groups: dict[object, list[tuple[str, nn.Module]]] = {}
     for name, child in children:
         groups.setdefault(_family(child), []).append((name, child))
     found: list[nn.Module] = []
@@ -82,7 +82,7 @@ def _blocks_in(parent: nn.Module) -> list[nn.Module]:
     return found
 
 
-def _family(layer: nn.Module) -> Hashable:
+def _family(layer: nn.Module) -> object:
     return frozenset(map(type, layer)) if type(layer) is nn.Sequential else type(layer)
 
 

@@ -1,6 +1,7 @@
 """Every use of a private API of torch, Lightning and torchmetrics. ``tests/core/test_private.py`` watches them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -90,9 +91,13 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
 def can_hook_saved_tensors() -> bool:
     """False under ``torch.func``."""
-    return not torch._C._are_functorch_transforms_active() and torch._C._autograd._saved_tensors_hooks_is_enabled()
+    return not torch._C._are_functorch_transforms_active()
 
 
 def inside_torch_checkpoint() -> bool:
@@ -150,20 +155,21 @@ def compiler_settings() -> list[Any]:
             suppress_errors=True,  # what cannot be traced runs eagerly, and so raises its own errors
             skip_nnmodule_hook_guards=False,  # else a block with a hook would run the graph of one without
             optimize_ddp=False,  # its graphs would differ between forward and recomputation
-            recompile_limit=256,  # torch counts the graphs of earlier runs too; the caller has its own limit
+            recompile_limit=64,  # torch counts the graphs of earlier runs too; the caller has its own limit
         ),
         autograd.patch(
             backward_pass_autocast="off",  # as Lightning runs backward
             donated_buffer=False,  # allows `retain_graph`
             force_non_lazy_backward_lowering=True,  # a failure in the middle of backward could not be mended
         ),
-        shapes.patch(use_duck_shape=False),  # rows and length that happen to be equal are still two sizes
+        # Rows and length that happen to be equal are still two sizes.
+        shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ]
 
 
 def try_newest_graph_first(newest: bool) -> None:
     """Set which of the graphs that fit a call is run. torch starts with the newest, and cannot be asked."""
-    torch._C._dynamo.eval_frame._set_lru_cache(newest)
+    torch._C._dynamo.eval_frame._set_lru_cache(newest)  # type: ignore[attr-defined]
 
 
 def compiler_counters() -> tuple[int, dict[str, int]]:
@@ -175,17 +181,14 @@ def compiler_counters() -> tuple[int, dict[str, int]]:
 
 def compiler_backend(backend: str | Callable[..., Any], mode: str | None) -> Callable[..., Any]:
     """The function that turns a graph and its example inputs into compiled code."""
-    from functools import partial
-
     from torch._dynamo import lookup_backend
     from torch._inductor import list_mode_options
 
-    if backend != "inductor":
-        return partial(lookup_backend(backend), **({} if mode in (None, "default") else {"mode": mode}))
-    # With torch's own random numbers, a seed gives the dropout masks of the eager run.
-    return partial(
-        lookup_backend(backend), config_patches={**list_mode_options(mode or "default"), "fallback_random": True}
-    )
+    options: dict[str, Any] = {} if mode in (None, "default") else {"mode": mode}
+    if backend == "inductor":
+        # With torch's own random numbers, a seed gives the dropout masks of the eager run.
+        options = {"config_patches": {**list_mode_options(mode or "default"), "fallback_random": True}}
+    return partial(lookup_backend(backend), **options)
 
 
 def is_compiler_signal(error: BaseException) -> bool:

@@ -1,7 +1,8 @@
 """Decides, call by call, whether a block's activations can be dropped, and checks that they come back the same."""
 
-from collections import Counter
+import weakref
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -19,9 +20,23 @@ from lit_efficient.model.checkpointing.store import Store
 from lit_efficient.model.interception import OWN_CHECKPOINT, Forward, checkpoints_itself, no_checkpoint
 
 _SELECTIVE_SHARE = 0.4
-_EARLY_CHECKS = (1, 16, 256)
+_EARLY_CHECKS = (16, 256)
 _CALLS_BETWEEN_CHECKS = 4096
+_WRITES = "its forward writes to a weight, a large buffer or a cache in place"
 _OUTSIDE_STATE = "a second run gives another output, so it depends on something outside itself and its arguments"
+
+
+@dataclass
+class _History:
+    calls: int = 0
+    worth_keeping: set[Position] | None = None
+    has_passed_in_backward: bool = False
+    last_checked: weakref.ref[Recomputation] | None = None
+
+    def is_check_due(self) -> bool:
+        if not self.has_passed_in_backward and (self.last_checked is None or self.last_checked() is None):
+            return True  # also when the checked call's step failed before backward
+        return self.calls in _EARLY_CHECKS or self.calls % _CALLS_BETWEEN_CHECKS == 0
 
 
 @dataclass
@@ -29,9 +44,9 @@ class Kind:
     """What is known about blocks that are built alike."""
 
     obstacle: str | None = None
-    calls: Counter[bool] = field(default_factory=Counter)
-    """Trial steps are counted apart: with randomness off, they prove nothing about real ones."""
-    worth_keeping: dict[bool, set[Position]] = field(default_factory=dict)
+    real: _History = field(default_factory=_History)
+    trials: _History = field(default_factory=_History)
+    """Kept apart: uncompiled and with randomness off, trial steps prove nothing about real ones."""
 
 
 class CheckpointedBlock:
@@ -88,50 +103,49 @@ class CheckpointedBlock:
         return "it is frozen, like all before it, and so keeps no activations"
 
     def _checkpoint(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        kind, in_trial = self._kind, private.compiler_is_off()
-        number = kind.calls[in_trial] + 1
-        is_checked = number in _EARLY_CHECKS or number % _CALLS_BETWEEN_CHECKS == 0
+        history = self._kind.trials if private.compiler_is_off() else self._kind.real
+        history.calls += 1
         group = self._store.new_group()
         moment = Moment(self.layer, self._parents, (args, kwargs), group)
-        dear = DearResults(self._store.device, kind.worth_keeping.get(in_trial)) if self._is_selective else None
+        dear = DearResults(self._store.device, history.worth_keeping) if self._is_selective else None
         recomputation = Recomputation(self.name, forward, moment, group, dear)
-        before = checksums(moment.uncopied()) if is_checked else None
+        before = checksums(moment.uncopied()) if history.is_check_due() else None
         with recomputation.recording() as saved:
             output = forward(*args, **kwargs)
-        obstacle = self._written(moment, before)
-        if obstacle is None and is_checked and saved:
+        obstacle = _WRITES if moment.was_written() else None
+        if obstacle is None and before is not None:
             sample = OutputSample(output, self._store.device)
-            obstacle = _why_not_repeatable(recomputation, sample)
-            recomputation.on_output = lambda again: self._check_in_backward(sample, again, is_first=number == 1)
-        kind.calls[in_trial] = number
+            is_intact = torch.equal(before, checksums(moment.uncopied()))
+            obstacle = _why_not_repeatable(recomputation, sample) if is_intact else _WRITES
+            recomputation.on_output = partial(self._check_in_backward, history, sample)
+            history.last_checked = weakref.ref(recomputation)
         if obstacle is not None:
-            kind.obstacle = obstacle
-            log.warn(f"ActivationCheckpointing leaves {self.name} and the blocks like it unchanged: {obstacle}.")
+            self._give_up(obstacle)
             return output
         saved_bytes = _activation_bytes(saved, self.layer)
         if dear is not None:
-            kind.worth_keeping[in_trial] = dear.keep_best(_SELECTIVE_SHARE * saved_bytes - group.bytes, group)
+            history.worth_keeping = dear.keep_best(_SELECTIVE_SHARE * saved_bytes - group.bytes, group)
         self.sizes = (saved_bytes, group.bytes)
         recomputation.drop()
         group.close()
         return output
 
-    def _written(self, moment: Moment, before: Tensor | None) -> str | None:
-        if moment.was_written() or (before is not None and not torch.equal(before, checksums(moment.uncopied()))):
-            return "its forward writes to a weight, a large buffer or a cache in place"
-        return None
+    def _give_up(self, obstacle: str) -> None:
+        self._kind.obstacle = obstacle
+        log.warn(f"ActivationCheckpointing leaves {self.name} and the blocks like it unchanged: {obstacle}.")
 
-    def _check_in_backward(self, sample: OutputSample, output: Any, *, is_first: bool) -> None:
+    def _check_in_backward(self, history: _History, sample: OutputSample, output: Any) -> None:
+        cause = "something that it reads, such as a global variable, changes between forward and backward"
         if sample.matches(output):
-            return
-        cause = f"{self.name} gave another output in backward than in forward: something that it reads has changed"
-        if is_first:
+            history.has_passed_in_backward = True
+        elif history.has_passed_in_backward:
+            self._give_up(f"{cause}, so its recent gradients may have been wrong")
+        else:
+            self._kind.obstacle = cause  # for whoever catches the error and runs the step again
             raise RuntimeError(
-                f"ActivationCheckpointing would give wrong gradients. {cause}, such as a global variable. "
+                f"ActivationCheckpointing would give wrong gradients for {self.name}: {cause}. "
                 "Pass that to the block as an argument, or name other layers with `blocks`."
             )
-        self._kind.obstacle = _OUTSIDE_STATE
-        log.warn(f"ActivationCheckpointing stops for some blocks, whose recent gradients may be wrong. {cause}.")
 
 
 def _why_not_repeatable(recomputation: Recomputation, sample: OutputSample) -> str | None:

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from numbers import Real
 from typing import Any
 
 from torch import nn
 from typing_extensions import override
 
-from lit_efficient.core import layers
+from lit_efficient.core import layers, log
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.blocks import NONE_FOUND, Layers, describe, find_blocks, kind_of
-from lit_efficient.core.errors import SettingsError, one_of
+from lit_efficient.core.errors import NoEffectWarning, SettingsError, one_of
 from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.model.checkpointing.block import CheckpointedBlock, Kind
@@ -49,7 +48,7 @@ class ActivationCheckpointing(Technique):
         offload: bool = False,
     ) -> None:
         self.policy = one_of("ActivationCheckpointing's `policy`", policy, ("selective", "full"))
-        if isinstance(fraction, bool) or not isinstance(fraction, Real) or not 0 <= fraction <= 1:
+        if isinstance(fraction, bool) or not isinstance(fraction, int | float) or not 0 <= fraction <= 1:
             raise SettingsError(
                 f"ActivationCheckpointing's `fraction` must be from 0 to 1, such as 0.5 for half, not {fraction!r}."
             )
@@ -91,7 +90,7 @@ class ActivationCheckpointing(Technique):
         elif self.offload:
             reason = f"`offload` needs CUDA, and the model is on {store.device.type}"
             outcome += f"; not offloaded: {reason}"
-            self._warn_no_effect(f"{reason}. The blocks are checkpointed all the same")
+            log.warn(f"ActivationCheckpointing recomputes, but offloads nothing: {reason}.", NoEffectWarning)
         return [(describe(active), outcome), *rows]
 
     def _nothing(self, reason: str) -> list[tuple[str, str]]:

@@ -46,6 +46,8 @@ class _Result:
 class _Watcher(private.DispatchMode):
     """Sends the dear operations to ``handle``, with a key that is the same in a second run."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self._seen: Counter[Hashable] = Counter()

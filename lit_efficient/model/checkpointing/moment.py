@@ -72,9 +72,9 @@ class Moment:
         seen: dict[int, Any] = {}
         self._arguments = _Copier(self._hold_argument, seen).copy(arguments, _ARGUMENT_DEPTH)
         inside, outside = _Copier(self._hold_attribute, seen), _Copier(_hold_as_it_is, seen)
-        self._attributes = [(layer, inside.attributes(vars(layer), 1)) for layer in block.modules()]
+        self._attributes = [(layer, inside.attributes(vars(layer), 1), 1) for layer in block.modules()]
         # Blocks and their hooks often report to a list or a dictionary of the model around them.
-        self._attributes += [(layer, outside.attributes(vars(layer), 0)) for layer in parents]
+        self._attributes += [(layer, outside.attributes(vars(layer), 0), 0) for layer in parents]
 
     def uncopied(self) -> list[Tensor]:
         """The weights and other tensors that a second run shares with the first."""
@@ -88,8 +88,8 @@ class Moment:
         """Go back to this moment for a while. Gives the arguments for the block."""
         with Attachments() as attachments, torch.enable_grad():
             copier = _Copier(_release, {})
-            for layer, held in self._attributes:
-                attributes = copier.attributes(held, 1) | dict.fromkeys(_reporting_methods(layer), _report_nothing)
+            for layer, held, depth in self._attributes:
+                attributes = copier.attributes(held, depth) | dict.fromkeys(_reporting_methods(layer), _report_nothing)
                 attachments.callback(object.__setattr__, layer, "__dict__", vars(layer))
                 object.__setattr__(layer, "__dict__", attributes)
             for tensor, _, requires_grad in self._uncopied:
@@ -113,7 +113,7 @@ class Moment:
 
     def _share(self, tensor: Tensor) -> Any:
         held = _hold_as_it_is(tensor, 0)
-        shared = held.value if isinstance(held, _Held) else tensor
+        shared: Any = held.value if isinstance(held, _Held) else tensor
         self._uncopied.append((shared, private.version(shared), shared.requires_grad))
         return held
 
@@ -134,7 +134,7 @@ class _Copier:
         return self._seen[id(value)]
 
     def _copy(self, value: Any, depth: int) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _MAPPINGS and len(value) <= _SHORT_CONTAINER:
             mapping = value.copy()
             for key, item in self.attributes(value, depth).items() if value else ():

@@ -145,5 +145,5 @@ class Group:
             kept.prefetch()
 
     def _earlier_members(self) -> list[Kept]:
-        earlier = self._earlier and self._earlier()
+        earlier = None if self._earlier is None else self._earlier()
         return [] if earlier is None else list(earlier._members)

@@ -32,7 +32,7 @@ def deferred(real: Any, indices: set[int]) -> Any:
     for layer in (real.layers[index] for index in indices if index < len(real.layers)):
         if type(layer).__name__ not in _PLAIN_LAYERS or layer.get_seq_length():
             return None
-    stand_in: Any = object.__new__(_stand_in_class(type(real)))
+    stand_in: Any = object.__new__(_stand_in_class(real.__class__))
     vars(stand_in).update(_real=real, _held=[], _is_open=[True])
     return stand_in
 

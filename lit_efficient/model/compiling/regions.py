@@ -14,6 +14,7 @@ from lit_efficient.core.attach import Attachments
 from lit_efficient.core.blocks import Layers, has_forward, kind_of
 from lit_efficient.model.compiling import caches
 from lit_efficient.model.compiling.compiler import Compiler
+from lit_efficient.model.compiling.inputs import standing_alone
 from lit_efficient.model.interception import (
     OWN_CHECKPOINT,
     Forward,
@@ -78,7 +79,8 @@ class Region:
     def _run(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any(map(nn.parameter.is_lazy, self.layer.parameters())):
             return forward(*args, **kwargs)
-        leaves = tree.leaves((args, kwargs))
+        # Only tuples can be rebuilt: the block may add to a list or a dictionary that its caller reads afterwards.
+        leaves = tree.leaves((args, kwargs), lambda node: node is not kwargs and type(node) is not tuple)
         stand_ins = {
             path: caches.deferred(leaf, self._cache_indices) for path, leaf in leaves.items() if caches.is_cache(leaf)
         }
@@ -86,11 +88,12 @@ class Region:
             self._note_cache()
             return forward(*args, **kwargs)
         self.why_eager = None
-        args, kwargs = tree.replace((args, kwargs), stand_ins)
         dynamic = self._dynamic(
-            [leaf.shape for leaf in leaves.values() if isinstance(leaf, Tensor) and not leaf.is_nested]
+            tuple(leaf.shape for leaf in leaves.values() if isinstance(leaf, Tensor) and not leaf.is_nested)
         )
-        output = self._compiler.run(self.name or "the model", self._kind, dynamic, forward, args, kwargs)
+        with standing_alone(leaves) as tensors:
+            args, kwargs = tree.replace((args, kwargs), stand_ins | tensors)
+            output = self._compiler.run(self.name or "the model", self._kind, dynamic, forward, args, kwargs)
         for stand_in in stand_ins.values():
             caches.finish(stand_in)
         return output
@@ -99,11 +102,12 @@ class Region:
         """Depends only on the shapes, so that a recomputation gets the graph that its forward got."""
         if self._compiler.dynamic is not None:
             return self._compiler.dynamic
+        # `None` starts with fixed sizes and frees those that vary, one recompile each.
         if self._has_images:
-            return None  # torch then frees only the sizes that vary; convolutions are slow with a free height and width
+            return None  # convolutions are slow with a free height and width
         if self._first_shapes is None:
             self._first_shapes = shapes
-        return self._compiler.shapes_vary or shapes != self._first_shapes
+        return True if self._compiler.shapes_vary or shapes != self._first_shapes else None
 
     def _note_cache(self) -> None:
         if self.why_eager is not None and torch.is_grad_enabled():

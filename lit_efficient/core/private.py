@@ -101,7 +101,7 @@ def can_hook_saved_tensors() -> bool:
 
 
 def inside_torch_checkpoint() -> bool:
-    """Whether the running code is the first pass of a non-reentrant ``torch.utils.checkpoint``."""
+    """Whether the running code is inside a non-reentrant ``torch.utils.checkpoint``."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
@@ -145,7 +145,7 @@ def compiler_is_off() -> bool:
 
 
 def compiler_settings() -> list[Any]:
-    """Reusable context managers that set the compiler up for training blocks."""
+    """Context managers that set the compiler up for training blocks."""
     from torch._dynamo import config as dynamo
     from torch._functorch import config as autograd
     from torch.fx.experimental import _config as shapes
@@ -159,12 +159,18 @@ def compiler_settings() -> list[Any]:
         ),
         autograd.patch(
             backward_pass_autocast="off",  # as Lightning runs backward
-            donated_buffer=False,  # allows `retain_graph`
             force_non_lazy_backward_lowering=True,  # a failure in the middle of backward could not be mended
         ),
         # Rows and length that happen to be equal are still two sizes.
         shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ]
+
+
+def second_backward_allowed() -> Any:
+    """A context manager for both compiling and backward, inside which compiled code works with ``retain_graph``."""
+    from torch._functorch import config
+
+    return config.patch(donated_buffer=False)
 
 
 def try_newest_graph_first(newest: bool) -> None:

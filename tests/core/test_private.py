@@ -97,3 +97,68 @@ def test_no_other_file_reaches_into_torch():
         if re.search(r"\b(torch|trainer|Tensor)\._[a-zA-Z]", path.read_text())
     ]
     assert set(reaching) <= {"private.py", "internals.py"}
+
+
+def test_versions_and_views():
+    tensor = torch.zeros(2)
+    before = private.version(tensor)
+    assert private.version(tensor.add_(1)) > before
+    assert private.is_view(tensor[None])
+    assert not private.is_view(tensor[None].detach())
+    with torch.inference_mode():
+        assert private.version(torch.zeros(1)) == 0
+
+
+def test_where_a_block_is_running():
+    seen = []
+
+    def note(tensor):
+        seen.append((private.in_backward(), private.inside_torch_checkpoint(), private.can_hook_saved_tensors()))
+        return tensor.sin()
+
+    with torch.autograd.graph.save_on_cpu():
+        note(torch.ones(1))
+    torch.utils.checkpoint.checkpoint(note, torch.ones(1, requires_grad=True), use_reentrant=False).backward()
+    torch.vmap(note)(torch.ones(1))
+    assert seen == [(False, False, True), (False, True, True), (True, True, True), (False, False, False)]
+
+
+def test_function_modes_and_the_order_of_attention_kernels():
+    with torch.device("meta"):
+        modes = private.function_modes()
+        private.set_function_modes([])
+        assert not torch.empty(1).is_meta
+        private.set_function_modes(modes)
+        assert torch.empty(1).is_meta
+    order = private.attention_priority()
+    private.set_attention_priority(order[::-1])
+    assert private.attention_priority() == order[::-1]
+    private.set_attention_priority(order)
+
+
+def test_operators_that_write():
+    assert private.writes_to_arguments(torch.ops.aten.mm.out)
+    assert not private.writes_to_arguments(torch.ops.aten.mm.default)
+
+
+def test_what_switches_the_compiler_off():
+    assert not private.compiler_is_off()
+    for context in (lambda: torch.compiler.set_stance("force_eager"), private.DispatchMode):
+        with context():
+            assert private.compiler_is_off()
+
+
+def test_the_compilers_settings_counters_and_backends():
+    for settings in (*private.compiler_settings(), private.second_backward_allowed()):
+        with settings:  # raises for a name that has gone
+            pass
+    private.try_newest_graph_first(True)
+    outside = private.never_compiled(lambda tensor: tensor + torch.compiler.is_compiling())
+    frames, breaks = private.compiler_counters()
+    breaks = sum(breaks.values())
+    compiled = torch.compile(lambda tensor: outside(tensor.cos()), backend=private.compiler_backend("eager", None))
+    assert compiled(torch.zeros(1)) == 1
+    assert private.compiler_counters()[0] > frames
+    assert sum(private.compiler_counters()[1].values()) > breaks
+    assert private.compiler_backend("inductor", "reduce-overhead").keywords["config_patches"]["triton.cudagraphs"]
+    assert private.is_compiler_signal(torch._dynamo.exc.TensorifyScalarRestartAnalysis())

@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 from torchmetrics import SumMetric
 
 from lit_efficient import ActivationCheckpointing
-from tests.support.models import class_loss, encoded, table_batches, text_batches, token_loss
+from tests.support.models import class_loss, encoded, own_loss, table_batches, text_batches, token_loss
 from tests.support.stacks import Residual, count_runs, decoder, in_turn, llama, stack
-from tests.support.training import assert_same_gradients, fit
+from tests.support.training import Task, assert_same_gradients, fit
 
 pytestmark = pytest.mark.parametrize("policy", ["full", "selective"])
 
@@ -223,26 +223,45 @@ def test_a_block_that_writes_its_weights_is_left_alone(policy):
     compare(stack(Decays), policy, obstacle="writes to a weight")
 
 
-def test_a_block_that_takes_gradients_itself_is_left_alone(policy):
+def test_a_block_that_takes_gradients_itself(policy):
     class Descends(Residual):
         def forward(self, x):
             return x - torch.autograd.grad(self.branch(x).sum(), x, create_graph=True)[0]
 
-    compare(stack(Descends), policy, obstacle="cannot be run a second time")
+    compare(stack(Descends), policy)
 
 
-def test_a_block_with_randomness_from_outside_is_left_alone(policy):
+def test_a_block_with_randomness_from_outside_stops_the_run(policy):
     outside = random.Random(0)
 
     class Noisy(Residual):
         def forward(self, x):
             return x + self.branch(x * outside.random())
 
-    module = stack(Noisy)
-    runs = count_runs([module.net.blocks[1].up])
-    (message,) = fit(module, table_batches(2), ActivationCheckpointing(policy=policy)).no_effect
-    assert "something outside" in message
-    assert runs == [2]
+    with pytest.raises(RuntimeError, match="would give wrong gradients"):
+        fit(stack(Noisy), table_batches(1), ActivationCheckpointing(policy=policy))
+
+
+def test_a_loss_from_what_hooks_collect(policy):
+    import transformers as hf
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = hf.MixtralConfig(vocab_size=97, num_hidden_layers=2, output_router_logits=True, **sizes)
+    compare(Task(hf.MixtralForCausalLM(config), own_loss), policy, [encoded(seed=seed) for seed in range(2)])
+
+
+def test_a_list_outside_that_keeps_tensors_of_the_second_run_is_noticed(policy):
+    outside = []
+
+    def step(task, batch):
+        loss = class_loss(task, batch) + sum(each.mean() for each in outside)
+        outside.clear()
+        return loss
+
+    module = stack(step=step)
+    module.net.blocks[1].up.register_forward_hook(lambda layer, args, output: outside.append(output))
+    with pytest.raises(RuntimeError, match="empty the list at the start of each step"):
+        fit(module, table_batches(), ActivationCheckpointing(policy=policy))
 
 
 def test_a_global_that_changes_before_backward_stops_the_run(policy):
@@ -277,3 +296,30 @@ def test_changes_in_place_that_autograd_refuses_are_still_refused(change, policy
     for callbacks in ([], [ActivationCheckpointing(policy=policy)]):
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             fit(stack(Squashes, step=step), table_batches(), *callbacks)
+
+
+def test_a_check_that_a_failed_step_took_with_it_is_made_again(policy):
+    outside = {}
+
+    class Reads(Residual):
+        def forward(self, x):
+            return x + self.branch(x * outside["scale"])
+
+    def step(task, batch):
+        outside["scale"] = 1
+        class_loss(task, batch)  # never reaches backward
+        loss = class_loss(task, batch)
+        outside["scale"] = 2
+        return loss
+
+    with pytest.raises(RuntimeError, match="would give wrong gradients"):
+        fit(stack(Reads, step=step), table_batches(1), ActivationCheckpointing(policy=policy))
+
+
+def test_inside_the_users_own_compiled_model(policy):
+    module = stack()
+    plain = fit(module, table_batches())
+    module.step = lambda task, batch: F.cross_entropy(torch.compile(task.net, backend="eager")(batch[0]), batch[1])
+    found = fit(module, table_batches(), ActivationCheckpointing(policy=policy))
+    assert_same_gradients(found, plain)
+    assert any("add the `Compile` callback" in str(each.message) for each in found.warnings)

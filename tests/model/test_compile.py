@@ -1,5 +1,6 @@
 import copy
 import logging
+from functools import partial
 
 import pytest
 import torch
@@ -331,3 +332,32 @@ def test_it_warns_when_it_can_do_nothing(module, reason):
 def test_bad_settings_name_the_fix(options, message):
     with pytest.raises(SettingsError, match=message):
         fit(stack(), table_batches(), Compile(**options))
+
+
+def test_what_a_block_writes_to_its_arguments_reaches_the_caller():
+    class Writes(Residual):
+        def forward(self, x, skips):
+            skips.append(x[:, :3] * 2)
+            x += self.branch(x.clone())
+
+    def run(net, x):
+        wide, skips = torch.cat([x, x], 1), [x[:, 3:]]
+        for block in net.blocks:
+            block(wide[:, 3:9], skips)
+        return wide[:, :6] + sum(skips).repeat(1, 2)
+
+    backend, _ = compare(stack(Writes, run=run), table_batches())
+    assert backend.runs == 6
+
+
+def test_a_second_backward_works_and_a_second_derivative_is_refused():
+    def step(task, batch, create_graph):
+        inputs = batch[0].requires_grad_()
+        loss = class_loss(task, batch)
+        return loss * torch.autograd.grad(loss, inputs, retain_graph=True, create_graph=create_graph)[0].norm()
+
+    module, callbacks = stack(step=partial(step, create_graph=False)), [Compile(backend="aot_eager")]
+    assert_same_gradients(fit(module, table_batches(), *callbacks), fit(module, table_batches()))
+    for others in ([], [ActivationCheckpointing()]):
+        with pytest.raises(RuntimeError, match="double backward"):
+            fit(stack(step=partial(step, create_graph=True)), table_batches(), *callbacks, *others)

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from lit_efficient.core import log, private, tree
 from lit_efficient.core.attach import Attachments
-from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.model.checkpointing.checks import OutputSample, checksums
 from lit_efficient.model.checkpointing.dear_results import DearResults, Position
 from lit_efficient.model.checkpointing.moment import Moment
@@ -22,8 +21,6 @@ from lit_efficient.model.interception import OWN_CHECKPOINT, Forward, checkpoint
 _SELECTIVE_SHARE = 0.4
 _EARLY_CHECKS = (16, 256)
 _CALLS_BETWEEN_CHECKS = 4096
-_WRITES = "its forward writes to a weight, a large buffer or a cache in place"
-_OUTSIDE_STATE = "a second run gives another output, so it depends on something outside itself and its arguments"
 
 
 @dataclass
@@ -112,16 +109,14 @@ class CheckpointedBlock:
         before = checksums(moment.uncopied()) if history.is_check_due() else None
         with recomputation.recording() as saved:
             output = forward(*args, **kwargs)
-        obstacle = _WRITES if moment.was_written() else None
-        if obstacle is None and before is not None:
+        if moment.was_written() or (before is not None and not torch.equal(before, checksums(moment.uncopied()))):
+            self._give_up("its forward writes to a weight, a large buffer or a cache in place")
+            return output
+        if before is not None:
+            # Not at once: a second run now would add to what hooks are collecting for this step's loss.
             sample = OutputSample(output, self._store.device)
-            is_intact = torch.equal(before, checksums(moment.uncopied()))
-            obstacle = _why_not_repeatable(recomputation, sample) if is_intact else _WRITES
             recomputation.on_output = partial(self._check_in_backward, history, sample)
             history.last_checked = weakref.ref(recomputation)
-        if obstacle is not None:
-            self._give_up(obstacle)
-            return output
         saved_bytes = _activation_bytes(saved, self.layer)
         if dear is not None:
             history.worth_keeping = dear.keep_best(_SELECTIVE_SHARE * saved_bytes - group.bytes, group)
@@ -135,7 +130,9 @@ class CheckpointedBlock:
         log.warn(f"ActivationCheckpointing leaves {self.name} and the blocks like it unchanged: {obstacle}.")
 
     def _check_in_backward(self, history: _History, sample: OutputSample, output: Any) -> None:
-        cause = "something that it reads, such as a global variable, changes between forward and backward"
+        cause = (
+            "it reads something outside itself, such as a global variable or generator, that changes before backward"
+        )
         if sample.matches(output):
             history.has_passed_in_backward = True
         elif history.has_passed_in_backward:
@@ -146,15 +143,6 @@ class CheckpointedBlock:
                 f"ActivationCheckpointing would give wrong gradients for {self.name}: {cause}. "
                 "Pass that to the block as an argument, or name other layers with `blocks`."
             )
-
-
-def _why_not_repeatable(recomputation: Recomputation, sample: OutputSample) -> str | None:
-    try:
-        return None if sample.matches(recomputation.rehearse()) else _OUTSIDE_STATE
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        return f"it cannot be run a second time ({log.summary(error)})"
 
 
 def _activation_bytes(saved: list[Tensor], block: nn.Module) -> int:

@@ -64,14 +64,6 @@ class Recomputation:
             if slot.tensor is not None and slot.version == private.version(slot.tensor):
                 slot.tensor, slot.source = None, self
 
-    def rehearse(self) -> Any:
-        """Run the block again, keep nothing, and return its output."""
-        self._remade = 0
-        with self._moment.relived() as (args, kwargs), saved_tensors_hooks(self._count, _unpack):
-            output = self._forward(*args, **kwargs)
-        self._require(self._remade == len(self._slots))
-        return output
-
     def refill(self) -> None:
         if self._moment.was_written():
             raise RuntimeError(
@@ -104,14 +96,10 @@ class Recomputation:
         return slot
 
     @private.never_compiled
-    def _count(self, tensor: Tensor) -> None:
-        self._require(self._remade < len(self._slots) and self._forms[self._remade] == _form(tensor))
-        self._remade += 1
-
-    @private.never_compiled
     def _repack(self, tensor: Tensor) -> _Slot:
-        self._count(tensor)
-        slot = self._slots[self._remade - 1]()
+        self._require(self._remade < len(self._slots) and self._forms[self._remade] == _form(tensor))
+        slot = self._slots[self._remade]()
+        self._remade += 1
         if slot is not None and slot.source is not None:
             slot.fill(tensor)
         if self._stops_early and self._remade == len(self._slots):
@@ -131,13 +119,13 @@ class Recomputation:
 
 
 @private.never_compiled
-def _unpack(slot: _Slot | None) -> Tensor:
-    if slot is not None and slot.tensor is None and slot.source is not None:
+def _unpack(slot: _Slot) -> Tensor:
+    if slot.tensor is None and slot.source is not None:
         slot.source.refill()
-    if slot is None or slot.tensor is None:
+    if slot.tensor is None:
         raise RuntimeError(
-            "Backward reached a tensor that was made while ActivationCheckpointing ran a block again. If a hook inside "
-            "a block collects tensors in a list, empty the list at the start of each step."
+            "Backward reached a tensor that was made while ActivationCheckpointing ran a block again. If a block or "
+            "its hooks collect tensors in a list, empty the list at the start of each step."
         )
     tensor = slot.tensor
     # Autograd leaves this check to whoever hooks its saved tensors.

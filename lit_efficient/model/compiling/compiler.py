@@ -38,14 +38,12 @@ class Compiler:
         self.name = backend if isinstance(backend, str) else getattr(backend, "__name__", type(backend).__name__)
         self._backend, self._mode, self.dynamic, self.shapes_vary = backend, mode, dynamic, shapes_vary
         self._families: dict[Hashable, _Family] = {}
-        self._settings: list[Any] = []
         self._breaks: Counter[str] = Counter()
         self._seconds = 0.0
         self.graphs = 0
         self.failure: str | None = None
 
     def set_up(self, attachments: Attachments) -> None:
-        self._settings = private.compiler_settings()
         # Else a recomputation could run a newer graph than its forward did, which saves other tensors.
         private.try_newest_graph_first(False)
         attachments.callback(private.try_newest_graph_first, True)
@@ -66,7 +64,7 @@ class Compiler:
         (frames, breaks), graphs, started = private.compiler_counters(), self.graphs, time.perf_counter()
         breaks = dict(breaks)
         with Attachments() as attachments:
-            for settings in self._settings:
+            for settings in private.compiler_settings():
                 attachments.enter_context(settings)
             if family.compiles >= _MOST_COMPILES:
                 attachments.enter_context(torch.compiler.set_stance("eager_on_recompile"))

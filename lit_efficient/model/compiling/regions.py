@@ -145,6 +145,7 @@ class Regions:
         with Attachments() as attachments:
             if self._is_on and not self._is_attached:
                 attachments.set(self, "_is_attached", True)
+                attachments.enter_context(private.second_backward_allowed())
                 for region in self._regions:
                     intercept(attachments, region.layer, region.call)
             return work(*args, **kwargs)

@@ -1,0 +1,93 @@
+"""ActivationCheckpointing and Compile with each other, with the other techniques, and across runs."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import yaml
+
+from lit_efficient import ActivationCheckpointing, ChunkedLoss, Compile, MicroBatching
+from tests.model.blocks_under_ddp import build
+from tests.support.models import encoded, table_batches, text_batches
+from tests.support.stacks import Counting, count_runs, decoder, llama, stack
+from tests.support.training import assert_same_gradients, error, fit, make_trainer
+
+
+@pytest.mark.parametrize(("scope", "order"), [("blocks", 1), ("blocks", -1), ("model", 1)])
+def test_all_together_in_any_order(scope, order, accelerator):
+    module, batches, backend = llama(), [encoded([6, 9, 4, 8], seed) for seed in range(2)], Counting()
+    callbacks = [Compile(scope=scope, backend=backend), MicroBatching(size=2), ActivationCheckpointing(), ChunkedLoss()]
+    found = fit(module, batches, *callbacks[::order], accelerator=accelerator)
+    assert_same_gradients(found, fit(module, batches, accelerator=accelerator))
+    assert [len(pieces) for pieces in found.pieces] == [2, 2]
+    assert backend.runs >= 16  # two batches of two pieces through two blocks, twice
+    assert not found.no_effect
+    assert not found.messages
+
+
+def test_under_the_efficient_strategy():
+    module, batches, backend = decoder(), text_batches(), Counting()
+    found = fit(module, batches, ActivationCheckpointing(policy="full"), Compile(backend=backend), strategy="efficient")
+    assert_same_gradients(found, fit(module, batches))
+    assert backend.runs >= 8
+
+
+def test_the_proof_of_pieces_holds_for_checkpointed_blocks_with_dropout():
+    module = decoder(dropout=0.3)
+    alone = fit(module, text_batches(), MicroBatching(size=3))
+    found = fit(module, text_batches(), MicroBatching(size=3), ActivationCheckpointing())
+    assert_same_gradients(found, alone)
+    assert not found.messages
+    assert not found.no_effect
+
+
+@pytest.mark.parametrize("first_is_on", [True, False])
+def test_checkpoints_load_strictly_and_resume_either_way(first_is_on, tmp_path):
+    def callbacks(are_on):
+        return [ActivationCheckpointing(), Compile(backend="eager")] * are_on
+
+    module, batches, path = stack(optimizer=torch.optim.Adam), table_batches(), tmp_path / "first.ckpt"
+    fit(module, batches, *callbacks(first_is_on)).trainer.save_checkpoint(path)
+    saved = torch.load(path, weights_only=True)
+    stack().load_state_dict(saved["state_dict"], strict=True)
+    assert "lit_efficient" not in repr(saved)
+    resumed = fit(module, batches, *callbacks(not first_is_on), ckpt_path=path, max_epochs=2)
+    assert error(resumed.weights, fit(module, batches, max_epochs=2).weights) < 1e-6
+
+
+def test_evaluation_runs_each_block_once_and_eagerly():
+    module, backend = stack(), Counting()
+    module.validation_step = module.test_step = lambda batch, batch_idx: module.net(batch[0])
+    runs = count_runs([module.net.blocks[0].up])
+    trainer = make_trainer(ActivationCheckpointing(), Compile(backend=backend), inference_mode=False)
+    for evaluate in (trainer.validate, trainer.test):
+        evaluate(module, torch.utils.data.DataLoader(table_batches(), batch_size=None), verbose=False)
+    assert (runs, backend.graphs) == ([4], [])
+
+
+def test_two_ranks_have_the_whole_batchs_gradient(tmp_path, pytestconfig):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    command = [sys.executable, *launcher, "-m", "tests.model.blocks_under_ddp", str(tmp_path)]
+    subprocess.run(command, cwd=pytestconfig.rootpath, check=True, timeout=240)
+    plain = fit(*build())
+    for rank in range(2):
+        for result in torch.load(tmp_path / f"{rank}.pt", weights_only=True):
+            assert_same_gradients(SimpleNamespace(**result), plain)
+            assert result["runs"] >= 8
+
+
+def test_from_yaml(tmp_path, pytestconfig):
+    callbacks = [
+        {"class_path": "lit_efficient.Compile", "init_args": {"backend": "eager", "blocks": ["Block"]}},
+        {"class_path": "lit_efficient.ActivationCheckpointing", "init_args": {"policy": "full", "fraction": 0.67}},
+    ]
+    trainer = {"callbacks": callbacks, "max_steps": 1, "limit_val_batches": 0, "default_root_dir": str(tmp_path)}
+    (tmp_path / "more.yaml").write_text(yaml.safe_dump({"trainer": trainer, "model": {"init_args": {"width": 16}}}))
+    configs = ["--config", "configs/quickstart.yaml", "--config", str(tmp_path / "more.yaml")]
+    command = [sys.executable, "-m", "lit_efficient", "fit", *configs]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    assert "2 × Block in blocks" in done.stderr
+    assert "3 × Block in blocks" in done.stderr

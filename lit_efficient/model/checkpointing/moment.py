@@ -33,6 +33,8 @@ _SMALL_TENSOR = 2**16
 _SHORT_CONTAINER = 1024
 _ATOMS = frozenset({bool, int, float, str, type(None)})
 _MAPPINGS = frozenset({dict, OrderedDict, defaultdict, Counter})
+_TABLES = frozenset({dict, OrderedDict, set})
+_BOOKKEEPING = frozenset(vars(nn.Module()))
 _SHARED_PACKAGES = frozenset({"builtins", "lightning", "lit_efficient", "logging", "queue", "threading", "torch"})
 # An encoder-decoder cache holds caches, which hold layers.
 _ARGUMENT_DEPTH = 3
@@ -72,9 +74,9 @@ class Moment:
         seen: dict[int, Any] = {}
         self._arguments = _Copier(self._hold_argument, seen).copy(arguments, _ARGUMENT_DEPTH)
         inside, outside = _Copier(self._hold_attribute, seen), _Copier(_hold_as_it_is, seen)
-        self._attributes = [(layer, inside.attributes(vars(layer), 1), 1) for layer in block.modules()]
+        self._attributes = [(layer, inside.attributes_of_layer(vars(layer), 1), 1) for layer in block.modules()]
         # Blocks and their hooks often report to a list or a dictionary of the model around them.
-        self._attributes += [(layer, outside.attributes(vars(layer), 0), 0) for layer in parents]
+        self._attributes += [(layer, outside.attributes_of_layer(vars(layer), 0), 0) for layer in parents]
 
     def uncopied(self) -> list[Tensor]:
         """The weights and other tensors that a second run shares with the first."""
@@ -89,7 +91,8 @@ class Moment:
         with Attachments() as attachments, torch.enable_grad():
             copier = _Copier(_release, {})
             for layer, held, depth in self._attributes:
-                attributes = copier.attributes(held, depth) | dict.fromkeys(_reporting_methods(layer), _report_nothing)
+                attributes = copier.attributes_of_layer(held, depth)
+                attributes.update(dict.fromkeys(_reporting_methods(layer), _report_nothing))
                 attachments.callback(object.__setattr__, layer, "__dict__", vars(layer))
                 object.__setattr__(layer, "__dict__", attributes)
             for tensor, _, requires_grad in self._uncopied:
@@ -127,6 +130,16 @@ class _Copier:
     def attributes(self, attributes: dict[Any, Any], depth: int) -> dict[Any, Any]:
         return {key: item if type(item) in _ATOMS else self.copy(item, depth) for key, item in attributes.items()}
 
+    def attributes_of_layer(self, attributes: dict[str, Any], depth: int) -> dict[str, Any]:
+        """The same, but quick with the many tables of a module that are empty or hold only its children."""
+        copied = attributes.copy()
+        for key, item in attributes.items():
+            if type(item) in _TABLES and key in _BOOKKEEPING and (not item or key == "_modules"):
+                copied[key] = item.copy()
+            elif type(item) not in _ATOMS:
+                copied[key] = self.copy(item, depth)
+        return copied
+
     def copy(self, value: Any, depth: int) -> Any:
         if id(value) not in self._seen:
             self._seen[id(value)] = value  # for a container that holds itself
@@ -140,7 +153,7 @@ class _Copier:
             for key, item in self.attributes(value, depth).items() if value else ():
                 mapping[key] = item
             return mapping
-        if isinstance(value, Tensor | _Held):
+        if kind is _Held or isinstance(value, Tensor):
             return self._convert(value, depth)
         if kind in (list, tuple, deque) or (isinstance(value, tuple) and hasattr(value, "_make")):
             if len(value) > _SHORT_CONTAINER:

@@ -30,9 +30,7 @@ class _Slot:
 
     def __init__(self, tensor: Tensor) -> None:
         self.source: Recomputation | None = None
-        self.fill(tensor)
-
-    def fill(self, tensor: Tensor) -> None:
+        # An output that its own node saves would keep that node alive for ever.
         self.tensor: Tensor | None = tensor.detach()
         self.version = private.version(tensor)
 
@@ -100,12 +98,12 @@ class Recomputation:
         self._require(self._remade < len(self._slots) and self._forms[self._remade] == _form(tensor))
         slot = self._slots[self._remade]()
         self._remade += 1
+        self._scratch.append(scratch := _Slot(tensor))
         if slot is not None and slot.source is not None:
-            slot.fill(tensor)
+            slot.tensor, slot.version = scratch.tensor, scratch.version
         if self._stops_early and self._remade == len(self._slots):
             raise _AllRemade
-        self._scratch.append(_Slot(tensor))
-        return self._scratch[-1]
+        return scratch
 
     def _live_slots(self) -> list[_Slot]:
         return [slot for reference in self._slots if (slot := reference()) is not None]

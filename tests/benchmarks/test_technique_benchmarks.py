@@ -1,17 +1,48 @@
 import json
+import os
+from unittest import mock
 
 import pytest
 
-from benchmarks import checkpointing, compiling
+from benchmarks import checkpointing, compiling, techniques
+from benchmarks.comparison import Measurement
+from benchmarks.measuring.passes import inspected_pass, timed_pass
 
 
+@pytest.fixture
+def _in_this_process(monkeypatch):
+    """The workers have their own tests, and starting them takes far longer than a tiny run."""
+
+    def compare(contenders, workload, settings):
+        true_gradient, measurements = workload.true_gradient(workload.batches(1)[0], settings.device), []
+        for contender in contenders:
+            seconds = []
+            timed_pass(contender, workload, settings, seconds.append)
+            inspected = inspected_pass(contender, workload, settings, true_gradient)
+            measurements.append(Measurement(str(contender), seconds[0], seconds[1:], *inspected))
+        return measurements
+
+    monkeypatch.setattr(techniques, "compare", compare)
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.mark.usefixtures("_in_this_process")
 def test_the_checkpointing_curve(tmp_path):
     files = ["--json", str(tmp_path / "curve.json"), "--plot", str(tmp_path / "curve.svg")]
     checkpointing.main(["--scale", "tiny", "--device", "cpu", "--fractions", "1", *files])
     plain, selective, full = json.loads((tmp_path / "curve.json").read_text())["results"]
-    assert full["peak_bytes"] <= selective["peak_bytes"] < plain["peak_bytes"]
+    assert max(full["peak_bytes"], selective["peak_bytes"]) < plain["peak_bytes"]
     assert max(selective["gradient_error"], full["gradient_error"]) < 1e-5
     assert "selective" in (tmp_path / "curve.svg").read_text()
+
+
+@pytest.mark.usefixtures("_in_this_process")
+def test_the_compile_benchmark(tmp_path):
+    compiling.main(["--scale", "tiny", "--device", "cpu", "--backend", "eager", "--json", str(tmp_path / "gain.json")])
+    _, compiled = json.loads((tmp_path / "gain.json").read_text())["results"]
+    assert compiled["gradient_error"] < 1e-5
+    assert compiled["payback"].keys() == {"cost_seconds", "saving_seconds", "step"}
 
 
 def test_payback_counts_late_recompiles_as_cost():

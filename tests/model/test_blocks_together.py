@@ -1,18 +1,35 @@
 """ActivationCheckpointing and Compile with each other, with the other techniques, and across runs."""
 
+import logging
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
-import yaml
+from lightning.pytorch import LightningModule
+from lightning.pytorch.cli import LightningCLI
 
 from lit_efficient import ActivationCheckpointing, ChunkedLoss, Compile, MicroBatching
 from tests.model.blocks_under_ddp import build
 from tests.support.models import encoded, table_batches, text_batches
 from tests.support.stacks import Counting, count_runs, decoder, llama, stack
-from tests.support.training import assert_same_gradients, error, fit, make_trainer
+from tests.support.training import assert_same_gradients, error, fit, loader_of, make_trainer
+
+CONFIG = """
+seed_everything: false
+trainer:
+  accelerator: cpu
+  max_epochs: 1
+  logger: false
+  enable_checkpointing: false
+  callbacks:
+    - class_path: lit_efficient.Compile
+      init_args: {backend: eager, blocks: [DecoderBlock]}
+    - class_path: lit_efficient.ActivationCheckpointing
+      init_args: {policy: full, fraction: 0.67}
+"""
 
 
 @pytest.mark.parametrize(("scope", "order"), [("blocks", 1), ("blocks", -1), ("model", 1)])
@@ -63,7 +80,7 @@ def test_evaluation_runs_each_block_once_and_eagerly():
     runs = count_runs([module.net.blocks[0].up])
     trainer = make_trainer(ActivationCheckpointing(), Compile(backend=backend), inference_mode=False)
     for evaluate in (trainer.validate, trainer.test):
-        evaluate(module, torch.utils.data.DataLoader(table_batches(), batch_size=None), verbose=False)
+        evaluate(module, loader_of(table_batches()), verbose=False)
     assert (runs, backend.graphs) == ([4], [])
 
 
@@ -78,16 +95,10 @@ def test_two_ranks_have_the_whole_batchs_gradient(tmp_path, pytestconfig):
             assert result["runs"] >= 8
 
 
-def test_from_yaml(tmp_path, pytestconfig):
-    callbacks = [
-        {"class_path": "lit_efficient.Compile", "init_args": {"backend": "eager", "blocks": ["Block"]}},
-        {"class_path": "lit_efficient.ActivationCheckpointing", "init_args": {"policy": "full", "fraction": 0.67}},
-    ]
-    trainer = {"callbacks": callbacks, "max_steps": 1, "limit_val_batches": 0, "default_root_dir": str(tmp_path)}
-    (tmp_path / "more.yaml").write_text(yaml.safe_dump({"trainer": trainer, "model": {"init_args": {"width": 16}}}))
-    configs = ["--config", "configs/quickstart.yaml", "--config", str(tmp_path / "more.yaml")]
-    command = [sys.executable, "-m", "lit_efficient", "fit", *configs]
-    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stderr
-    assert "2 × Block in blocks" in done.stderr
-    assert "3 × Block in blocks" in done.stderr
+def test_from_yaml(tmp_path, monkeypatch, caplog):
+    (tmp_path / "run.yaml").write_text(CONFIG)
+    monkeypatch.setattr(sys, "argv", ["lightning", "--config", str(tmp_path / "run.yaml")])
+    caplog.set_level(logging.INFO, "lit_efficient")
+    trainer = LightningCLI(LightningModule, run=False, save_config_callback=None).trainer
+    trainer.fit(decoder(3), loader_of(text_batches()))
+    assert re.search(r"2 × DecoderBlock in net.1 +full: .*\n.*3 × DecoderBlock in net.1 +eager: 1 graph", caplog.text)

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch import Callback
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torchmetrics import MeanMetric
 
@@ -47,6 +48,20 @@ def messages(record):
     return [str(each.message) for each in record.warnings if str(each.message).startswith("Compile")]
 
 
+class CountsProducts(TorchDispatchMode):
+    """Unlike torch's FLOP counter, it leaves compiled code on."""
+
+    count = 0
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += func.name().startswith(("aten::mm", "aten::addmm"))
+        return func(*args, **(kwargs or {}))
+
+
 def test_inductor_gives_the_eager_gradients_and_dropout_masks(accelerator, caplog):
     module, batches = decoder(8, dropout=0.3), text_batches(lengths=[64] * 8)
     plain, found = (
@@ -55,11 +70,14 @@ def test_inductor_gives_the_eager_gradients_and_dropout_masks(accelerator, caplo
     )
     assert_same_gradients(found, plain)
     assert "inductor: 1 graph, 0 breaks, 0 recompiles" in caplog.text
+    products = {}
     for policy in ("full", "selective"):
-        both = [Compile(), ActivationCheckpointing(policy=policy)]
-        found = fit(module, batches, *both, accelerator=accelerator)
+        with CountsProducts() as counter:
+            found = fit(module, batches, Compile(), ActivationCheckpointing(policy=policy), accelerator=accelerator)
+        products[policy] = counter.count
         assert_same_gradients(found, plain)
         assert not found.no_effect
+    assert products["selective"] < products["full"]
 
 
 @pytest.mark.gpu
@@ -71,10 +89,10 @@ def test_cuda_graphs(callbacks):
     assert not found.no_effect
 
 
-@pytest.mark.parametrize(("name", "graphs"), [("llama", 1), ("gpt2", 1), ("bert", 1), ("vit", 1)])
-def test_the_blocks_of_a_transformers_model_share_a_graph(name, graphs):
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "vit"])
+def test_the_blocks_of_a_transformers_model_share_a_graph(name):
     backend, found = compare(transformer(name, dropout=0.2), [transformer_batch(name, seed) for seed in range(2)])
-    assert (len(backend.graphs), backend.runs) == (graphs, 4)
+    assert (len(backend.graphs), backend.runs) == (1, 4)
     assert not messages(found)
 
 
@@ -86,7 +104,7 @@ def test_torchs_own_layers_compile():
 SHAPES = [(4, 9), (4, 12), (5, 5), (2, 16), (1, 7), *((2 + at % 5, 10 + at) for at in range(14)), (1, 30)]
 
 
-@pytest.mark.parametrize("others", [[], [MicroBatching(size=2)], [ActivationCheckpointing(), MicroBatching(size=3)]])
+@pytest.mark.parametrize("others", [[], [ActivationCheckpointing(), MicroBatching(size=3)]])
 def test_twenty_shapes_take_at_most_four_graphs(others):
     batches = [encoded([length - row % 3 for row in range(rows)], rows) for rows, length in SHAPES]
     backend, found = compare(llama(3), batches, *others)

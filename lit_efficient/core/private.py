@@ -198,7 +198,7 @@ def compiler_backend(backend: str | Callable[..., Any], mode: str | None) -> Cal
 
 
 def is_compiler_signal(error: BaseException) -> bool:
-    """Whether ``error`` is how a backend asks the tracer to start again, and so no failure."""
-    from torch._dynamo.exc import RestartAnalysis
+    """Whether ``error`` is how a backend asks the tracer to start again or to skip one frame, and so no failure."""
+    from torch._dynamo.exc import RestartAnalysis, SkipFrame, exceptions_allowed_to_be_fallback
 
-    return isinstance(error, RestartAnalysis)
+    return isinstance(error, (RestartAnalysis, SkipFrame, *exceptions_allowed_to_be_fallback))

@@ -203,6 +203,19 @@ def test_graph_breaks_are_reported(caplog):
     assert "branching" in caplog.text
 
 
+def test_a_frame_that_the_backend_cannot_take_does_not_switch_the_compiler_off():
+    class Routes(Residual):
+        def forward(self, x):
+            chosen, out = x[:, 0] > 0, x.clone()
+            out[chosen] = self.branch(x[chosen])
+            return out
+
+    module = stack(Routes)
+    found = fit(module, table_batches(), Compile(backend="aot_eager"), ActivationCheckpointing())
+    assert_same_gradients(found, fit(module, table_batches()))
+    assert not messages(found)
+
+
 class Logs(Task):
     def __init__(self, with_metric):
         super().__init__(Stack(), None, mean=MeanMetric() if with_metric else None)

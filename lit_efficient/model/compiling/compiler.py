@@ -107,9 +107,10 @@ class Compiler:
 
     def _fail(self, error: BaseException) -> None:
         self.failure = log.summary(error)
+        needs = " Inductor needs a C++ compiler, and on a GPU Triton too." * (self.name == "inductor")
         log.warn(
             f"Compile has no effect{' from here on' * bool(self.graphs)}: the compiler failed ({self.failure}). "
-            "Training goes on eagerly. Inductor needs a C++ compiler, and on a GPU Triton too.",
+            f"Training goes on eagerly.{needs}",
             NoEffectWarning,
         )
 

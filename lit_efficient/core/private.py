@@ -157,10 +157,9 @@ def compiler_settings() -> list[Any]:
             optimize_ddp=False,  # its graphs would differ between forward and recomputation
             recompile_limit=64,  # torch counts the graphs of earlier runs too; the caller has its own limit
         ),
-        autograd.patch(
-            backward_pass_autocast="off",  # as Lightning runs backward
-            force_non_lazy_backward_lowering=True,  # a failure in the middle of backward could not be mended
-        ),
+        autograd.patch(backward_pass_autocast="off"),  # as Lightning runs backward
+        # A failure to compile could not be mended in the middle of backward.
+        autograd.patch({name: True for name in ["force_non_lazy_backward_lowering"] if hasattr(autograd, name)}),
         # Rows and length that happen to be equal are still two sizes.
         shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ]

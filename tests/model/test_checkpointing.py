@@ -5,6 +5,7 @@ import gc
 import io
 import logging
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch import Callback
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from lit_efficient import ActivationCheckpointing
@@ -31,7 +31,17 @@ from tests.support.models import (
     transformer,
     transformer_batch,
 )
-from tests.support.stacks import Residual, Stack, count_runs, decoder, image_batches, llama, resnet, stack
+from tests.support.stacks import (
+    Residual,
+    Stack,
+    checkpointed_by_hand,
+    count_runs,
+    decoder,
+    image_batches,
+    llama,
+    resnet,
+    stack,
+)
 from tests.support.training import Task, assert_same_gradients, fit
 
 policies = pytest.mark.parametrize("policy", ["full", "selective"])
@@ -122,11 +132,7 @@ def test_it_replaces_the_checkpointing_of_transformers(reentrant):
 
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_blocks_that_the_model_checkpoints_by_hand_are_left_to_it(reentrant):
-    def run(net, x):
-        for block in net.blocks:
-            x = checkpoint(block, x, use_reentrant=reentrant)
-        return x
-
+    run = partial(checkpointed_by_hand, reentrant=reentrant)
     module = stack(run=run)
     found = fit(module, table_batches(), ActivationCheckpointing())
     assert_same_gradients(found, fit(module, table_batches()))

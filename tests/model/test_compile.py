@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from lightning.pytorch import Callback
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
 from torchmetrics import MeanMetric
 
 from lit_efficient import ActivationCheckpointing, ChunkedLoss, Compile, MicroBatching
@@ -27,7 +26,17 @@ from tests.support.models import (
     transformer,
     transformer_batch,
 )
-from tests.support.stacks import Counting, Residual, Stack, decoder, image_batches, llama, resnet, stack
+from tests.support.stacks import (
+    Counting,
+    Residual,
+    Stack,
+    checkpointed_by_hand,
+    decoder,
+    image_batches,
+    llama,
+    resnet,
+    stack,
+)
 from tests.support.training import Task, assert_same_gradients, fit, loader_of, make_trainer
 
 
@@ -172,11 +181,7 @@ def test_a_recomputation_gets_the_graph_of_its_forward():
 
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_a_model_that_checkpoints_by_itself(reentrant):
-    def run(net, x):
-        for block in net.blocks:
-            x = checkpoint(block, x, use_reentrant=reentrant)
-        return x
-
+    run = partial(checkpointed_by_hand, reentrant=reentrant)
     by_flag = llama(attention_dropout=0.2)
     by_flag.net.gradient_checkpointing_enable({"use_reentrant": reentrant})
     for module, batches, blocks in ((stack(run=run), table_batches(1), 3), (by_flag, [encoded()], 2)):

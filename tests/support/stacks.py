@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.support.models import VOCABULARY, class_loss, own_loss, token_loss
 from tests.support.training import Task
@@ -36,6 +37,12 @@ class Stack(nn.Module):
 def in_turn(stack, x):
     for block in stack.blocks:
         x = block(x)
+    return x
+
+
+def checkpointed_by_hand(stack, x, reentrant):
+    for block in stack.blocks:
+        x = checkpoint(block, x, use_reentrant=reentrant)
     return x
 
 

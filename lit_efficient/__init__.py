@@ -1,8 +1,10 @@
 """Say the batch you want. It finds the fastest way that fits, and proves that the gradients are the same."""
 
 from lit_efficient.batching.callbacks import AveragedAccumulation, MicroBatching
-from lit_efficient.core.errors import NoEffectWarning
+from lit_efficient.batching.scaling import BatchScaling
+from lit_efficient.core.errors import MemoryLimitError, NoEffectWarning
 from lit_efficient.mixin import EfficientMixin
+from lit_efficient.model.attention.callback import FlashAttention
 from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.model.chunked_loss import ChunkedLoss
 from lit_efficient.model.compiling.callback import Compile
@@ -11,10 +13,13 @@ from lit_efficient.strategies.efficient import EfficientStrategy
 __all__ = [
     "ActivationCheckpointing",
     "AveragedAccumulation",
+    "BatchScaling",
     "ChunkedLoss",
     "Compile",
     "EfficientMixin",
     "EfficientStrategy",
+    "FlashAttention",
+    "MemoryLimitError",
     "MicroBatching",
     "NoEffectWarning",
 ]

@@ -16,8 +16,11 @@ from enum import IntEnum, auto
 class Stage(IntEnum):
     """The steps of the order above that have a technique."""
 
+    ATTENTION = auto()
     LOSS = auto()
     CHECKPOINTING = auto()
     COMPILE = auto()
+    SCALING = auto()
+    """Schedulers are sized by the batch, so this search comes first, and tries sizes with a throwaway optimizer."""
     OPTIMIZER = auto()
     BATCHING = auto()

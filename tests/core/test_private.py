@@ -8,12 +8,16 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback
 from torch import nn
+from torch.nn.attention import SDPBackend
+from torch.utils.data import DataLoader
+from torch.utils.flop_counter import FlopCounterMode
 from torchmetrics import SumMetric
 
 import lit_efficient
 from lit_efficient.batching.denominators import read_loss
 from lit_efficient.core import private
-from tests.support.models import mlp, table_batches
+from lit_efficient.measure.randomness import NoRandomness
+from tests.support.models import mlp, table_batches, transformer
 from tests.support.training import fit
 
 
@@ -40,6 +44,33 @@ def test_the_position_in_the_window():
 )
 def test_what_autograd_nodes_save(loss, denominators):
     assert read_loss(loss(torch.randn(3, 4, requires_grad=True))).denominators == denominators
+
+
+def test_the_loaders_and_the_transfer_of_a_batch():
+    class Looks(Callback):
+        def on_train_start(self, trainer, module):
+            assert private.request_loader(private.training_source(trainer)) is trainer.train_dataloader
+            assert not private.validation_source(trainer).is_defined()
+            assert private.transferred(trainer, [torch.zeros(1)])[0].dtype == torch.float64
+            assert trainer._accelerator_connector.use_distributed_sampler  # what `keep_samplers` sets
+
+    trainer = fit(mlp(), table_batches(), Looks(), precision="64-true").trainer
+    private.forget_training_loader(trainer)
+    assert trainer.train_dataloader is None
+
+
+def test_persistent_workers_are_kept_in_one_attribute():
+    loader = DataLoader([1], num_workers=1, persistent_workers=True)
+    first = iter(loader)
+    private.forget_workers(loader)
+    assert iter(loader) is not first
+
+
+def test_knowing_that_backward_runs():
+    weight, seen = torch.zeros((), requires_grad=True), [private.in_backward()]
+    weight.register_hook(lambda _: seen.append(private.in_backward()))
+    weight.exp().backward()
+    assert seen == [False, True]
 
 
 def test_persistent_buffers():
@@ -99,6 +130,45 @@ def test_no_other_file_reaches_into_torch():
     assert set(reaching) <= {"private.py", "internals.py"}
 
 
+def test_work_that_modes_do_not_see():
+    with NoRandomness(), FlopCounterMode(display=False) as counter, private.unseen_by_modes():
+        dropped = F.dropout(torch.ones(8, 8) @ torch.ones(8, 8))
+    assert counter.get_total_flops() == 0
+    assert (dropped == 0).any()
+
+
+def test_the_kernel_that_sdpa_chooses():
+    tensors = torch.ones(3, 1, 2, 4, 8)
+    assert private.sdpa_backend(*tensors, None, 0.0, True, enable_gqa=False) == SDPBackend.FLASH_ATTENTION
+    assert private.sdpa_backend(*tensors, None, 0.5, True, enable_gqa=False) == SDPBackend.MATH
+
+
+def test_writes_are_counted_across_views():
+    tensor = torch.zeros(2)
+    before = private.write_count(tensor)
+    tensor[:1].add_(1)
+    assert private.write_count(tensor) > before
+
+
+def test_function_transforms():
+    assert not private.inside_function_transform()
+    assert torch.vmap(lambda x: x * private.inside_function_transform())(torch.ones(1))
+
+
+def test_forward_hooks():
+    layer = nn.Identity()
+    assert not private.has_forward_hooks(layer)
+    layer.register_forward_hook(print)
+    assert private.has_forward_hooks(layer)
+
+
+def test_the_attention_settings_of_transformers():
+    model = transformer("llama").net
+    assert private.attention_implementation(model) == "sdpa"
+    assert private.works_without_attention_weights(model.model)
+    assert not private.works_without_attention_weights(nn.Identity())
+
+
 def test_versions_and_views():
     tensor = torch.zeros(2)
     before = private.version(tensor)
@@ -113,7 +183,7 @@ def test_where_a_block_is_running():
     seen = []
 
     def note(tensor):
-        seen.append((private.in_backward(), private.inside_torch_checkpoint(), private.can_hook_saved_tensors()))
+        seen.append((private.in_backward(), private.inside_torch_checkpoint(), not private.inside_function_transform()))
         return tensor.sin()
 
     with torch.autograd.graph.save_on_cpu():

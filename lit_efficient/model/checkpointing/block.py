@@ -87,7 +87,7 @@ class CheckpointedBlock:
     def _reason_to_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         if private.inside_torch_checkpoint() or private.in_backward():
             return "the model checkpoints it by itself"
-        if not private.can_hook_saved_tensors():
+        if private.inside_function_transform():
             return "it runs under `torch.func`"
         weights = list(self.layer.parameters())
         if any(map(nn.parameter.is_lazy, chain(weights, self.layer.buffers()))):

@@ -45,15 +45,15 @@ def plot(report: dict[str, Any], file: Path) -> None:
     figure = Figure(figsize=(6.4, 3.6), layout="constrained")
     axes = figure.add_subplot(xlabel="peak memory, % of plain", ylabel="speed, % of plain", xlim=(0, 105))
     axes.set_title(report["hardware"], fontsize=9)
-    for policy in ("selective", "full"):
+    for policy, offset in (("selective", (5, -11)), ("full", (-20, 5))):
         points = [plain, *(result for result in others if result["contender"].startswith(policy))]
         memory = [100 * point["peak_bytes"] / plain["peak_bytes"] for point in points]
         low, speed, high = ([100 * point["speedup"][key] for point in points] for key in ("min", "median", "max"))
         (line,) = axes.plot(memory, speed, marker="o", label=policy)
         axes.vlines(memory, low, high, color=line.get_color(), alpha=0.35)
         for point, *place in list(zip(points, memory, speed, strict=True))[1:]:
-            axes.annotate(point["contender"].split()[1], place, xytext=(5, -11), textcoords="offset points", fontsize=8)
-    axes.legend(title="policy; points are fractions", loc="lower right")
+            axes.annotate(point["contender"].split()[1], place, xytext=offset, textcoords="offset points", fontsize=8)
+    axes.legend(title="policy; points are fractions", loc="upper left")
     file.parent.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(file)

@@ -11,10 +11,11 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningCLI
 
-from lit_efficient import ActivationCheckpointing, ChunkedLoss, Compile, MicroBatching
+from lit_efficient import ActivationCheckpointing, ChunkedLoss, Compile, FlashAttention, MicroBatching
+from lit_efficient.core import private
 from tests.model.blocks_under_ddp import build
 from tests.support.models import encoded, table_batches, text_batches
-from tests.support.stacks import Counting, count_runs, decoder, llama, stack
+from tests.support.stacks import Counting, Residual, count_runs, decoder, llama, stack
 from tests.support.training import assert_same_gradients, error, fit, loader_of, make_trainer
 
 CONFIG = """
@@ -36,6 +37,7 @@ trainer:
 def test_all_together_in_any_order(scope, order, accelerator):
     module, batches, backend = llama(), [encoded([6, 9, 4, 8], seed) for seed in range(2)], Counting()
     callbacks = [Compile(scope=scope, backend=backend), MicroBatching(size=2), ActivationCheckpointing(), ChunkedLoss()]
+    callbacks.append(FlashAttention())
     found = fit(module, batches, *callbacks[::order], accelerator=accelerator)
     assert_same_gradients(found, fit(module, batches, accelerator=accelerator))
     assert [len(pieces) for pieces in found.pieces] == [2, 2]
@@ -49,6 +51,27 @@ def test_under_the_efficient_strategy():
     found = fit(module, batches, ActivationCheckpointing(policy="full"), Compile(backend=backend), strategy="efficient")
     assert_same_gradients(found, fit(module, batches))
     assert backend.runs >= 8
+
+
+def test_checkpointing_lets_a_memory_limit_take_more_rows():
+    module, batches = decoder(8, 32), text_batches(lengths=[128] * 8)
+    alone = fit(module, batches, MicroBatching(memory_limit="10MB"))
+    found = fit(module, batches, MicroBatching(memory_limit="10MB"), ActivationCheckpointing(policy="full"))
+    assert_same_gradients(found, alone)
+    assert len(found.pieces[-1]) < len(alone.pieces[-1])
+
+
+def test_running_out_of_memory_in_a_recomputation_costs_only_a_retry():
+    class Tight(Residual):
+        def forward(self, x):
+            if len(x) > 4 and private.in_backward():
+                raise torch.OutOfMemoryError("out of memory")
+            return super().forward(x)
+
+    module = stack(Tight)
+    found = fit(module, table_batches(3), MicroBatching(size=10), ActivationCheckpointing())
+    assert_same_gradients(found, fit(module, table_batches(3)))
+    assert len(found.pieces[-1]) > 1
 
 
 def test_the_proof_of_pieces_holds_for_checkpointed_blocks_with_dropout():

@@ -19,8 +19,8 @@ class OutputSample:
     def __init__(self, output: Any, device: torch.device) -> None:
         self._values = _sample(output)
         is_half = torch.is_autocast_enabled(device.type) or any(each.itemsize < 4 for each in self._values)
-        # An accelerator's atomic sums come out a little differently each time.
-        self._tolerance = 1e-5 if device.type == "cpu" else 2e-2 if is_half else 1e-3
+        # An accelerator's atomic sums come out a little differently each time, and 16 bits magnify any rounding.
+        self._tolerance = 2e-2 if is_half else 1e-5 if device.type == "cpu" else 1e-3
 
     def matches(self, output: Any) -> bool:
         values = _sample(output)

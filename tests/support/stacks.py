@@ -1,10 +1,13 @@
 """Models that are stacks of blocks, and a compiler backend that counts."""
 
+import gc
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.support import meters
 from tests.support.models import VOCABULARY, class_loss, own_loss, token_loss
 from tests.support.training import Task
 
@@ -136,6 +139,11 @@ class Counting:
             return graph(*args)
 
         return run
+
+
+def peak_bytes(work):
+    gc.collect()  # freeing an earlier measured run in the middle of this one would lower its peak
+    return meters.peak_bytes(work)
 
 
 def count_runs(layers):

@@ -5,13 +5,17 @@ from lit_efficient.batching.scaling import BatchScaling
 from lit_efficient.core.errors import MemoryLimitError, NoEffectWarning
 from lit_efficient.mixin import EfficientMixin
 from lit_efficient.model.attention.callback import FlashAttention
+from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.model.chunked_loss import ChunkedLoss
+from lit_efficient.model.compiling.callback import Compile
 from lit_efficient.strategies.efficient import EfficientStrategy
 
 __all__ = [
+    "ActivationCheckpointing",
     "AveragedAccumulation",
     "BatchScaling",
     "ChunkedLoss",
+    "Compile",
     "EfficientMixin",
     "EfficientStrategy",
     "FlashAttention",

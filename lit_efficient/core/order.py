@@ -18,6 +18,8 @@ class Stage(IntEnum):
 
     ATTENTION = auto()
     LOSS = auto()
+    CHECKPOINTING = auto()
+    COMPILE = auto()
     SCALING = auto()
     """Schedulers are sized by the batch, so this search comes first, and tries sizes with a throwaway optimizer."""
     OPTIMIZER = auto()

@@ -5,7 +5,7 @@ Each step needs the one before it:
     MoE → attention and loss → quantization or float8 → LoRA → activation checkpointing → compile →
     device, DDP or sharding → optimizer → restored state → size search
 
-Patches match the original classes; adapters sit on quantized layers; the compiler should see the recomputation; the
+Patches match the original classes; adapters sit on quantized layers; a recomputation runs the compiled graph; the
 optimizer needs the final parameters; and its state counts toward memory. A later wrapper of ``training_step`` goes
 around an earlier one, so pieces and trial steps run with everything else in place.
 """

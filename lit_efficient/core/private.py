@@ -153,11 +153,6 @@ def sdpa_backend(*args: Any, **kwargs: Any) -> SDPBackend:
         return SDPBackend(torch._fused_sdp_choice(*args, **kwargs))
 
 
-def write_count(tensor: Tensor) -> int:
-    """Goes up whenever ``tensor`` or a view of it is changed in place. Inference tensors have none."""
-    return tensor._version
-
-
 def inside_function_transform() -> bool:
     """Whether the running code is under ``vmap``, ``grad`` or another transform of ``torch.func``."""
     return torch._C._are_functorch_transforms_active()

@@ -145,9 +145,9 @@ def test_the_kernel_that_sdpa_chooses():
 
 def test_writes_are_counted_across_views():
     tensor = torch.zeros(2)
-    before = private.write_count(tensor)
+    before = private.version(tensor)
     tensor[:1].add_(1)
-    assert private.write_count(tensor) > before
+    assert private.version(tensor) > before
 
 
 def test_function_transforms():

@@ -65,7 +65,6 @@ class At(Callback):
 
 def peak_of_fit(module, batches, *callbacks, validation=None, **options):
     """The peak of all tensors by the profiler's allocator events: weights, batches, trials and checks included."""
-    gc.collect()
 
     def run():
         loaders = loader_of(batches), None if validation is None else loader_of(validation)

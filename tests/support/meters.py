@@ -1,5 +1,7 @@
 """Meters that share no code with the library's."""
 
+import gc
+
 import torch
 from torch.profiler import ProfilerActivity, profile
 
@@ -16,6 +18,7 @@ def matmul_flops(work):
 
 def allocations(work):
     """The sizes of all CPU tensors that ``work`` makes, and as negative numbers frees, in order."""
+    gc.collect()  # freeing an earlier measured run in the middle of this one would lower its peak
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]

@@ -141,11 +141,6 @@ class Counting:
         return run
 
 
-def peak_bytes(work):
-    gc.collect()  # freeing an earlier measured run in the middle of this one would lower its peak
-    return meters.peak_bytes(work)
-
-
 def count_runs(layers):
     """How often each layer has been called, also in copies of it."""
     counts = [0] * len(layers)

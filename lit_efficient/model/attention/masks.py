@@ -65,7 +65,7 @@ class MaskReader:
 def _identity(mask: Mask) -> Hashable:
     tensor = mask.tensor
     place = id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride()
-    return place, tensor.dtype, private.write_count(tensor), mask.true_hides
+    return place, tensor.dtype, private.version(tensor), mask.true_hides
 
 
 def _read(call: Call) -> Reading:

@@ -1,5 +1,6 @@
 """``nn.MultiheadAttention``, which by itself builds a mask for every head, and by default keeps all its weights."""
 
+import copy
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ _KEEPS_WEIGHTS = "its attention weights are asked for; pass `need_weights=False`
 def attach(module: nn.Module, attachments: Attachments) -> None:
     for layer in module.modules():
         if type(layer).forward is nn.MultiheadAttention.forward and "forward" not in vars(layer):
-            attachments.set(layer, "forward", MultiheadForward(layer))  # type: ignore[arg-type]
+            attachments.set(layer, "forward", MultiheadForward(layer).__call__)  # type: ignore[arg-type]
 
 
 class MultiheadForward:
@@ -29,6 +30,9 @@ class MultiheadForward:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the layer gets torch's own forward, on its own weights."""
         return partial, (nn.MultiheadAttention.forward, self.layer)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MultiheadForward":
+        return MultiheadForward(copy.deepcopy(self.layer, memo))
 
     def __call__(
         self,

@@ -30,6 +30,8 @@ from lit_efficient.measure.steps import Failure, Step, StepTrials, attempt, inde
 from lit_efficient.measure.trial import CommunicatesError, trial
 
 _MOST_MEASUREMENTS = 8
+# Lightning's loops hold batches of both loaders meanwhile.
+_SHARE_OF_ROOM = 0.9
 
 
 class Evaluator:
@@ -192,13 +194,15 @@ class _LoaderState:
 
     def _predicted_rows(self, layout: Layout, step: Step, extent: int) -> int:
         held = self._held(layout)
-        room = self._budget.limit.usable - held.total
+        room = _SHARE_OF_ROOM * (self._budget.limit.usable - held.total)
+
+        def outputs() -> float:
+            return 2 * self._kept_per_cell * layout.count * extent  # those of the pieces, and joined
 
         def most_rows() -> int:
             if self._model.peak(layout.count, extent) <= room:
                 return layout.count
-            outputs = 2 * self._kept_per_cell * layout.count * extent  # those of the pieces, and joined
-            return max(1, int(self._model.most_rows(np.array([extent]), room - outputs)[0]))
+            return max(1, int(self._model.most_rows(np.array([extent]), room - outputs())[0]))
 
         try:
             if not self._model.shapes and self._measure(layout, step, 1) is not None:
@@ -213,9 +217,9 @@ class _LoaderState:
             self._trials_left = 0
         if not self._model.shapes:
             return layout.count
-        least = replace(held, activations=self._model.peak(1, extent))
-        if least.total > self._budget.limit.most:
-            error = self._budget.error(f"A {self._stage} step on one row", least)
+        least = replace(held, activations=self._model.peak(1, extent) + outputs())
+        if self._model.peak(layout.count, extent) > room and least.total > self._budget.limit.most:
+            error = self._budget.error(f"A {self._stage} step on single rows", least)
             self._warn_once("over the limit", f"MicroBatching goes over the limit for a batch. {error}")
         return most_rows()
 

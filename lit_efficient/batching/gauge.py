@@ -23,6 +23,7 @@ _SKETCHES_IN_A_CHECK = 5
 class Gauge:
     def __init__(self, sizer: Sizer, budget: Budget) -> None:
         self._trained: list[bool] = []
+        self._sparse_per_cell = 0.0
         self._sizer, self.budget, self._model = sizer, budget, sizer.model
         self._trials_left = _MOST_MEASUREMENTS
         self.obstacle: str | None = None
@@ -38,6 +39,11 @@ class Gauge:
             self._trained, self._trials_left = trained, _MOST_MEASUREMENTS
             self._model.clear()
         self.budget.see_batch(layout.batch)
+        self._update_room(layout)
+
+    def _update_room(self, layout: Layout) -> None:
+        if self._sparse_per_cell:  # they grow with the whole batch, and adding a piece's makes a new tensor
+            self.budget.sparse_gradients = 2 * self._sparse_per_cell * layout.count * layout.shape([0], None).extent
         self._sizer.room = self.budget.room
 
     def start(self, layout: Layout, trials: StepTrials, *, may_cut: bool) -> None:
@@ -142,5 +148,6 @@ class Gauge:
             return outcome
         self._model.add(shape, outcome.timeline, outcome.chunk_growth)
         self.budget.learn(outcome)
-        self._sizer.room = self.budget.room
+        self._sparse_per_cell = outcome.sparse_gradients / (shape.rows * shape.extent)
+        self._update_room(layout)
         return None

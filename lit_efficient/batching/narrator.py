@@ -63,8 +63,11 @@ class Narrator:
             self._is_hooked = isinstance(layout, HookLayout)
         if verdict.is_exact or finding is None:
             is_idle = self._proof.batches == 1 and not relied_on and self._sizer is not None
-            if is_idle and self._sizer is not None and self._sizer.is_explicit:
-                self._no_effect(f"a batch of {layout.count} rows is within `size` and `max_tokens`, and nothing is cut")
+            if is_idle and self._sizer is not None and self._sizer.is_explicit and not self._run.memory_limits:
+                self._no_effect(
+                    f"a batch of {layout.count} rows is within `size` and `max_tokens`, and nothing is cut; it is "
+                    "split only if it runs out of memory"
+                )
         elif len(plan.groups) > 1:
             self._warn_of_split()
         elif self._sizer is None:

@@ -74,7 +74,6 @@ class BatchScaling(Technique):
         budget = Budget(run.trainer, run.module, limit, copies_of_gradients=1 + run.accumulates)
         rows = scaler.scale(budget)
         if run.find(MicroBatching) is None:
-            budget.batch_bytes = 0
             Evaluator(run, budget, None).check_before_training()
         return lambda: rows
 

@@ -73,6 +73,11 @@ def call_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return operator._op_dk(key, *args, **kwargs) if is_composite else NotImplemented
 
 
+def sparse_bytes(tensor: Tensor) -> int:
+    """What a sparse tensor holds as it is, without merging repeated rows; 0 for a dense one."""
+    return tensor._values().nbytes + tensor._indices().nbytes if tensor.is_sparse else 0
+
+
 def step_hooks(optimizer: Any) -> list[dict[int, Any]]:
     """The tables of the hooks before and after an optimizer's step. A wrapper may never have made them."""
     return [vars(optimizer).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]

@@ -59,6 +59,7 @@ class Budget:
         self._fixed = Footprint()
         self._optimizer_step = 0
         self.batch_bytes = 0
+        self.sparse_gradients = 0.0
 
     @property
     def limit(self) -> Limit:
@@ -73,7 +74,8 @@ class Budget:
     @property
     def fixed(self) -> Footprint:
         _ = self.limit
-        return replace(self._fixed, other=self._fixed.other + self.batch_bytes)
+        gradients = self._fixed.gradients + self.sparse_gradients
+        return replace(self._fixed, gradients=gradients, other=self._fixed.other + self.batch_bytes)
 
     @property
     def room(self) -> float:

@@ -55,7 +55,7 @@ class Peek:
 
     def give_back(self, loader: DataLoader[Any]) -> None:
         """Make the next pass of ``loader``, over the same dataset, start with what was read from its stream."""
-        if self._stream is not None and self._stream.rest is not None and not self._stream.can_start_again():
+        if self._stream is not None and self._stream.rest is not None:
             self._stream.lend_to(loader)
 
 
@@ -69,6 +69,7 @@ class _Stream(IterableDataset[Any]):
         self._generators: list[Undo] | None = None
 
     def lend_to(self, loader: DataLoader[Any]) -> None:
+        self._start_again_if_random()
         self._borrower, vars(loader)["dataset"] = loader, self
 
     def take(self, samples: int) -> None:
@@ -79,19 +80,18 @@ class _Stream(IterableDataset[Any]):
                 self.taken += map(tree.fresh, islice(self.rest, samples - len(self.taken)))
             self.has_ended = len(self.taken) < samples
 
-    def can_start_again(self) -> bool:
-        """Whether what was read can be dropped. That matters if it took random numbers, which the real pass should."""
+    def _start_again_if_random(self) -> None:
+        """Samples that took random numbers should take the run's own, so they are dropped if the stream restarts."""
         if not self._has_drawn or not self.taken or self.rest is None:
-            return False
+            return
         self._generators = None
         with self._own_generators():
             again = iter(self._dataset)
             first = [] if again is self.rest else list(islice(again, 1))
         if first and _look_equal(first[0], self.taken[0]):
-            self.rest, self.taken = None, []
-            return True
-        self.rest, self._has_drawn = chain(first, self.rest, again), False
-        return False
+            self.rest, self.taken = _anew(self._dataset, self.rest, again), []
+        else:
+            self.rest = chain(first, self.rest, again)
 
     @contextmanager
     def _own_generators(self) -> Iterator[None]:
@@ -131,6 +131,11 @@ class _Stream(IterableDataset[Any]):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_dataset"), name)
+
+
+def _anew(dataset: Any, *earlier: Iterator[Any]) -> Iterator[Any]:
+    """Holds the ``earlier`` iterators: freeing a generator closes any source that it shares with this one."""
+    yield from dataset
 
 
 def _look_equal(one: Any, other: Any) -> bool:

@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lit_efficient.core import log, workspace
+from lit_efficient.core import log, private, workspace
 from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.errors import MemoryLimitError, SettingsError
 from lit_efficient.measure import timer
@@ -83,6 +83,7 @@ class Measurement:
     """The bytes of its state, and of what its step needs beside that."""
     kept: int = 0
     """What an evaluation step returns or stores."""
+    sparse_gradients: int = 0
 
 
 class StepTrials:
@@ -106,11 +107,12 @@ class StepTrials:
                 if weight.grad is not None and not meter.was_reached(weight.grad):
                     weight.grad = None
             gradients = bytes_of((weight.grad for weight in weights), self._device)
+            sparse = sum(private.sparse_bytes(weight.grad) for weight in weights if weight.grad is not None)
             timeline = meter.timeline
             timeline[:, Kind.UNBORN] -= timeline[-1, Kind.UNBORN]  # those that backward never reaches
             timeline[:, Kind.OTHER] += self._unseen_bytes
             optimizer = self._optimizer_step(state, loss) if with_optimizer else None
-        return Measurement(timeline, meter.chunk_growth, gradients, optimizer)
+        return Measurement(timeline, meter.chunk_growth, gradients, optimizer, sparse_gradients=sparse)
 
     def measure_evaluation(self, make_batch: Callable[[], Any], shape: Shape) -> Measurement:
         with (

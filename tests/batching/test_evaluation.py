@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 import torchmetrics as tm
 from lightning.pytorch import Callback
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from lit_efficient import ChunkedLoss, MemoryLimitError, MicroBatching
+from lit_efficient import BatchScaling, ChunkedLoss, MemoryLimitError, MicroBatching
 from tests.support.memory import MIB, Tight, Untrained, peak_of_fit
 from tests.support.meters import peak_bytes
 from tests.support.models import (
@@ -23,8 +23,9 @@ from tests.support.models import (
     table_batches,
     text_batches,
     token_loss,
+    wide_mlp,
 )
-from tests.support.training import Evaluated, fit, loader_of, make_trainer
+from tests.support.training import Evaluated, Task, fit, loader_of, make_trainer
 
 
 class Outputs(Callback):
@@ -143,3 +144,53 @@ def test_the_limit_holds_in_validation_with_longer_rows(callbacks):
     assert peak_bytes(lambda: evaluate(module, "test", validation, limited, *callbacks)) <= 4 * MIB
     found, expected = (evaluate(module, "test", validation, *each)[1] for each in ([limited, *callbacks], []))
     assert found == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("stage", ["training", "validation"])
+@pytest.mark.parametrize("reduce", [torch.sum, torch.max, torch.mean])
+def test_a_rare_event_that_the_checks_rows_do_not_show(stage, reduce):
+    def step(task, batch):
+        task.log("rare", reduce((batch[0][:, 0] > 50).float()), on_step=True, on_epoch=False)
+        return class_loss(task, batch)
+
+    batches = table_batches(3, rows=32)
+    batches[1][0][[9, 20], 0] = batches[2][0][[1, 2, 30], 0] = 99
+    tight = Tight(step, 32)
+    module, options = (mlp(step), {}) if stage == "training" else (evaluated(mlp(), tight), {"validation": batches})
+    plain = fit(module, batches, **options)
+    tight.most = 8
+    found = fit(module, batches, MicroBatching(size=8), **options)
+    assert found.logged == [pytest.approx(row) for row in plain.logged]
+    assert not found.messages
+
+
+@pytest.mark.parametrize("stage", ["training", "validation"])
+def test_a_result_appended_to_a_list_is_the_batchs(stage):
+    def step(task, batch):
+        loss = token_loss(task, batch)
+        task.outputs.append({"loss": loss.detach(), "first": batch[0][:, 0]})
+        task.by_row.extend(batch[0][:, 0].float().tolist())
+        return loss
+
+    tight, batches = Tight(step, 8), text_batches(3)
+    module = gpt(step) if stage == "training" else evaluated(gpt(), tight)
+    module.outputs, module.by_row, options = [], [], {} if stage == "training" else {"validation": batches}
+    plain = fit(module, batches, **options).module
+    tight.most = 3
+    found = fit(module, batches, MicroBatching(size=1), **options).module
+    torch.testing.assert_close(found.outputs, plain.outputs)
+    assert sorted(found.by_row) == sorted(plain.by_row)
+
+
+def test_batch_scaling_keeps_validation_within_its_limit():
+    module = evaluated(wide_mlp(), logged_loss)
+    loader, callback = DataLoader(TensorDataset(*table_batch(600)), 2), BatchScaling(memory_limit="6MiB")
+    assert peak_of_fit(module, loader, callback, validation=table_batches(1, rows=2048)) <= 6 * MIB
+
+
+def test_a_later_row_over_the_limit_is_named():
+    module = evaluated(Task(GPT(500, 32, positions=256), token_loss), logged_loss)
+    record = fit(
+        module, [ragged(16, 0, 4)], MicroBatching(memory_limit="1MiB"), validation=[ragged(16, 0, 4), ragged(256, 0, 2)]
+    )
+    assert any("goes over the limit" in each and "validation" in each for each in record.messages)

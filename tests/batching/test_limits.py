@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 from torch import nn
 
 from lit_efficient import BatchScaling, ChunkedLoss, EfficientStrategy, MemoryLimitError, MicroBatching
@@ -105,6 +106,54 @@ def test_free_memory_and_the_containers_limit_bound_the_pieces(tmp_path, monkeyp
     monkeypatch.setattr(limits, "OWN_CGROUPS", tmp_path / "own")
     assert 3 * MIB < peak_of_fit(wide_mlp(), table_batches(rows=2048), MicroBatching()) < 8 * MIB
     assert peak_of_fit(wide_mlp(), table_batches(rows=2048), MicroBatching(memory_limit="4%")) <= 4 * MIB
+
+
+class Unfreezes(Callback):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        module.net[:3].requires_grad_(batch_idx > 0)
+
+
+class KeepsACopy(Callback):
+    def on_fit_start(self, trainer, module):
+        self.average = {"table": torch.zeros(MIB // 2)}
+
+
+def with_a_large_buffer():
+    module = wide_mlp()
+    module.constant = nn.Buffer(torch.zeros(MIB))
+    return module
+
+
+def reads_the_loggers_name():
+    module = wide_mlp()
+    module.step = lambda task, batch: class_loss(task, batch) if task.logger.name == "memory" else 1 / 0
+    return module
+
+
+@pytest.mark.parametrize(
+    ("build", "callbacks"),
+    [(wide_mlp, [Unfreezes]), (wide_mlp, [KeepsACopy]), (with_a_large_buffer, []), (reads_the_loggers_name, [])],
+    ids=["unfrozen layers", "a callback's tensors", "a constant buffer", "the logger"],
+)
+def test_the_limit_holds_with_what_else_a_run_does(build, callbacks):
+    peak = peak_of_fit(
+        build(), table_batches(3, rows=1024), MicroBatching(memory_limit="7MiB"), *(each() for each in callbacks)
+    )
+    assert peak <= 7 * MIB
+
+
+def test_sparse_gradients_count_as_large_as_they_are():
+    module = Task(nn.Embedding(20_000, 64, sparse=True), lambda task, batch: task.net(batch[0]).tanh().square().mean())
+    batches = [(torch.randint(20_000, (128, 32)),)] * 2
+    assert peak_of_fit(module, batches, MicroBatching(memory_limit="8MiB")) <= 8 * MIB
+
+
+def test_a_limit_that_cannot_be_kept_is_not_silent():
+    module = Task(nn.Linear(1, 1), lambda task, batch: task.net.weight.sum())
+    assert any(
+        "cannot keep to `memory_limit`" in each
+        for each in fit(module, [object()], MicroBatching(memory_limit="1GiB")).messages
+    )
 
 
 @pytest.mark.parametrize(

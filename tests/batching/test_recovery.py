@@ -158,6 +158,12 @@ def test_other_errors_surface(failure, step):
     assert raised.value is failure
 
 
+def test_a_cudnn_error_that_no_size_cures_is_not_put_down_to_memory():
+    tight = Tight(class_loss, 0, error=lambda: RuntimeError("CUDNN_STATUS_NOT_SUPPORTED. Non-contiguous input?"))
+    with pytest.raises(RuntimeError, match=r"Non-contiguous input.*also of inputs that it cannot take"):
+        fit(mlp(tight), table_batches(), MicroBatching())
+
+
 def test_a_row_that_never_fits_ends_with_the_need():
     tight = Tight(class_loss, 10)
     with pytest.raises(MemoryLimitError, match=r"1 row\(s\).*ran out of memory.*weights"):

@@ -82,6 +82,22 @@ def test_an_endless_stream_stops_at_a_stated_cap_and_loses_no_sample(caplog):
     assert torch.cat([pieces[0][0][:, 0] for pieces in record.pieces]).tolist() == list(range(2 * 8192))
 
 
+@pytest.mark.parametrize(("options", "size"), [({"val_check_interval": 10}, 100), ({"limit_train_batches": 0.25}, 250)])
+def test_settings_that_count_batches_stay_valid(options, size):
+    assert size_of(fit(mlp(), loader(), BatchScaling(), **options)) == size
+
+
+class Rows(IterableDataset):
+    def __iter__(self):
+        return zip(*table_batch(20), strict=True)
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_short_stream_read_by_a_worker(drop_last):
+    record = fit(mlp(), DataLoader(Rows(), 2, num_workers=1, drop_last=drop_last), BatchScaling())
+    assert size_of(record) == len(record.pieces[0][0][0]) == 16
+
+
 def test_a_short_stream_bounds_the_size():
     record = fit(mlp(), DataLoader(Stream(50), 2, drop_last=True), BatchScaling())
     assert [pieces[0][0][:, 0].tolist() for pieces in record.pieces] == [list(range(50))]

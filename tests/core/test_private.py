@@ -66,6 +66,14 @@ def test_persistent_workers_are_kept_in_one_attribute():
     assert iter(loader) is not first
 
 
+def test_an_optimizers_hooks_and_a_sparse_tensors_size():
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    optimizer.register_step_pre_hook(print)
+    optimizer.register_step_post_hook(repr)
+    assert [list(hooks.values()) for hooks in private.step_hooks(optimizer)] == [[print], [repr]]
+    assert private.sparse_bytes(torch.tensor([0.0, 1.0]).to_sparse()) == 12
+
+
 def test_knowing_that_backward_runs():
     weight, seen = torch.zeros((), requires_grad=True), [private.in_backward()]
     weight.register_hook(lambda _: seen.append(private.in_backward()))

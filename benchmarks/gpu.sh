@@ -28,9 +28,13 @@ stage() {
     timeout --kill-after 5 "$seconds" "$python" "$@" 2>&1 | tee "$out/$name.log" || failed+=("$name (exit $?)")
 }
 
-stage tests 130 -m pytest -q -m gpu
-stage ragged-lm-bf16 200 -m benchmarks --scale gpu --precision bf16-mixed --json "$out/ragged-lm-bf16.json"
-stage ragged-lm-fp32 230 -m benchmarks --scale gpu --precision 32-true --rounds 3 --steps 4 --json "$out/ragged-lm-fp32.json"
+stage tests 170 -m pytest -q -m gpu
+stage ragged-lm-bf16 140 -m benchmarks --scale gpu --precision bf16-mixed --json "$out/ragged-lm-bf16.json"
+stage ragged-lm-fp32 90 -m benchmarks --scale gpu --rounds 3 --steps 3 --json "$out/ragged-lm-fp32.json" \
+    --contenders stock flattened hand-written efficient
+stage search 60 -m benchmarks.search --scale gpu --rounds 2 --json "$out/search.json"
+stage checkpointing 40 -m benchmarks.checkpointing --fractions 1 --json "$out/checkpointing.json"
+stage compiling 65 -m benchmarks.compiling --json "$out/compiling.json"
 
 if ((${#failed[@]})); then
     echo "Failed: ${failed[*]}. Exit 124 means out of time. The logs are in $out." >&2

@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from lit_efficient import ActivationCheckpointing
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.model.checkpointing.callback import spread
+from tests.support.meters import peak_bytes
 from tests.support.models import (
     GPT,
     class_loss,
@@ -38,7 +39,6 @@ from tests.support.stacks import (
     decoder,
     image_batches,
     llama,
-    peak_bytes,
     resnet,
     stack,
 )

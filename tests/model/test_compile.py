@@ -13,6 +13,7 @@ from torchmetrics import MeanMetric
 
 from lit_efficient import ActivationCheckpointing, ChunkedLoss, Compile, MicroBatching
 from lit_efficient.core.errors import SettingsError
+from tests.support.meters import peak_bytes
 from tests.support.models import (
     class_loss,
     encoded,
@@ -33,7 +34,6 @@ from tests.support.stacks import (
     decoder,
     image_batches,
     llama,
-    peak_bytes,
     resnet,
     stack,
 )

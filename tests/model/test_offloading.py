@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from lit_efficient import ActivationCheckpointing
 from lit_efficient.model.checkpointing import callback, store
+from tests.support.meters import peak_bytes
 from tests.support.models import encoded, text_batch
-from tests.support.stacks import decoder, llama, peak_bytes
+from tests.support.stacks import decoder, llama
 from tests.support.training import assert_same_gradients, fit
 
 policies = pytest.mark.parametrize("policy", ["full", "selective"])

@@ -1,7 +1,6 @@
 """Modules that run out of memory on cue, and a meter of whole runs."""
 
 import copy
-import gc
 from dataclasses import dataclass, field
 
 import torch

@@ -1,13 +1,10 @@
 """Models that are stacks of blocks, and a compiler backend that counts."""
 
-import gc
-
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.support import meters
 from tests.support.models import VOCABULARY, class_loss, own_loss, token_loss
 from tests.support.training import Task
 

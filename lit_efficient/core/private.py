@@ -158,6 +158,16 @@ def inside_function_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_exporting() -> bool:
+    """``torch.compiler.is_exporting``, which torch 2.11 answers with yes in all compiled code."""
+    return torch.compiler._is_exporting_flag
+
+
+def parametrizations_are_cached() -> bool:
+    """Whether the running code is inside ``parametrize.cached()``."""
+    return bool(nn.utils.parametrize._cache_enabled)
+
+
 def has_forward_hooks(layer: nn.Module) -> bool:
     return bool(layer._forward_hooks)
 

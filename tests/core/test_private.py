@@ -21,6 +21,22 @@ from tests.support.models import mlp, table_batches, transformer
 from tests.support.training import fit
 
 
+def test_compiling_is_not_exporting():
+    class Asks(nn.Module):
+        def forward(self, x):
+            return x + private.is_exporting()
+
+    zero = torch.zeros(1)
+    assert Asks()(zero) == torch.compile(Asks(), backend="eager", fullgraph=True)(zero) == 0
+    assert torch.export.export(Asks(), (zero,)).module()(zero) == 1
+
+
+def test_cached_parametrizations_are_noticed():
+    assert not private.parametrizations_are_cached()
+    with nn.utils.parametrize.cached():
+        assert private.parametrizations_are_cached()
+
+
 def test_the_position_in_the_window():
     seen = []
 

@@ -33,7 +33,7 @@ active: list[Router] = []
 
 def is_on() -> bool:
     """Exported and transformed code gets torch's own attention, as does a reference that outlives the run."""
-    if not active or torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if not active or private.is_exporting() or torch.jit.is_tracing():
         return False
     return not private.inside_function_transform()
 

@@ -13,6 +13,7 @@ Handler = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
 
 # Where a transformers layer keeps the function that checkpoints it.
 OWN_CHECKPOINT = "_gradient_checkpointing_func"
+_CHECKPOINTING_LAYER = "GradientCheckpointingLayer"
 
 
 class _Intercepted:
@@ -45,6 +46,16 @@ def step_aside(attachments: Attachments, layer: nn.Module, handler: Handler) -> 
 def checkpoints_itself(layer: nn.Module) -> bool:
     """Whether transformers' gradient checkpointing is switched on in ``layer``."""
     return vars(layer).get("gradient_checkpointing") is True and OWN_CHECKPOINT in vars(layer)
+
+
+def checkpoints_whole_call(layer: nn.Module) -> bool:
+    """The models around such layers have the same switch, but checkpoint only parts of themselves, or nothing."""
+    return checkpoints_itself(layer) and any(base.__name__ == _CHECKPOINTING_LAYER for base in type(layer).__mro__)
+
+
+def checkpoints_in_forward(layer: nn.Module) -> bool:
+    """Older transformers checkpoints in ``__call__``, and so before an intercepted ``forward`` is reached."""
+    return checkpoints_whole_call(layer) and type(layer).__call__ is nn.Module.__call__
 
 
 def no_checkpoint(function: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -27,9 +27,11 @@ from tests.support.models import (
     transformer_batch,
 )
 from tests.support.stacks import (
+    Averages,
     Counting,
     Residual,
     Stack,
+    cache_of,
     checkpointed_by_hand,
     decoder,
     image_batches,
@@ -139,8 +141,8 @@ def test_a_stream_of_recompiles_is_stopped_and_reported(caplog):
 def test_a_step_that_continues_from_its_cache_finds_it_filled():
     def step(task, batch):
         prefix = task.net(input_ids=batch["input_ids"][:, :3])
-        assert [layer.keys.shape[2] for layer in prefix.cache.layers] == [3, 3]
-        return task.net(input_ids=batch["input_ids"][:, 3:], labels=batch["labels"][:, 3:], cache=prefix.cache).loss
+        assert [layer.keys.shape[2] for cache in cache_of(prefix).values() for layer in cache.layers] == [3, 3]
+        return task.net(input_ids=batch["input_ids"][:, 3:], labels=batch["labels"][:, 3:], **cache_of(prefix)).loss
 
     backend, _ = compare(llama(step=step), [encoded()])
     assert (len(backend.graphs), backend.runs) == (1, 2)
@@ -187,6 +189,21 @@ def test_a_model_that_checkpoints_by_itself(reentrant):
     for module, batches, blocks in ((stack(run=run), table_batches(1), 3), (by_flag, [encoded()], 2)):
         backend, _ = compare(module, batches)
         assert backend.runs == 2 * blocks
+
+
+def test_a_model_that_checkpoints_its_blocks_is_not_checkpointed_whole():
+    """A reentrant checkpoint around a model whose inputs are token ids would cut off all its gradients."""
+    module = llama()
+    module.net.gradient_checkpointing_enable({"use_reentrant": True})
+    backend, _ = compare(module, [encoded()], ChunkedLoss(chunk_tokens=4), scope="model")
+    assert backend.runs >= 4
+
+
+def test_code_that_assigns_to_data_stays_eager():
+    module = stack(partial(Averages, in_place=False))
+    found = fit(module, table_batches(), Compile(backend="aot_eager"))
+    assert_same_gradients(found, fit(module, table_batches()))
+    assert "`.data`" in messages(found)[0]
 
 
 def test_a_hook_in_one_block_is_not_lost_to_a_shared_graph():

@@ -21,6 +21,24 @@ class Residual(nn.Module):
         return x + self.branch(x)
 
 
+class Averages(Residual):
+    """Updates a buffer behind autograd's back, as codebooks and older spectral norms do."""
+
+    def __init__(self, in_place):
+        super().__init__()
+        self.in_place = in_place
+        self.register_buffer("scale", torch.ones(6))
+
+    def forward(self, x):
+        out = self.branch(x) * self.scale
+        average = 0.5 * self.scale + out.detach().mean()
+        if self.in_place:
+            self.scale.data.copy_(average)
+        else:
+            self.scale.data = average
+        return x + out
+
+
 class Stack(nn.Module):
     """Classifies ``table_batches``. ``run(stack, x)`` is how it calls its blocks."""
 
@@ -120,6 +138,12 @@ def llama(layers=2, width=16, step=own_loss, **config):
     return Task(
         hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=VOCABULARY, num_attention_heads=2, **sizes, **config)), step
     )
+
+
+def cache_of(output):
+    """As a keyword argument for the next call. Its name depends on the release of transformers."""
+    name = "cache" if "cache" in output else "past_key_values"
+    return {name: output[name]}
 
 
 class Counting:

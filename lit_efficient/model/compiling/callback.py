@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import nn
 from typing_extensions import override
 
 from lit_efficient.core import layers, log
@@ -18,6 +17,7 @@ from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.model.chunked_loss import ChunkedLoss
 from lit_efficient.model.compiling.compiler import Compiler
 from lit_efficient.model.compiling.regions import Regions, largest_parts
+from lit_efficient.model.interception import checkpoints_whole_call
 
 _BLOCKS = "Compile's `blocks`"
 _WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
@@ -85,7 +85,7 @@ class Compile(Technique):
         if self.scope == "blocks":
             return find_blocks(_BLOCKS, self._patterns, run.module)
         checkpointing, loss = run.find(ActivationCheckpointing), run.find(ChunkedLoss)
-        intercepted: list[nn.Module] = []
+        intercepted = list(filter(checkpoints_whole_call, run.module.modules()))
         intercepted += checkpointing._choose(run.module).values() if checkpointing else ()
         intercepted += loss._candidates(run.module).values() if loss else ()
         return largest_parts(run.module, set(intercepted))

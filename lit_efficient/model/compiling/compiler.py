@@ -93,6 +93,10 @@ class Compiler:
     def _compile_graph(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         if self.failure is not None:
             return graph.forward
+        # Compiled, backward would find other values in a tensor whose `.data` was replaced after its use.
+        if any(node.target is torch.Tensor.set_ for node in graph.graph.nodes):
+            log.warn("Compile leaves code that assigns to a tensor's `.data` eager, as its gradients could change.")
+            return graph.forward
         try:
             compiled = private.compiler_backend(self._backend, self._mode)(graph, inputs)
         except Exception as error:

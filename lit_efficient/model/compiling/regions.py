@@ -18,7 +18,7 @@ from lit_efficient.model.compiling.inputs import standing_alone
 from lit_efficient.model.interception import (
     OWN_CHECKPOINT,
     Forward,
-    checkpoints_itself,
+    checkpoints_in_forward,
     intercept,
     no_checkpoint,
     step_aside,
@@ -66,7 +66,7 @@ class Region:
         with Attachments() as attachments:
             for region in self.inner:
                 step_aside(attachments, region.layer, region.call)
-            if checkpoints_itself(self.layer) and self.layer.training and torch.is_grad_enabled():
+            if checkpoints_in_forward(self.layer) and self.layer.training and torch.is_grad_enabled():
                 # Around the graph: inside it, the layer's side effects would leave nothing to compile.
                 return vars(self.layer)[OWN_CHECKPOINT](partial(self._without_own_checkpoint, forward, kwargs), *args)
             return self._run(forward, args, kwargs)

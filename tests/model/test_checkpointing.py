@@ -34,6 +34,7 @@ from tests.support.models import (
 from tests.support.stacks import (
     Residual,
     Stack,
+    cache_of,
     checkpointed_by_hand,
     count_runs,
     decoder,
@@ -214,7 +215,7 @@ def test_a_step_that_never_reaches_backward_frees_its_graph_without_the_collecto
     kept = []
 
     def step(task, batch):
-        cache = task.net(**batch).cache
+        (cache,) = cache_of(task.net(**batch)).values()
         kept.append(weakref.ref(cache.layers[0].keys.untyped_storage()))
 
     gc.disable()

@@ -1,6 +1,7 @@
 """Blocks and steps that a plain second run of the block would get wrong."""
 
 import random
+from collections import OrderedDict, defaultdict
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.utilities import AttributeDict
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
@@ -15,7 +17,7 @@ from torchmetrics import SumMetric
 
 from lit_efficient import ActivationCheckpointing
 from tests.support.models import class_loss, encoded, own_loss, table_batches, text_batches, token_loss
-from tests.support.stacks import Residual, count_runs, decoder, in_turn, llama, stack
+from tests.support.stacks import Averages, Residual, cache_of, count_runs, decoder, in_turn, llama, stack
 from tests.support.training import Task, assert_same_gradients, fit
 
 pytestmark = pytest.mark.parametrize("policy", ["full", "selective"])
@@ -183,7 +185,7 @@ def test_a_gradient_penalty(policy):
 def test_a_step_that_continues_from_its_cache(policy):
     def step(task, batch):
         prefix = task.net(input_ids=batch["input_ids"][:, :3])
-        return task.net(input_ids=batch["input_ids"][:, 3:], labels=batch["labels"][:, 3:], cache=prefix.cache).loss
+        return task.net(input_ids=batch["input_ids"][:, 3:], labels=batch["labels"][:, 3:], **cache_of(prefix)).loss
 
     compare(llama(step=step), policy, [encoded(seed=seed) for seed in range(2)])
 
@@ -323,3 +325,80 @@ def test_inside_the_users_own_compiled_model(policy):
     found = fit(module, table_batches(), ActivationCheckpointing(policy=policy))
     assert_same_gradients(found, plain)
     assert any("add the `Compile` callback" in str(each.message) for each in found.warnings)
+
+
+class OwnAttributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Ordered(OrderedDict):
+    __getattr__, __setattr__ = OrderedDict.get, OrderedDict.__setitem__
+
+
+class WithDefault(defaultdict):
+    __getattr__, __setattr__ = defaultdict.__getitem__, defaultdict.__setitem__
+
+    def __init__(self, x):
+        super().__init__(lambda: 2.0, x=x)
+
+
+class Pile(list):
+    x = property(lambda self: self[-1], list.append)
+
+    def __init__(self, x):
+        super().__init__([x])
+
+
+@dataclass(slots=True)
+class Slotted:
+    x: torch.Tensor
+
+
+@pytest.mark.parametrize("holder", [AttributeDict, OwnAttributes, Ordered, WithDefault, Pile, Slotted])
+def test_blocks_that_pass_on_their_results_in_a_container_of_any_class(holder, policy):
+    class Updates(Residual):
+        def forward(self, state):
+            state.x = state.x + self.branch(state.x) * (state.absent if holder is WithDefault else 1)
+            return state
+
+    compare(stack(Updates, run=lambda net, x: in_turn(net, holder(x=x)).x), policy)
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_buffer_whose_data_is_written_after_its_use(in_place, policy):
+    compare(stack(partial(Averages, in_place)), policy)
+
+
+def test_cached_parametrizations_are_left_alone(policy):
+    def run(net, x):
+        with nn.utils.parametrize.cached():
+            return in_turn(net, in_turn(net, x))
+
+    module = stack(run=run)
+    for block in module.net.blocks:
+        nn.utils.parametrizations.weight_norm(block.up)
+    compare(module, policy, obstacle="parametrize.cached")
+
+
+def test_a_later_block_that_alone_writes_its_weights_is_noticed(policy):
+    def decay(layer, args, output):
+        layer.weight.data.mul_(0.9)
+
+    module = stack()
+    module.net.blocks[1].up.register_forward_hook(decay)
+    compare(module, policy, obstacle="writes to a weight")
+
+
+def test_a_later_block_that_alone_reads_a_changing_global_stops_the_run(policy):
+    def run(net, x):
+        scale[0] = 2.0
+        x = in_turn(net, x)
+        scale[0] = 1.0
+        return x
+
+    scale, module = [1.0], stack(run=run)
+    module.net.blocks[1].up.register_forward_hook(lambda layer, args, output: output * scale[0])
+    with pytest.raises(RuntimeError, match=r"wrong gradients for net\.blocks\.1"):
+        fit(module, table_batches(), ActivationCheckpointing(policy=policy))

@@ -1,6 +1,5 @@
 """Decides, call by call, whether a block's activations can be dropped, and checks that they come back the same."""
 
-import weakref
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from lit_efficient.core import log, private, tree
 from lit_efficient.core.attach import Attachments
@@ -16,7 +16,15 @@ from lit_efficient.model.checkpointing.dear_results import DearResults, Position
 from lit_efficient.model.checkpointing.moment import Moment
 from lit_efficient.model.checkpointing.recomputation import Recomputation
 from lit_efficient.model.checkpointing.store import Store
-from lit_efficient.model.interception import OWN_CHECKPOINT, Forward, checkpoints_itself, no_checkpoint
+from lit_efficient.model.interception import (
+    OWN_CHECKPOINT,
+    Forward,
+    checkpoints_in_forward,
+    checkpoints_itself,
+    checkpoints_whole_call,
+    intercept,
+    no_checkpoint,
+)
 
 _SELECTIVE_SHARE = 0.4
 _EARLY_CHECKS = (16, 256)
@@ -27,13 +35,11 @@ _CALLS_BETWEEN_CHECKS = 4096
 class _History:
     calls: int = 0
     worth_keeping: set[Position] | None = None
-    has_passed_in_backward: bool = False
-    last_checked: weakref.ref[Recomputation] | None = None
+    passed: set[str] = field(default_factory=set)
+    """The blocks whose second run has matched their first. Blocks that are built alike may still act differently."""
 
-    def is_check_due(self) -> bool:
-        if not self.has_passed_in_backward and (self.last_checked is None or self.last_checked() is None):
-            return True  # also when the checked call's step failed before backward
-        return self.calls in _EARLY_CHECKS or self.calls % _CALLS_BETWEEN_CHECKS == 0
+    def is_check_due(self, name: str) -> bool:
+        return name not in self.passed or self.calls in _EARLY_CHECKS or self.calls % _CALLS_BETWEEN_CHECKS == 0
 
 
 @dataclass
@@ -41,6 +47,7 @@ class Kind:
     """What is known about blocks that are built alike."""
 
     obstacle: str | None = None
+    first: str | None = None
     real: _History = field(default_factory=_History)
     trials: _History = field(default_factory=_History)
     """Kept apart: uncompiled and with randomness off, trial steps prove nothing about real ones."""
@@ -59,6 +66,11 @@ class CheckpointedBlock:
     @property
     def why_unchanged(self) -> str | None:
         return self._kind.obstacle or self._passed_over
+
+    def attach(self, attachments: Attachments) -> None:
+        intercept(attachments, self.layer, self.call)
+        if checkpoints_whole_call(self.layer) and not checkpoints_in_forward(self.layer) and not self._kind.obstacle:
+            attachments.wrap(self.layer, OWN_CHECKPOINT, _only_inside_another_checkpoint)
 
     def call(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled():
@@ -89,6 +101,8 @@ class CheckpointedBlock:
             return "the model checkpoints it by itself"
         if private.inside_function_transform():
             return "it runs under `torch.func`"
+        if private.parametrizations_are_cached() and any(map(parametrize.is_parametrized, self.layer.modules())):
+            return "it runs under `parametrize.cached()`"
         weights = list(self.layer.parameters())
         if any(map(nn.parameter.is_lazy, chain(weights, self.layer.buffers()))):
             self._passed_over = None  # from the next call on it is checkpointed
@@ -102,11 +116,16 @@ class CheckpointedBlock:
     def _checkpoint(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         history = self._kind.trials if private.compiler_is_off() else self._kind.real
         history.calls += 1
+        self._kind.first = self._kind.first or self.name
         group = self._store.new_group()
         moment = Moment(self.layer, self._parents, (args, kwargs), group)
         dear = DearResults(self._store.device, history.worth_keeping) if self._is_selective else None
         recomputation = Recomputation(self.name, forward, moment, group, dear)
-        before = checksums(moment.uncopied()) if history.is_check_due() else None
+        before = checksums(moment.uncopied()) if history.is_check_due(self.name) else None
+        has_passed = self.name in history.passed
+        # The first block of a kind is checked without its kept results; for all, that would cost as much as `full`.
+        if not has_passed and dear is not None and self.name != self._kind.first:
+            recomputation.glimpses = []
         with recomputation.recording() as saved:
             output = forward(*args, **kwargs)
         if moment.was_written() or (before is not None and not torch.equal(before, checksums(moment.uncopied()))):
@@ -114,9 +133,8 @@ class CheckpointedBlock:
             return output
         if before is not None:
             # Not at once: a second run now would add to what hooks are collecting for this step's loss.
-            sample = OutputSample(output, self._store.device)
-            recomputation.on_output = partial(self._check_in_backward, history, sample)
-            history.last_checked = weakref.ref(recomputation)
+            sample = OutputSample(output, recomputation.glimpses or [], self._store.device)
+            recomputation.on_output = partial(self._check_in_backward, history, has_passed, sample)
         saved_bytes = _activation_bytes(saved, self.layer)
         if dear is not None:
             history.worth_keeping = dear.keep_best(_SELECTIVE_SHARE * saved_bytes - group.bytes, group)
@@ -129,13 +147,15 @@ class CheckpointedBlock:
         self._kind.obstacle = obstacle
         log.warn(f"ActivationCheckpointing leaves {self.name} and the blocks like it unchanged: {obstacle}.")
 
-    def _check_in_backward(self, history: _History, sample: OutputSample, output: Any) -> None:
+    def _check_in_backward(
+        self, history: _History, had_passed: bool, sample: OutputSample, output: Any, glimpses: list[Tensor]
+    ) -> None:
         cause = (
             "it reads something outside itself, such as a global variable or generator, that changes before backward"
         )
-        if sample.matches(output):
-            history.has_passed_in_backward = True
-        elif history.has_passed_in_backward:
+        if sample.matches(output, glimpses):
+            history.passed.add(self.name)
+        elif had_passed:
             self._give_up(f"{cause}, so its recent gradients may have been wrong")
         else:
             self._kind.obstacle = cause  # for whoever catches the error and runs the step again
@@ -143,6 +163,12 @@ class CheckpointedBlock:
                 f"ActivationCheckpointing would give wrong gradients for {self.name}: {cause}. "
                 "Pass that to the block as an argument, or name other layers with `blocks`."
             )
+
+
+def _only_inside_another_checkpoint(own: Forward, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """That one runs the layer again after the step, with its own checkpointing back, and expects the same work."""
+    is_inside = private.inside_torch_checkpoint() or private.in_backward()
+    return (own if is_inside else no_checkpoint)(function, *args, **kwargs)
 
 
 def _activation_bytes(saved: list[Tensor], block: nn.Module) -> int:

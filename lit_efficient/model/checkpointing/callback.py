@@ -15,7 +15,6 @@ from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.model.checkpointing.block import CheckpointedBlock, Kind
 from lit_efficient.model.checkpointing.store import Store, can_offload
-from lit_efficient.model.interception import intercept
 
 _BLOCKS = "ActivationCheckpointing's `blocks`"
 
@@ -109,5 +108,5 @@ def _step(blocks: list[CheckpointedBlock], step: Callable[..., Any], *args: Any,
     """Attaches for the length of a step, so that between steps the module is just as its author wrote it."""
     with Attachments() as attachments:
         for block in blocks:
-            intercept(attachments, block.layer, block.call)
+            block.attach(attachments)
         return step(*args, **kwargs)

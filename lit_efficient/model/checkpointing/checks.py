@@ -10,20 +10,21 @@ from lit_efficient.core import tree
 from lit_efficient.model.checkpointing.store import is_plain
 
 _SAMPLED_VALUES = 4096
+_GLIMPSED_VALUES = 256
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class OutputSample:
-    """Values from all over a block's outputs."""
+    """Values from all over a block's outputs, and glimpses of its activations."""
 
-    def __init__(self, output: Any, device: torch.device) -> None:
-        self._values = _sample(output)
+    def __init__(self, output: Any, glimpses: list[Tensor], device: torch.device) -> None:
+        self._values = _sample(output) + glimpses
         is_half = torch.is_autocast_enabled(device.type) or any(each.itemsize < 4 for each in self._values)
         # An accelerator's atomic sums come out a little differently each time, and 16 bits magnify any rounding.
         self._tolerance = 2e-2 if is_half else 1e-5 if device.type == "cpu" else 1e-3
 
-    def matches(self, output: Any) -> bool:
-        values = _sample(output)
+    def matches(self, output: Any, glimpses: list[Tensor]) -> bool:
+        values = _sample(output) + glimpses
         if [each.shape for each in values] != [each.shape for each in self._values]:
             return False
         pairs = zip(map(_finite, values), map(_finite, self._values), strict=True)
@@ -37,10 +38,14 @@ def checksums(tensors: Iterable[Tensor]) -> Tensor:
     return torch.tensor([int(each.sum(dtype=each.dtype)) for each in bits], device="cpu")
 
 
-def _sample(output: Any) -> list[Tensor]:
-    tensors = [each.detach() for each in tree.leaves(output).values() if is_plain(each) and each.requires_grad]
+def glimpse(tensor: Tensor, count: int = _GLIMPSED_VALUES) -> Tensor:
     # An odd step does not stay in one column.
-    return [each.flatten()[:: each.numel() // _SAMPLED_VALUES | 1].clone() for each in tensors]
+    return tensor.detach().flatten()[:: tensor.numel() // count | 1].clone()
+
+
+def _sample(output: Any) -> list[Tensor]:
+    tensors = [each for each in tree.leaves(output).values() if is_plain(each) and each.requires_grad]
+    return [glimpse(each, _SAMPLED_VALUES) for each in tensors]
 
 
 def _finite(values: Tensor) -> Tensor:

@@ -8,11 +8,11 @@ import copy
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -71,6 +71,7 @@ class Moment:
         self._group = group
         self._surroundings = Surroundings(group.device)
         self._uncopied: list[tuple[Tensor, int, bool]] = []
+        self._copied: list[Tensor] = []
         seen: dict[int, Any] = {}
         self._arguments = _Copier(self._hold_argument, seen).copy(arguments, _ARGUMENT_DEPTH)
         inside, outside = _Copier(self._hold_attribute, seen), _Copier(_hold_as_it_is, seen)
@@ -81,6 +82,10 @@ class Moment:
     def uncopied(self) -> list[Tensor]:
         """The weights and other tensors that a second run shares with the first."""
         return [tensor for tensor, _, _ in self._uncopied]
+
+    def copied_memory(self) -> set[int]:
+        """The addresses of the buffers and attributes that a second run gets copies of."""
+        return {tensor.untyped_storage().data_ptr() for tensor in self._copied}
 
     def was_written(self) -> bool:
         return any(private.version(tensor) != version for tensor, version, _ in self._uncopied)
@@ -111,6 +116,7 @@ class Moment:
 
     def _hold_attribute(self, tensor: Tensor, depth: int) -> Any:
         if type(tensor) is Tensor and is_plain(tensor) and not tensor.requires_grad and tensor.numel() <= _SMALL_TENSOR:
+            self._copied.append(tensor)
             return _Held(Kept(tensor), is_private=True)
         return self._share(tensor)
 
@@ -166,23 +172,52 @@ class _Copier:
             return value.clone_state()
         if kind in (random.Random, np.random.Generator, np.random.RandomState):
             return copy.deepcopy(value)
-        if depth and _is_plain_class(kind) and getattr(value, "__dict__", None):
-            twin = kind.__new__(kind)
-            vars(twin).update(self.attributes(vars(value), depth - 1))
-            return twin
+        base = _plain_base(kind)
+        if base is object:
+            has_state = getattr(value, "__dict__", None) or _slots_of(kind)
+            return self._with_fields(kind.__new__(kind), value, depth - 1) if depth and has_state else value
+        if base is not None and base.__len__(value) <= _SHORT_CONTAINER:
+            return self._with_fields(self._with_items(base, value, depth), value, max(depth - 1, 0))
         return value
+
+    def _with_items(self, base: Any, value: Any, depth: int) -> Any:
+        """Filled through the built-in class, since a subclass may refuse, convert or count what it is given."""
+        twin = base.__new__(type(value))
+        if base is list:
+            list.extend(twin, [self.copy(item, depth) for item in list.__iter__(value)])
+        else:
+            for key, item in base.items(value):
+                base.__setitem__(twin, key, self.copy(item, depth))
+        return twin
+
+    def _with_fields(self, twin: Any, value: Any, depth: int) -> Any:
+        fields = vars(value) if type(value).__dictoffset__ else {}
+        if fields is value:  # a dictionary that is its own attributes
+            object.__setattr__(twin, "__dict__", twin)
+        elif fields:
+            vars(twin).update(self.attributes(fields, depth))
+        for slot in _slots_of(type(twin)):
+            with suppress(AttributeError):  # it was never set
+                slot.__set__(twin, self.copy(slot.__get__(value), depth))
+        return twin
 
 
 @cache
-def _is_plain_class(kind: Any) -> bool:
-    """Whether an instance is no more than its attributes."""
+def _plain_base(kind: Any) -> Any:
+    """The built-in class whose contents, with attributes, are all that there is to an instance; else ``None``."""
     if kind is SimpleNamespace:
-        return True
-    if kind.__new__ is not object.__new__ or issubclass(kind, nn.Module | Enum) or hasattr(kind, "__del__"):
-        return False
-    bases = kind.__mro__[:-1]
-    has_slots = any(vars(base).get("__slots__") for base in bases)
-    return not has_slots and not any(base.__module__.partition(".")[0] in _SHARED_PACKAGES for base in bases)
+        return object
+    base = next(each for each in (OrderedDict, dict, list, object) if issubclass(kind, each))
+    if kind.__new__ is not base.__new__ or issubclass(kind, nn.Module | Enum) or hasattr(kind, "__del__"):
+        return None
+    packages = {each.__module__.partition(".")[0] for each in kind.__mro__[:-1]}
+    return None if base is object and packages & _SHARED_PACKAGES else base
+
+
+@cache
+def _slots_of(kind: Any) -> list[MemberDescriptorType]:
+    has_slots = [base for base in kind.__mro__ if "__slots__" in vars(base) or base is defaultdict]
+    return [each for base in has_slots for each in vars(base).values() if isinstance(each, MemberDescriptorType)]
 
 
 def _hold_as_it_is(tensor: Tensor, depth: int) -> Any:

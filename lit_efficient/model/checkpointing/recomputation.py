@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from lit_efficient.core import private
+from lit_efficient.model.checkpointing.checks import glimpse
 from lit_efficient.model.checkpointing.dear_results import DearResults
 from lit_efficient.model.checkpointing.moment import Moment
-from lit_efficient.model.checkpointing.store import Group
+from lit_efficient.model.checkpointing.store import Group, is_plain
 from lit_efficient.model.interception import Forward
 
 
@@ -31,7 +32,7 @@ class _Slot:
     def __init__(self, tensor: Tensor) -> None:
         self.source: Recomputation | None = None
         # An output that its own node saves would keep that node alive for ever.
-        self.tensor: Tensor | None = tensor.detach()
+        self.tensor: Tensor | None = tensor if tensor.grad_fn is None else tensor.detach()
         self.version = private.version(tensor)
 
 
@@ -45,8 +46,11 @@ class Recomputation:
         self._remade = 0
         self._stops_early = False
         self._scratch: list[_Slot] = []
-        self.on_output: Callable[[Any], None] | None = None
-        """If set, the next recomputation runs the whole block, with no kept result, and shows its output to this."""
+        self.on_output: Callable[[Any, list[Tensor]], None] | None = None
+        """If set, the next recomputation runs the whole block, and shows this its output and its ``glimpses``."""
+        self.glimpses: list[Tensor] | None = None
+        """If a list, a few values of each saved activation. They show a difference that a kept result would hide, so
+        the checked recomputation can use those results."""
 
     @contextmanager
     def recording(self) -> Iterator[list[Tensor]]:
@@ -57,9 +61,13 @@ class Recomputation:
         saved += [slot.tensor for slot in self._live_slots() if slot.tensor is not None]
 
     def drop(self) -> None:
+        buffers = self._moment.copied_memory()
         for slot in self._live_slots():
             # A saved tensor that was changed in place stays, so that backward refuses it as it would have.
-            if slot.tensor is not None and slot.version == private.version(slot.tensor):
+            if slot.tensor is None or slot.version != private.version(slot.tensor):
+                continue
+            # So does a buffer: a plain backward reads what has been written to its `.data` since.
+            if not (buffers and is_plain(slot.tensor) and slot.tensor.untyped_storage().data_ptr() in buffers):
                 slot.tensor, slot.source = None, self
 
     def refill(self) -> None:
@@ -71,7 +79,9 @@ class Recomputation:
         on_output, self.on_output = self.on_output, None
         self._remade, self._stops_early = 0, on_output is None
         self._group.prefetch()
-        reusing = self._dear.reusing() if self._dear is not None and on_output is None else nullcontext()
+        may_reuse = on_output is None or self.glimpses is not None
+        reusing = self._dear.reusing() if self._dear is not None and may_reuse else nullcontext()
+        self.glimpses = [] if on_output is not None and self.glimpses is not None else None
         try:
             hooks = saved_tensors_hooks(self._repack, _unpack)
             with self._moment.relived() as (args, kwargs), hooks, suppress(_AllRemade), reusing:
@@ -82,13 +92,14 @@ class Recomputation:
             self._scratch.clear()
         self._require(self._remade == len(self._slots))
         if on_output is not None:
-            on_output(output)
+            on_output(output, self.glimpses or [])
 
     @private.never_compiled
     def _pack(self, tensor: Tensor) -> _Slot:
         slot = _Slot(tensor)
         self._slots.append(weakref.ref(slot))
         self._forms.append(_form(tensor))
+        self._glimpse(tensor)
         if self._dear is not None:
             self._dear.all_so_far_are_needed()
         return slot
@@ -98,12 +109,18 @@ class Recomputation:
         self._require(self._remade < len(self._slots) and self._forms[self._remade] == _form(tensor))
         slot = self._slots[self._remade]()
         self._remade += 1
+        self._glimpse(tensor)
         self._scratch.append(scratch := _Slot(tensor))
         if slot is not None and slot.source is not None:
             slot.tensor, slot.version = scratch.tensor, scratch.version
         if self._stops_early and self._remade == len(self._slots):
             raise _AllRemade
         return scratch
+
+    def _glimpse(self, tensor: Tensor) -> None:
+        # What needs no gradient may be a kernel's workspace, with any values in it.
+        if self.glimpses is not None and tensor.requires_grad and is_plain(tensor):
+            self.glimpses.append(glimpse(tensor))
 
     def _live_slots(self) -> list[_Slot]:
         return [slot for reference in self._slots if (slot := reference()) is not None]

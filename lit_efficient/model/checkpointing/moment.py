@@ -191,12 +191,13 @@ class _Copier:
         return twin
 
     def _with_fields(self, twin: Any, value: Any, depth: int) -> Any:
-        fields = vars(value) if type(value).__dictoffset__ else {}
+        kind: Any = type(value)
+        fields = vars(value) if kind.__dictoffset__ else {}
         if fields is value:  # a dictionary that is its own attributes
             object.__setattr__(twin, "__dict__", twin)
         elif fields:
             vars(twin).update(self.attributes(fields, depth))
-        for slot in _slots_of(type(twin)):
+        for slot in _slots_of(kind):
             with suppress(AttributeError):  # it was never set
                 slot.__set__(twin, self.copy(slot.__get__(value), depth))
         return twin

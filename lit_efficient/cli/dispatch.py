@@ -1,5 +1,6 @@
 """Pick the subcommand, and show a user's mistake without a traceback."""
 
+import io
 import os
 import sys
 from importlib import import_module, metadata
@@ -27,6 +28,8 @@ USAGE_ERROR = 2
 
 def main() -> int:
     """Run the command line in ``sys.argv`` and return the exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack the letters of a user's names
     script = Path(sys.argv[0]).stem
     program = "python -m lit_efficient" if script == "__main__" else script
     name, *arguments = sys.argv[1:] or ["--help"]

@@ -1,3 +1,5 @@
+import io
+import sys
 from pathlib import Path
 
 import pytest
@@ -44,3 +46,12 @@ def test_other_subcommands_reach_the_sdk(command, monkeypatch):
     command.succeeds("fit", "--print_config")
     monkeypatch.setenv("_LIGHTNING_COMPLETE", "bash_complete")
     assert command().code == 7
+
+
+def test_a_terminal_without_a_letter_gets_its_escape(command, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", terminal)
+        result = command("fit", "--config=base.yaml", "--trainer.default_root_dir=Zoë", "--print_config")
+    assert result.code == 0
+    assert rb"Zo\xeb" in terminal.buffer.getvalue()

@@ -13,7 +13,7 @@ from torch import Tensor
 from lit_efficient.batching.joining import ByRow, Chain, Extreme, Join, Mean, Part, Total, distance, is_count, is_scalar
 from lit_efficient.batching.weighting import BySamples, Weighting
 
-_ROUNDING = 2e-6
+_ROUNDING = 3e-7
 _MOST_QUESTIONS = 3
 _MISFIT = (TypeError, ValueError, RuntimeError, IndexError)
 _BY_REDUCTION: dict[str, Join] = {"sum": Total(), "max": Extreme(largest=True), "min": Extreme(largest=False)}

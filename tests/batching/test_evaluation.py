@@ -64,7 +64,9 @@ def evaluate(module, stage, batches, *callbacks, **options):
 
 
 @pytest.mark.parametrize("stage", ["validate", "test"])
-def test_split_batches_give_the_same_metrics_and_outputs(stage, accelerator):
+def test_split_batches_give_the_same_metrics_and_outputs(stage, accelerator, monkeypatch):
+    # On CUDA, torch's fused inference path rounds otherwise than the ordinary one, which pieces take.
+    monkeypatch.setattr(torch.backends.mha, "get_fastpath_enabled", lambda: accelerator == "cpu")
     tight, batches = Tight(token_metrics, 8), text_batches(3)
     module = evaluated(gpt(), tight, accuracy=tm.Accuracy("multiclass", num_classes=97, top_k=30), ids=[])
     plain, expected, plain_outputs = evaluate(module, stage, batches, accelerator=accelerator)

@@ -160,7 +160,8 @@ class StochasticDepth(nn.Module):
 
 class Noise(nn.Module):
     def forward(self, inputs):
-        return torch.distributions.Normal(inputs, 1.0).rsample() + torch.randn_like(inputs) * torch.rand(len(inputs), 1)
+        scale = torch.rand(len(inputs), 1, device=inputs.device)
+        return torch.distributions.Normal(inputs, 1.0).rsample() + torch.randn_like(inputs) * scale
 
 
 class Recurrent(nn.Module):

@@ -29,7 +29,9 @@ def fused_calls(module, batches, tolerance=1e-6, plugins=lambda: None, **options
     assert error(fused.weights, plain.weights) < tolerance
     states = [record.trainer.optimizers[0].state_dict() for record in (fused, plain)]
     assert states[0]["param_groups"] == states[1]["param_groups"]
-    torch.testing.assert_close(states[0]["state"], states[1]["state"], rtol=1e3 * tolerance, atol=10 * tolerance)
+    # Fused kernels count their steps on the device.
+    found, expected = (state["state"] for state in states)
+    torch.testing.assert_close(found, expected, rtol=1e3 * tolerance, atol=10 * tolerance, check_device=False)
     calls = sum(event.name.startswith("aten::_fused_") for event in profiler.events())
     return max(calls - 1, 0)  # one call only finds out whether there is a kernel
 

@@ -1,6 +1,7 @@
 """One comparison: the contenders take turns on the same batches."""
 
 import contextlib
+import pickle
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -32,10 +33,12 @@ def tokens_by_round(workload: RaggedLM, settings: Settings) -> list[int]:
 
 def compare(contenders: list[Contender], workload: RaggedLM, settings: Settings) -> list[Measurement]:
     with contextlib.ExitStack() as stack:
-        gradient_file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "true_gradient.pt")
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        gradient_file, workload_file = folder / "true_gradient.pt", folder / "workload.pickle"
+        workload_file.write_bytes(pickle.dumps(workload))
         workers = []
         for contender in contenders:
-            workers.append(Worker(contender, workload, settings, gradient_file))
+            workers.append(Worker(contender, workload_file, settings, gradient_file))
             stack.callback(workers[-1].stop)
 
         _progress("Computing the true gradient")

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs the tests marked `gpu` and the benchmarks at GPU scale, offline, from a checkout that need not be installed.
+#   benchmarks/gpu.sh [STAGE ...]   (default: all)
 #   PYTHON  the interpreter (default: python3)
 #   OUT     the folder for logs and results (default: runs/gpu in the checkout)
 set -uo pipefail
@@ -19,22 +20,25 @@ if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; 
 fi
 mkdir -p "$out" || exit 2
 
-# A stage that fails or overruns does not cost the others their results. The limits add up to under ten minutes.
+# A stage that fails or overruns does not cost the others their results.
+wanted=" $* "
 failed=()
 stage() {
-    local name=$1 seconds=$2
+    local name=$1 seconds=$2 start=$SECONDS
     shift 2
+    [[ $wanted == "  " || $wanted == *" $name "* ]] || return 0
     echo "== $name"
     timeout --kill-after 5 "$seconds" "$python" "$@" 2>&1 | tee "$out/$name.log" || failed+=("$name (exit $?)")
+    echo "== $name took $((SECONDS - start)) s"
 }
 
-stage tests 170 -m pytest -q -m gpu
-stage ragged-lm-bf16 140 -m benchmarks --scale gpu --precision bf16-mixed --json "$out/ragged-lm-bf16.json"
-stage ragged-lm-fp32 90 -m benchmarks --scale gpu --rounds 3 --steps 3 --json "$out/ragged-lm-fp32.json" \
+stage tests 200 -m pytest -q -m gpu -n 8 --tb=short
+stage ragged-lm-bf16 200 -m benchmarks --scale gpu --precision bf16-mixed --json "$out/ragged-lm-bf16.json"
+stage ragged-lm-fp32 150 -m benchmarks --scale gpu --rounds 3 --steps 3 --json "$out/ragged-lm-fp32.json" \
     --contenders stock flattened hand-written efficient
-stage search 60 -m benchmarks.search --scale gpu --rounds 2 --json "$out/search.json"
-stage checkpointing 40 -m benchmarks.checkpointing --fractions 1 --json "$out/checkpointing.json"
-stage compiling 65 -m benchmarks.compiling --json "$out/compiling.json"
+stage search 150 -m benchmarks.search --scale gpu --rounds 2 --json "$out/search.json"
+stage checkpointing 100 -m benchmarks.checkpointing --fractions 1 --json "$out/checkpointing.json"
+stage compiling 200 -m benchmarks.compiling --json "$out/compiling.json"
 
 if ((${#failed[@]})); then
     echo "Failed: ${failed[*]}. Exit 124 means out of time. The logs are in $out." >&2

@@ -5,6 +5,7 @@ another's global state or heap.
 """
 
 import multiprocessing
+import pickle
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -24,11 +25,13 @@ class ContenderFailed(RuntimeError):
 class Worker:
     """Its turns give, in order: nothing (the imports), the first step's seconds, each round's, the inspected pass."""
 
-    def __init__(self, contender: Contender, workload: RaggedLM, settings: Settings, gradient_file: Path) -> None:
+    def __init__(self, contender: Contender, workload_file: Path, settings: Settings, gradient_file: Path) -> None:
         context = multiprocessing.get_context("spawn")  # neither CUDA nor OpenMP survives a fork
         self.contender = contender
         self.connection, other_end = context.Pipe()
-        self.process = context.Process(target=_work, args=(other_end, contender, workload, settings, gradient_file))
+        # Large arguments would fill the pipe, and `start` would wait for each process's imports in turn.
+        arguments = (other_end, contender, workload_file, settings, gradient_file)
+        self.process = context.Process(target=_work, args=arguments)
         self.process.start()
         other_end.close()
 
@@ -50,7 +53,7 @@ class Worker:
 
 
 def _work(
-    connection: Connection, contender: Contender, workload: RaggedLM, settings: Settings, gradient_file: Path
+    connection: Connection, contender: Contender, workload_file: Path, settings: Settings, gradient_file: Path
 ) -> None:
     def end_turn(result: object) -> None:
         if settings.device == "cuda":
@@ -59,6 +62,8 @@ def _work(
         connection.recv()
 
     contender.load()
+    workload: RaggedLM = pickle.loads(workload_file.read_bytes())
+    workload.import_model()
     connection.recv()
     end_turn(None)
     timed_pass(contender, workload, settings, report=end_turn)

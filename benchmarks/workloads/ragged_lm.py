@@ -88,6 +88,10 @@ class RaggedLM:
     scale: Scale
     rows: list[Row]
 
+    def import_model(self) -> None:
+        """Do the slow imports now, which processes can do side by side."""
+        from transformers import LlamaForCausalLM  # noqa: F401
+
     def build_model(self) -> nn.Module:
         """Return the model on the CPU, with the same weights at every call and in every process."""
         from transformers import LlamaConfig, LlamaForCausalLM

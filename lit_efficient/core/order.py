@@ -16,8 +16,10 @@ from enum import IntEnum, auto
 class Stage(IntEnum):
     """The steps of the order above that have a technique."""
 
+    EXPERTS = auto()
     ATTENTION = auto()
     LOSS = auto()
+    ADAPTERS = auto()
     CHECKPOINTING = auto()
     COMPILE = auto()
     SCALING = auto()

@@ -12,6 +12,7 @@ from typing_extensions import override
 from lit_efficient.core import log
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import NoEffectWarning, SettingsError
+from lit_efficient.core.lineage import lineage_of
 from lit_efficient.core.order import Stage
 from lit_efficient.core.sizes import MemoryAmount
 
@@ -44,6 +45,13 @@ class Technique(Callback):
                 f"{type(self).__name__} cannot work under {type(strategy).__name__}. "
                 "Use one device or `strategy: ddp`, or remove the callback."
             )
+
+    def _reshape(self, run: "Run") -> None:
+        """Add, replace or freeze parameters, for good: after ``configure_model``, and before weights are restored.
+
+        The module may have been reshaped by an earlier run. Outside ``fit`` this needs ``_in_evaluation``. The run puts
+        new parameters in the optimizer.
+        """
 
     def _prepare(self, run: "Run") -> None:
         """Attach what has to be in place before the model goes to its device and its optimizers are made."""
@@ -109,7 +117,7 @@ class Technique(Callback):
 
 
 class Run:
-    """One call of ``fit``, ``validate`` or ``test`` with its techniques. The first technique in the list owns it."""
+    """One call of ``fit``, ``validate``, ``test`` or ``predict`` with its techniques. The first one listed owns it."""
 
     def __init__(self, trainer: Trainer, module: LightningModule, listed: list[Technique], *, fitting: bool) -> None:
         self.trainer = trainer
@@ -125,10 +133,15 @@ class Run:
         """The choices in the checkpoint that this run resumes from."""
         self.stored: dict[str, Any] = {}
         """The choices to save in checkpoints, as plain data."""
+        self.checkpoint: dict[str, Any] | None = None
+        """While techniques reshape the module: the checkpoint whose weights are about to be restored."""
+        self._is_reshaped = False
         for technique in self.techniques:
             technique._refuse_unsupported(self)
         # Callback.setup is too early: `configure_model` may still build the layers.
         self.attachments.wrap(trainer.strategy, "setup", self._set_up_and_apply)
+        self.attachments.wrap(trainer.strategy, "load_model_state_dict", self._reshape_and_load)
+        self.attachments.wrap(trainer.strategy, "setup_optimizers", self._set_up_and_mend_optimizers)
 
     def find(self, kind: type[AnyTechnique]) -> AnyTechnique | None:
         return next((technique for technique in self.techniques if isinstance(technique, kind)), None)
@@ -154,7 +167,25 @@ class Run:
                     technique._apply(self)
             yield
 
+    def _reshape(self, checkpoint: dict[str, Any] | None) -> None:
+        if self._is_reshaped:
+            return
+        self._is_reshaped = True
+        with Attachments() as attachments, lineage_of(self.module).watching(self.module):
+            attachments.set(self, "checkpoint", checkpoint)
+            for technique in self.techniques:
+                technique._reshape(self)
+
+    def _reshape_and_load(self, load: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kw: Any) -> None:
+        self._reshape(checkpoint)
+        load(checkpoint, *args, **kw)
+
+    def _set_up_and_mend_optimizers(self, set_up: Callable[[Trainer], None], trainer: Trainer) -> None:
+        set_up(trainer)
+        lineage_of(self.module).mend(self.module, trainer.optimizers)
+
     def _set_up_and_apply(self, set_up: Callable[[Trainer], None], trainer: Trainer) -> None:
+        self._reshape(None)
         for technique in self.techniques:
             technique._prepare(self)
         set_up(trainer)

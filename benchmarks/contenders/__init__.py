@@ -11,6 +11,7 @@ from dataclasses import dataclass
 # For each name: its module, and what its size counts.
 CONTENDERS = {
     "stock": ("stock", "rows"),
+    "stock-tuned": ("stock_tuned", "rows"),
     "flattened": ("flattened", "rows"),
     "hand-written": ("hand_written", "tokens"),
     "efficient": ("efficient", None),

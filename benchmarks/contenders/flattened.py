@@ -3,6 +3,7 @@
 import tempfile
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import DataCollatorWithFlattening, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
@@ -23,6 +24,7 @@ class TellObserver(TrainerCallback):
 
 
 def train(model: nn.Module, batches: list[Batch], size: int, settings: Settings, observer: Observer) -> None:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for each new shape
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             output_dir=folder,

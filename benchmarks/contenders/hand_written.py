@@ -14,6 +14,7 @@ CHUNK_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
 def train(model: nn.Module, batches: list[Batch], size: int, settings: Settings, observer: Observer) -> None:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for each new shape
     model.to(settings.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, weight_decay=0.0, fused=True)
     for batch in batches:

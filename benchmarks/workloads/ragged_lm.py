@@ -66,7 +66,6 @@ SCALES = {
         # On two cores, 4 flattened rows were faster than 2, 8 or 16.
         contenders=("stock:8", "flattened:4", "hand-written:512", "efficient"),
     ),
-    # The best sizes depend on the card, so two of each take part.
     "gpu": Scale(
         vocabulary=49_152,
         width=1024,
@@ -78,7 +77,8 @@ SCALES = {
         batch_size=64,
         rounds=5,
         steps=6,
-        contenders=("stock:16", "flattened:16", "flattened:64", "hand-written:4096", "hand-written:8192", "efficient"),
+        # On an H200, 16 flattened rows and pieces of 4,096 tokens were slower.
+        contenders=("stock:16", "stock-tuned:16", "flattened:64", "hand-written:8192", "efficient"),
     ),
 }
 

@@ -38,7 +38,7 @@ class EvaluationPieces:
         self.joins = JoinRules()
         self.fewest_rows = 1
         self._lessons = 0
-        self._is_learned = False
+        self.is_checked = False
 
     def run_whole(self, step: Step, piece: Piece) -> tuple[Recording, Any]:
         """Only holds the logs back, so that a failure leaves none."""
@@ -66,8 +66,8 @@ class EvaluationPieces:
         return (recording.pass_on(self.joins) or {}).get(_OUTPUT)
 
     def learn(self, step: Step, layout: Layout, most_rows: int) -> None:
-        """Compare a few rows with their pieces, until every value has shown how it is joined."""
-        if self._lessons >= _MOST_LESSONS or self._is_learned:
+        """Compare a few rows with their pieces, unless that has been done, or has failed too often."""
+        if self._lessons >= _MOST_LESSONS or self.is_checked:
             return
         self._lessons += 1
         count = min(most_rows, layout.count, MOST_SAMPLE_ROWS)
@@ -83,14 +83,10 @@ class EvaluationPieces:
 
     def settle(self, step: Step, layout: Layout, recording: Recording) -> None:
         """Learn from real pieces how to join what the few rows of ``learn`` did not show."""
-        if self._is_learned and isinstance(layout, RowLayout):
+        if self.is_checked and isinstance(layout, RowLayout):
             for first, second in self.joins.telling_pairs(recording.joinable()):
                 self._compare(step, layout.sample([*first, *second]), (len(first), len(second)))
             self.joins.give_up_on_undecided()
-
-    @property
-    def is_checked(self) -> bool:
-        return self._is_learned
 
     def _compare(self, step: Step, sample: Layout, sizes: tuple[int, ...] | None) -> Failure | None:
         if sizes is None:
@@ -107,10 +103,8 @@ class EvaluationPieces:
             return outcome
         whole, split = outcome
         tolerance = 2e-2 if "16" in str(self._trainer.precision) else 1e-3 if self._module.on_gpu else 1e-4
-        for key, parts in split.joinable().items():
-            if key in whole:
-                self.joins.learn(key, whole[key][0].value, parts, split.reductions.get(key), tolerance)
-        self._is_learned = True
+        self.joins.learn(whole, split.joinable(), split.reductions, tolerance)
+        self.is_checked = True
         return None
 
 

@@ -76,7 +76,19 @@ class JoinRules:
     def give_up_on_undecided(self) -> None:
         self.inexact |= {key for key in self.undecided if self._asked_about[key] >= _MOST_QUESTIONS}
 
-    def learn(self, key: Hashable, whole: Any, parts: Sequence[Part], reduction: str | None, tolerance: float) -> None:
+    def learn(
+        self,
+        whole: Mapping[Any, Sequence[Part]],
+        split: Mapping[Any, Sequence[Part]],
+        reductions: Mapping[Any, str | None],
+        tolerance: float,
+    ) -> None:
+        """Learn from the values of some rows run together, and of the same rows in pieces."""
+        for key, parts in split.items():
+            if key in whole:
+                self._learn(key, whole[key][0].value, parts, reductions.get(key), tolerance)
+
+    def _learn(self, key: Hashable, whole: Any, parts: Sequence[Part], reduction: str | None, tolerance: float) -> None:
         ways = [join for join in dict.fromkeys(_all_ways(whole, parts, reduction)) if join not in self._refuted[key]]
         errors = {join: _error(join, whole, parts) for join in ways}
         best = min(errors.values(), default=math.inf)
@@ -94,7 +106,10 @@ class JoinRules:
         is_setting = not isinstance(whole, Tensor) and Total() not in matching  # such as a learning rate
         # One event in the rows fits a sum as well as a maximum.
         rivals = sum(join in matching for join in _BY_REDUCTION.values())
-        if rivals > 1 and not is_setting:
+        # Pieces that are nearly equal fit a mean almost as well as a root of mean squares.
+        is_near_miss = errors[chosen] > max(_ROUNDING / 2, 2 * best) and isinstance(chosen, Mean)
+        is_near_miss &= any(getattr(join, "power", 1) != 1 and errors[join] == best for join in matching)
+        if (rivals > 1 or is_near_miss) and not is_setting:
             self.undecided.add(key)
             self._seen_as[key] = float(whole) if is_scalar(whole) else 0.0
         else:

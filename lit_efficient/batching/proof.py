@@ -82,6 +82,10 @@ class Proof:
         has_padding = known and isinstance(layout, RowLayout) and known.lengths(layout.profile) is not None
         return known if has_padding else None
 
+    def may_be_cut(self, layout: Layout) -> bool:
+        """Whether this batch has padding that is proven harmless to cut, or that a check is about to try."""
+        return self.padding(layout) is not None or self._new_padding(layout) is not None
+
     def rule(self, piece: Piece, reading: LossReading) -> Weighting:
         """The proven rule, or failing that one guess for the whole run."""
         if self._guessed_rule is None and self.verdict.rule is None:
@@ -217,12 +221,8 @@ class Proof:
         self._met |= {*whole.recording.parts, *(piece.reading.form for piece in (*whole.pieces, *split.pieces))}
         for piece in split.pieces:
             piece.weights[None] = piece.weight(BySamples() if isinstance(rule, Summed) else rule)
-        expected = whole.recording.joinable()
-        for key, parts in split.recording.joinable().items():
-            if key in expected:
-                self.joins.learn(
-                    key, expected[key][0].value, parts, split.recording.reductions.get(key), comparison.tolerance
-                )
+        expected, found = whole.recording.joinable(), split.recording.joinable()
+        self.joins.learn(expected, found, split.recording.reductions, comparison.tolerance)
         # A term whose factor starts at zero, a moving average that starts equal, or rows that cannot be chosen.
         has_terms = whole.pieces[0].reading.terms > 1
         self._may_drift = has_terms or whole.wrote_weights or isinstance(layout, HookLayout)

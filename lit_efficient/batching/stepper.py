@@ -19,7 +19,7 @@ from lit_efficient.batching.sizing import Plan, Sizer
 from lit_efficient.batching.tuner import Tuner
 from lit_efficient.batching.window import Window
 from lit_efficient.core import log, private, workspace
-from lit_efficient.core.devices import is_out_of_memory
+from lit_efficient.core.devices import is_out_of_memory, without_cudnn_attention
 from lit_efficient.core.technique import Run, Technique
 from lit_efficient.measure.gradients import add_gradients, take_gradients
 from lit_efficient.measure.steps import Failure, Step, loss_of, release_memory
@@ -33,7 +33,8 @@ class Stepper:
     def __init__(
         self, run: Run, owner: Technique, weight_by: str, sizer: Sizer | None, *, cut: bool, limit: int | None = None
     ) -> None:
-        self._trainer = run.trainer
+        self._trainer, self._attachments = run.trainer, run.attachments
+        self._shapes_vary = False
         self._ranks = Ranks(run.trainer, run.module)
         self._proof = Proof(run.module, self._ranks, weight_by, cut=cut)
         self._window = Window(run.trainer, run.module, self._ranks)
@@ -55,9 +56,16 @@ class Stepper:
         self._proof.batches += 1
         expected_rows = getattr(self._trainer.train_dataloader, "batch_size", None)
         layout = self._layouts.read(batch, expected_rows, with_floats=self._proof.looks_for_padded_floats)
+        self._prepare_for_varying_shapes(layout)
         with self._ranks.alone():
             attempt = self._run_proven(layout, lambda piece: training_step(piece, *args))
         return self._finish(attempt, layout)
+
+    def _prepare_for_varying_shapes(self, layout: Layout) -> None:
+        """From the first batch that may be cut. Rows of one length keep torch's own choice of kernels."""
+        if not self._shapes_vary and self._proof.may_be_cut(layout):
+            self._shapes_vary = True
+            self._attachments.enter_context(without_cudnn_attention())
 
     def _run_proven(self, layout: Layout, step: Step) -> Attempt:
         """Run the batch, after a check if this or any other rank needs one."""

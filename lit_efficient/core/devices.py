@@ -1,6 +1,8 @@
 """What differs between devices: what reading a value costs, how they fail, and their constants."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -36,6 +38,18 @@ def is_out_of_memory(error: BaseException) -> bool:
 def is_synchronous(device: torch.device) -> bool:
     """Whether the host can read a tensor on ``device`` without waiting for queued work."""
     return device.type == "cpu"
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """For shapes that vary: cuDNN builds a plan for each new one, which takes longer than a whole step."""
+    cuda = torch.backends.cuda
+    was_enabled = cuda.cudnn_sdp_enabled()
+    cuda.enable_cudnn_sdp(was_enabled and not (cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled()))
+    try:
+        yield
+    finally:
+        cuda.enable_cudnn_sdp(was_enabled)
 
 
 def as_number(value: float | Tensor) -> Number:

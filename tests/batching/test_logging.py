@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import torchmetrics as tm
 
 from lit_efficient import MicroBatching
+from lit_efficient.core import devices
 from tests.support.models import VOCABULARY, class_loss, gpt, mlp, table_batches, text_batches
 from tests.support.training import fit
 
@@ -51,6 +52,11 @@ def test_scalars_of_every_kind(accumulate, accelerator):
     if accumulate > 1:  # equal token counts, so that stock accumulation is exact as well
         assert len({int((labels != -100).sum()) for _, labels in batches}) == 1
     assert_same_logs(gpt(logging_step), batches, accumulate_grad_batches=accumulate, accelerator=accelerator)
+
+
+def test_a_root_of_mean_squares_that_the_first_check_cannot_tell_from_a_mean(monkeypatch):
+    monkeypatch.setattr("lit_efficient.core.devices._CPU", devices._ACCELERATOR)  # its pieces are nearly equal
+    assert_same_logs(gpt(logging_step), text_batches(4))
 
 
 def test_scalars_when_weights_stay_on_the_device(monkeypatch):

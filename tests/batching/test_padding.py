@@ -159,3 +159,16 @@ def test_grouping_a_very_large_batch_keeps_every_row_and_the_limit():
     groups = group_rows(lengths, lambda widths: 4096 // widths, 64)
     assert sorted(row for group in groups for row in group) == list(range(20_000))
     assert all(len(group) * lengths[group].max(0).sum() <= 4096 for group in groups)
+
+
+@pytest.mark.parametrize(("trim", "is_cudnn_on"), [(True, False), (False, True)])
+def test_cudnn_attention_is_off_only_while_shapes_vary(trim, is_cudnn_on):
+    seen = set()
+
+    def step(task, batch):
+        seen.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return token_loss(task, batch)
+
+    fit(gpt(step), text_batches(2), MicroBatching(size=3, trim_padding=trim))
+    assert seen == {is_cudnn_on}
+    assert torch.backends.cuda.cudnn_sdp_enabled()

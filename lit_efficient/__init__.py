@@ -8,10 +8,14 @@ from lit_efficient.model.attention.callback import FlashAttention
 from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.model.chunked_loss import ChunkedLoss
 from lit_efficient.model.compiling.callback import Compile
+from lit_efficient.optim.callback import LeanOptimizer
+from lit_efficient.precision.auto import AutoPrecision
+from lit_efficient.precision.float8 import Float8Precision
 from lit_efficient.strategies.efficient import EfficientStrategy
 
 __all__ = [
     "ActivationCheckpointing",
+    "AutoPrecision",
     "AveragedAccumulation",
     "BatchScaling",
     "ChunkedLoss",
@@ -19,6 +23,8 @@ __all__ = [
     "EfficientMixin",
     "EfficientStrategy",
     "FlashAttention",
+    "Float8Precision",
+    "LeanOptimizer",
     "MemoryLimitError",
     "MicroBatching",
     "NoEffectWarning",

@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lit_efficient.core.errors import SettingsError
+from lit_efficient.optim.resuming import converted
 
 CHECKPOINT_KEY = "lit_efficient_cli"
 FORMAT_VERSION = 1
@@ -113,7 +114,7 @@ class KeepChangedSettings(Callback):
 
     def _apply_changes(self, trainer: Trainer, before: list[dict[str, Any]]) -> None:
         for index, (old, new) in enumerate(zip(before, self._configured["optimizers"], strict=False)):
-            if old["class"] != new["class"]:
+            if old["class"] != new["class"] and trainer.optimizers[index] not in converted:
                 raise _refusal("the optimizer", old["class"], new["class"], "the checkpoint holds the old one's state")
             live_groups = trainer.optimizers[index].param_groups
             for old_group, new_group, group in zip(old["groups"], new["groups"], live_groups, strict=False):

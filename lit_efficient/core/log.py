@@ -49,6 +49,11 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     rank_zero_warn(printable(message), category=category)
 
 
+def rows_of(technique: object, lines: Iterable[tuple[str, str]]) -> list[tuple[str, str, str]]:
+    """A technique's (subject, outcome) lines as rows of the table, with its name on the first."""
+    return [("" if index else type(technique).__name__, *line) for index, line in enumerate(lines)]
+
+
 def table(rows: Iterable[tuple[str, str, str]]) -> str:
     """Lay out (technique, subject, outcome) rows; only a terminal gets wrapped lines."""
     layout = Table("lit_efficient", "what", "outcome", box=box.SIMPLE_HEAD, safe_box=True, show_edge=False)

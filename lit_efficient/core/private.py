@@ -11,6 +11,7 @@ from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSourc
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.attention import SDPBackend
+from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 from torchmetrics import Metric
@@ -81,6 +82,73 @@ def sparse_bytes(tensor: Tensor) -> int:
 def step_hooks(optimizer: Any) -> list[dict[int, Any]]:
     """The tables of the hooks before and after an optimizer's step. A wrapper may never have made them."""
     return [vars(optimizer).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]
+
+
+def become(optimizer: Optimizer, other: Optimizer) -> None:
+    """Give ``optimizer`` the class and attributes of ``other``. Its hooks stay, and schedulers still see its steps."""
+    hooks = {name: value for name, value in vars(optimizer).items() if name.endswith("_hooks")}
+    has_scheduler = hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    optimizer.__class__ = type(other)
+    vars(optimizer).pop("step", None)
+    vars(optimizer).pop("_step_supports_amp_scaling", None)
+    vars(optimizer).update(vars(other), **hooks)
+    if has_scheduler:  # making one is the only way to have `step` wrapped as schedulers expect
+        with Attachments() as attachments:
+            attachments.set(optimizer, "param_groups", [])
+            torch.optim.lr_scheduler.LambdaLR(optimizer, [])
+
+
+def leave_unscaling_to_the_scaler(optimizer: Optimizer, attachments: Attachments) -> None:
+    """An optimizer that was built fused would unscale inside its kernel, which is too late for clipping."""
+    if getattr(optimizer, "_step_supports_amp_scaling", False):
+        attachments.set(optimizer, "_step_supports_amp_scaling", False)
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    """Those of a ``SequentialLR`` or ``ChainedScheduler``."""
+    return getattr(scheduler, "_schedulers", [])
+
+
+def scale_last_rates(scheduler: Any, factor: float) -> None:
+    if hasattr(scheduler, "_last_lr"):
+        scheduler._last_lr = [rate * factor for rate in scheduler._last_lr]
+
+
+def hold_step_schedules(trainer: Trainer, attachments: Attachments, should_hold: Callable[[], bool]) -> None:
+    """Schedulers with ``interval: step`` stand still after a batch for which ``should_hold()``."""
+
+    def update(update_schedulers: Callable[..., None], interval: str, *args: Any, **kwargs: Any) -> None:
+        if interval != "step" or not should_hold():
+            update_schedulers(interval, *args, **kwargs)
+
+    attachments.wrap(trainer.fit_loop.epoch_loop, "update_lr_schedulers", update)
+
+
+def stochastic_adamw() -> type[Optimizer]:
+    """torchao's AdamW with plain state. Its documentation uses this name."""
+    from torchao.optim import _AdamW
+
+    return _AdamW
+
+
+def float8_matmul(*, emulate: bool) -> Callable[[Tensor, Tensor], Tensor]:
+    """torchao's differentiable ``input @ weight`` in float8, without the layer class that would replace the user's."""
+    from torchao.float8 import Float8LinearConfig
+    from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
+
+    config = Float8LinearConfig(emulate=emulate)
+    products = Float8Linear(1, 1, config=config, device="meta").linear_mm_config
+    return lambda input, weight: matmul_with_hp_or_float8_args.apply(input, weight, products, config)
+
+
+def kept_for_backward(node: Node) -> Iterator[Tensor]:
+    """The tensors that a node holds as they are. Nothing is recomputed or fetched."""
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            kept = getattr(node, name)
+            for each in kept if isinstance(kept, tuple | list) else [kept]:
+                if each is not None and each.unpack_hook is None and isinstance(each.data, Tensor):
+                    yield each.data
 
 
 def in_backward() -> bool:

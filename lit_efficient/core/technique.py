@@ -196,12 +196,13 @@ class Run:
         if self.has_reported:
             return
         self.has_reported = True
-        rows: list[tuple[str, str, str]] = []
+        plugin = self.trainer.precision_plugin
+        rows = log.rows_of(plugin, getattr(plugin, "_table_rows", list)())
         for technique, report in self._reports:
             lines = list(report())
             if type(technique) in self._repeated:
                 lines.append(("settings", "listed more than once; the last entry is used"))
-            rows += [("" if index else type(technique).__name__, *line) for index, line in enumerate(lines)]
+            rows += log.rows_of(technique, lines)
         log.info(log.table(rows))
 
 

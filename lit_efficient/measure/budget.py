@@ -169,11 +169,9 @@ class Budget:
             "`ActivationCheckpointing` with `policy: full`": checkpointing * activations,
             "`ChunkedLoss`": 0.4 * activations * has_logits,
             "shorter rows or smaller images": 0.5 * activations,
-            "mixed precision (`precision: bf16-mixed`), which changes the numbers": 0.4
-            * activations
-            * (not in_16_bits),
-            "an optimizer with less state, such as 8-bit AdamW or Adafactor": 0.75 * need.optimizer,
-            "LoRA, or freezing layers": 0.95 * trained,
+            "mixed precision (`AutoPrecision`), which changes the numbers": 0.4 * activations * (not in_16_bits),
+            "`LeanOptimizer` with `name: adamw_8bit`, or `adafactor` for even less": 0.75 * need.optimizer,
+            "`LoRA`, or freezing layers": 0.95 * trained,
             "a smaller or quantized model": 0.7 * (need.weights + trained),
             "a smaller batch in the loader, with `accumulate_grad_batches`": 0.9
             * need.other

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric
 
 from lit_efficient.core.attach import Attachments
+from lit_efficient.core.tf32 import without_tf32
 from lit_efficient.measure.gradients import gradients_set_aside
 from lit_efficient.measure.snapshot import FullSnapshot
 
@@ -145,28 +146,6 @@ def in_full_precision(trainer: Trainer, module: LightningModule, work: Callable[
             attachments.set(trainer.precision_plugin, "train_step_context", nullcontext)
         attachments.enter_context(without_tf32())
         return torch.func.functional_call(_Caller(module), widened, (work,)) if widened else work()
-
-
-@contextmanager
-def without_tf32() -> Iterator[None]:
-    """Matrix products and convolutions inside keep all 24 bits of a 32-bit float, on any device."""
-    with Attachments() as attachments:
-        try:
-            # torch refuses to read these older switches once the per-backend ones disagree with them, so they go first.
-            matmul, convolution = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
-        except RuntimeError:
-            backends: Any = torch.backends
-            for each in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul):
-                attachments.callback(setattr, each, "fp32_precision", each.fp32_precision)
-                each.fp32_precision = "ieee"
-        else:
-            if matmul != "highest":
-                attachments.callback(torch.set_float32_matmul_precision, matmul)
-                torch.set_float32_matmul_precision("highest")
-            if convolution and torch.cuda.is_available():
-                attachments.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
-                torch.backends.cudnn.allow_tf32 = False
-        yield
 
 
 def is_half(value: object) -> bool:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from lit_efficient.core import private
 from lit_efficient.core.devices import is_synchronous, traits
+from lit_efficient.core.tf32 import without_tf32
 from lit_efficient.measure.gradients import Sketch, relative_error, sketch
-from lit_efficient.measure.trial import without_tf32
 from lit_efficient.model.chunked_cross_entropy import LossOptions, chunked_cross_entropy
 from lit_efficient.model.lazy_logits import Family, Formula, with_real_logits
 

@@ -6,34 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from typing_extensions import override
 
-from lit_efficient.core.order import Stage
-from lit_efficient.core.technique import Report, Run, Technique
+from lit_efficient.core.attach import Attachments
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)
 
 
-class LeanOptimizer(Technique):
-    """Runs the optimizer's update as one fused kernel. The update and the state are the same."""
-
-    _stage = Stage.OPTIMIZER
-
-    @override
-    def _apply(self, run: Run) -> Report:
-        rows = []
-        for optimizer in run.trainer.optimizers:
-            obstacle = why_not_fusable(optimizer)
-            if obstacle is None:
-                fusion = _Fusion(optimizer)
-                run.attachments.callback(optimizer.register_step_pre_hook(fusion.before_step).remove)
-                run.attachments.callback(optimizer.register_step_post_hook(fusion.after_step).remove)
-                run.attachments.callback(fusion.after_step)
-            rows.append((type(optimizer).__name__, "fused" if obstacle is None else f"unchanged: {obstacle}"))
-        return lambda: rows
+def fuse(optimizer: Optimizer, attachments: Attachments) -> str:
+    """Run the update as one kernel where that is possible, and return the outcome in words."""
+    obstacle = _why_not_fusable(optimizer)
+    if obstacle is not None:
+        return f"unchanged: {obstacle}"
+    fusion = _Fusion(optimizer)
+    attachments.callback(optimizer.register_step_pre_hook(fusion.before_step).remove)
+    attachments.callback(optimizer.register_step_post_hook(fusion.after_step).remove)
+    attachments.callback(fusion.after_step)
+    return "fused"
 
 
-def why_not_fusable(optimizer: Optimizer) -> str | None:
+def _why_not_fusable(optimizer: Optimizer) -> str | None:
     if type(optimizer) not in _FUSABLE:
         return "it has no fused form"
     groups = optimizer.param_groups

@@ -12,7 +12,7 @@ from lit_efficient.core.errors import SettingsError, one_of
 from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.technique import Technique, callbacks_of, is_covered
 from lit_efficient.model.chunked_loss import ChunkedLoss
-from lit_efficient.optim.fused import LeanOptimizer
+from lit_efficient.optim.callback import LeanOptimizer
 
 _DEFAULTS: dict[str, type[Technique]] = {kind.__name__: kind for kind in (ChunkedLoss, LeanOptimizer, MicroBatching)}
 

@@ -94,6 +94,11 @@ class Record(Callback):
         return [str(each.message) for each in self.warnings if str(each.message).startswith(names)]
 
     @property
+    def warned(self):
+        """The text of all warnings."""
+        return "\n".join(str(each.message) for each in self.warnings)
+
+    @property
     def no_effect(self):
         return [str(each.message) for each in self.warnings if each.category is NoEffectWarning]
 

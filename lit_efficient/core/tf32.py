@@ -1,0 +1,57 @@
+"""Switches TF32, which keeps 11 of a 32-bit float's 24 bits in matrix products, and switches it back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from lit_efficient.core.attach import Attachments
+
+_backends: Any = torch.backends
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Matrix products and convolutions inside keep all bits, on any device."""
+    with Attachments() as attachments:
+        if (switches := _older_switches()) is None:
+            for each in (_backends.cuda.matmul, _backends.cudnn.conv, _backends.cudnn.rnn, _backends.mkldnn.matmul):
+                _set_backend(each, "ieee", attachments)
+        else:
+            matmul, convolution = switches
+            if matmul != "highest":
+                _set_matmul("highest", attachments)
+            if convolution and torch.cuda.is_available():
+                attachments.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
+                torch.backends.cudnn.allow_tf32 = False
+        yield
+
+
+@contextmanager
+def with_tf32() -> Iterator[None]:
+    """Matrix products inside may use TF32, as convolutions do by default."""
+    with Attachments() as attachments:
+        if (switches := _older_switches()) is None:
+            _set_backend(_backends.cuda.matmul, "tf32", attachments)
+        elif switches[0] == "highest":
+            _set_matmul("high", attachments)
+        yield
+
+
+def _older_switches() -> tuple[str, bool] | None:
+    """torch refuses to read these once the per-backend switches disagree with them, so they go first."""
+    try:
+        return torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    except RuntimeError:
+        return None
+
+
+def _set_matmul(precision: str, attachments: Attachments) -> None:
+    attachments.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    torch.set_float32_matmul_precision(precision)
+
+
+def _set_backend(backend: Any, precision: str, attachments: Attachments) -> None:
+    attachments.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+    backend.fp32_precision = precision

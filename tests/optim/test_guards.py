@@ -1,0 +1,121 @@
+"""Fused optimizers, gradient scalers and 16-bit weights."""
+
+from functools import partial
+from itertools import pairwise
+
+import pytest
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+
+from lit_efficient import AutoPrecision
+from lit_efficient.core.errors import SettingsError
+from lit_efficient.precision import plugin
+from lit_efficient.precision.hardware import Hardware
+from tests.support.models import class_loss
+from tests.support.optimizers import Rates, fit_with, two_groups, wide
+from tests.support.training import Task, error, flat
+
+
+@pytest.fixture(params=["stock", "ours"])
+def fit_mixed(request, monkeypatch, accelerator):
+    """Fits with LeanOptimizer under Lightning's plugin, or with AutoPrecision alone."""
+
+    def run(mode, module, *callbacks, **settings):
+        if request.param == "ours":
+            monkeypatch.setattr(plugin, "inspect_hardware", lambda device: Hardware("it", mode, "says so"))
+            return fit_with(None, module, *callbacks, plugins=AutoPrecision(), accelerator=accelerator, **settings)
+        plugins = None if mode == "32-true" else MixedPrecision(mode, accelerator)
+        return fit_with("fused", module, *callbacks, plugins=plugins, accelerator=accelerator, **settings)
+
+    return run
+
+
+@pytest.mark.parametrize("mode", ["32-true", "bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("limit", [0.01, 100.0])
+def test_an_optimizer_that_was_built_fused_is_clipped_on_unscaled_gradients(mode, limit, fit_mixed):
+    module = wide(partial(torch.optim.SGD, lr=1.0, fused=True))
+    record = fit_mixed(mode, module, gradient_clip_val=limit, max_steps=1)
+    gradient = fit_with(None, module, max_steps=1).gradients[0]
+    assert 0.01 < gradient.norm() < 100
+    assert error(flat(module.parameters()) - record.weights, gradient * min(1, limit / gradient.norm())) < 0.02
+
+
+def test_fused_and_unfused_adam_agree_under_fp16(fit_mixed):
+    module, records = wide(), []
+    for fused in (True, False):
+        module.make_optimizer = partial(two_groups, fused=fused)
+        records.append(fit_mixed("16-mixed", module, gradient_clip_val=1.0, max_steps=5, max_epochs=2))
+    moments = [flat(state["exp_avg"] for state in each.trainer.optimizers[0].state.values()) for each in records]
+    assert error(records[0].weights, records[1].weights) < 1e-4
+    assert error(*moments) < 1e-2
+
+
+@pytest.mark.parametrize("strategy", ["auto", "efficient"])
+@pytest.mark.parametrize("skipped", [0, 1])
+def test_weights_and_schedule_stand_still_when_the_scaler_skips(skipped, strategy, fit_mixed):
+    weights = []
+
+    def step(task, batch):
+        loss = class_loss(task, batch)
+        if task.global_step == skipped:
+            loss.register_hook(lambda gradient: gradient * torch.inf)
+        return loss
+
+    class Weights(Rates):
+        def on_train_batch_start(self, trainer, module, *_):
+            weights.append(flat(module.parameters()))
+
+    module, rates, plain = wide(), Weights(), Rates()
+    fit_with(None, module, plain)
+    module.step = step
+    record = fit_mixed("16-mixed", module, rates, strategy=strategy)
+    assert [torch.equal(*pair) for pair in pairwise(weights)] == [skipped == 0, skipped == 1]
+    assert rates.seen == plain.seen[: 2 * skipped + 2] + plain.seen[2 * skipped : 4]
+    assert "lr_scheduler.step()" not in record.warned
+
+
+def test_gradients_that_always_overflow_are_reported(fit_mixed):
+    def step(task, batch):
+        loss = class_loss(task, batch)
+        loss.register_hook(lambda gradient: gradient * torch.inf)
+        return loss
+
+    module = wide()
+    module.step = step
+    assert "the model does not learn" in fit_mixed("16-mixed", module, max_epochs=6).warned
+
+
+def test_fp16_weights_under_a_scaler_are_refused_before_training(fit_mixed):
+    with pytest.raises(SettingsError, match=r"net.0.weight is trained as an fp16 weight.*dtype=torch.float32"):
+        fit_mixed("16-mixed", wide().half())
+
+
+def test_fp16_weights_without_a_scaler_get_a_warning():
+    assert "trained as an fp16 weight" in fit_with("fused", wide(), precision="16-true").warned
+
+
+def test_bf16_weights_are_warned_of_only_if_their_updates_round_away(fit_mixed):
+    slow, fast = (wide(partial(torch.optim.AdamW, lr=rate)).bfloat16() for rate in (1e-5, 1e-2))
+    assert fit_mixed("bf16-mixed", slow).warned.count("`name: adamw_bf16`") == 1
+    assert "round away" not in fit_mixed("bf16-mixed", fast).warned
+
+
+def test_small_updates_of_a_bf16_weight_add_up_only_with_stochastic_rounding(accelerator):
+    layer = nn.Linear(1, 64, bias=False)
+    nn.init.ones_(layer.weight)
+    optimizer = partial(torch.optim.AdamW, lr=1e-4, weight_decay=0, betas=(0.9, 0.95))
+    module = Task(layer, lambda task, batch: task.net(batch).sum(), optimizer)
+    settings = {"batches": [torch.ones(1, 1)] * 1000, "precision": "bf16-true", "accelerator": accelerator}
+    rounded, plain = fit_with("adamw_bf16", module, **settings), fit_with("fused", module, **settings, max_steps=50)
+    assert float(rounded.weights.mean()) == pytest.approx(0.9, abs=0.015)
+    assert "round away" not in rounded.warned
+    assert float(plain.weights.mean()) == 1
+    assert "100.0% of the bf16 weights will round away" in plain.warned
+
+
+def test_stochastic_rounding_leaves_the_models_random_numbers_alone():
+    fit_with("adamw_bf16", module := wide())
+    found = torch.rand(3)
+    fit_with(None, module)
+    assert torch.equal(found, torch.rand(3))

@@ -8,6 +8,7 @@ from lit_efficient.model.attention.callback import FlashAttention
 from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.model.chunked_loss import ChunkedLoss
 from lit_efficient.model.compiling.callback import Compile
+from lit_efficient.model.experts.callback import MixtureOfExperts
 from lit_efficient.optim.callback import LeanOptimizer
 from lit_efficient.precision.auto import AutoPrecision
 from lit_efficient.precision.float8 import Float8Precision
@@ -27,5 +28,6 @@ __all__ = [
     "LeanOptimizer",
     "MemoryLimitError",
     "MicroBatching",
+    "MixtureOfExperts",
     "NoEffectWarning",
 ]

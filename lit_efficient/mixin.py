@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.technique import Technique, callbacks_of, is_covered
+from lit_efficient.model.experts import converting
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -20,6 +21,8 @@ def _placeholder(method: Method) -> Method:
 
 class EfficientMixin:
     """Lets a ``LightningModule`` declare its techniques in its class, before or after it among the bases.
+
+    With it, ``load_from_checkpoint`` also rebuilds the experts of a checkpoint that ``MixtureOfExperts`` trained.
 
     Example::
 
@@ -48,6 +51,23 @@ class EfficientMixin:
         configure_callbacks = getattr(cls, "configure_callbacks", None)
         if configure_callbacks is not None and not hasattr(configure_callbacks, "adds_techniques"):
             cls.configure_callbacks = _adding_techniques(configure_callbacks)  # type: ignore[attr-defined]
+        load_state_dict = getattr(cls, "load_state_dict", None)
+        if load_state_dict is not None and not hasattr(load_state_dict, "adds_experts"):
+            cls.load_state_dict = _adding_experts(load_state_dict)  # type: ignore[attr-defined]
+
+
+def _adding_experts(load_state_dict: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(load_state_dict)
+    def with_experts(module: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        mixture = converting.mixture_of(state_dict)
+        if mixture is not None and not converting.routers_in(module):
+            if _trainer_callbacks(module) and module.trainer.training:  # it would train without the balancing loss
+                raise SettingsError(f"The checkpoint has {mixture}. To resume it, list `MixtureOfExperts` again.")
+            converting.convert(module, mixture)
+        return load_state_dict(module, state_dict, *args, **kwargs)
+
+    with_experts.adds_experts = True  # type: ignore[attr-defined]
+    return with_experts
 
 
 def _adding_techniques(configure_callbacks: Callable[[Any], Any]) -> Callable[[Any], list[Callback]]:

@@ -64,6 +64,11 @@ def dropout_rate(input: Tensor, rate: float) -> float:
     return handle_torch_function(dropout_rate, (input,), input, rate) if has_torch_function((input,)) else rate
 
 
+def is_off(tensor: Tensor) -> bool:
+    """Whether the running step, of which ``tensor`` is a part, is one whose result will be compared."""
+    return dropout_rate(tensor, 1.0) == 0
+
+
 def _draw_for(func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[Tensor], Tensor] | None:
     """How to turn uniform numbers into what ``func`` draws, if it is a known draw."""
 

@@ -10,7 +10,6 @@ from torch import nn
 
 from lit_efficient.batching import weighting
 from lit_efficient.batching.layout import Layout, Piece, RowLayout
-from lit_efficient.batching.padding import Padding
 from lit_efficient.batching.replay import ROUNDING, Replay, Replayer
 from lit_efficient.batching.sampling import (
     MOST_SAMPLE_ROWS,
@@ -20,6 +19,7 @@ from lit_efficient.batching.sampling import (
     unlike_rows,
 )
 from lit_efficient.batching.weighting import BySamples, Summed, Weighting
+from lit_efficient.core.padding import Padding
 from lit_efficient.measure.gradients import relative_error, weighted_sum
 from lit_efficient.measure.steps import Failure, attempt
 

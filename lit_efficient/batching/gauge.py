@@ -9,8 +9,8 @@ from torch import nn
 
 from lit_efficient.batching.ceiling import TRIES_AT_SMALLEST
 from lit_efficient.batching.layout import Layout, RowLayout
-from lit_efficient.batching.padding import Padding, guess_padding
 from lit_efficient.batching.sizing import Plan, Sizer
+from lit_efficient.core.padding import Padding, guess_padding
 from lit_efficient.measure.budget import Budget, Footprint
 from lit_efficient.measure.steps import Failure, StepTrials, attempt
 

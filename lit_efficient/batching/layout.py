@@ -12,10 +12,10 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lit_efficient.batching.padding import Padding, Profile
 from lit_efficient.core import tree
 from lit_efficient.core.devices import traits
 from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.padding import Padding, Profile
 from lit_efficient.core.rows import RowFinder, Rows, select
 from lit_efficient.core.technique import module_hook
 from lit_efficient.measure.meter import Shape

@@ -13,11 +13,11 @@ from lit_efficient.batching.checks import Checks, Comparison, CutFinding, SplitF
 from lit_efficient.batching.denominators import COMPILED, LossReading
 from lit_efficient.batching.join_rules import JoinRules
 from lit_efficient.batching.layout import HookLayout, Layout, OpaqueLayout, Piece, RowLayout
-from lit_efficient.batching.padding import Padding, guess_padding
 from lit_efficient.batching.ranks import Ranks
 from lit_efficient.batching.replay import Replayer
 from lit_efficient.batching.sampling import Room
 from lit_efficient.batching.weighting import ByDenominator, ByHook, BySamples, Summed, Weighting
+from lit_efficient.core.padding import Padding, guess_padding
 from lit_efficient.core.technique import module_hook
 from lit_efficient.measure.steps import attempt
 from lit_efficient.measure.trial import CommunicatesError

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lit_efficient.batching.layout import Layout, RowLayout
-from lit_efficient.batching.padding import Padding
+from lit_efficient.core.padding import Padding
 
 MOST_SAMPLE_ROWS = 6
 # Unequal sizes tell a mean over rows from a mean over pieces.

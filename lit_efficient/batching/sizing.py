@@ -9,7 +9,7 @@ from lit_efficient.batching import friendly
 from lit_efficient.batching.ceiling import Ceiling
 from lit_efficient.batching.grouping import group_rows
 from lit_efficient.batching.layout import Groups, HookLayout, Layout
-from lit_efficient.batching.padding import Padding
+from lit_efficient.core.padding import Padding
 from lit_efficient.measure.memory_model import MemoryModel
 
 

@@ -14,11 +14,11 @@ from lit_efficient.batching.ceiling import TRIES_AT_SMALLEST
 from lit_efficient.batching.gauge import Gauge
 from lit_efficient.batching.layout import Layout, OpaqueLayout
 from lit_efficient.batching.narrator import Narrator
-from lit_efficient.batching.padding import Padding
 from lit_efficient.batching.proof import Proof
 from lit_efficient.batching.sampling import MOST_SAMPLE_ROWS, Room
 from lit_efficient.batching.sizing import Plan, Sizer
 from lit_efficient.core.errors import MemoryLimitError
+from lit_efficient.core.padding import Padding
 from lit_efficient.core.technique import Run
 from lit_efficient.measure import limits
 from lit_efficient.measure.budget import Budget

@@ -3,6 +3,7 @@
 from lit_efficient.batching.callbacks import AveragedAccumulation, MicroBatching
 from lit_efficient.batching.scaling import BatchScaling
 from lit_efficient.core.errors import MemoryLimitError, NoEffectWarning
+from lit_efficient.data.callback import DataPreloading
 from lit_efficient.mixin import EfficientMixin
 from lit_efficient.model.attention.callback import FlashAttention
 from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
@@ -16,6 +17,7 @@ __all__ = [
     "BatchScaling",
     "ChunkedLoss",
     "Compile",
+    "DataPreloading",
     "EfficientMixin",
     "EfficientStrategy",
     "FlashAttention",

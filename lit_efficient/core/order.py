@@ -24,3 +24,6 @@ class Stage(IntEnum):
     """Schedulers are sized by the batch, so this search comes first, and tries sizes with a throwaway optimizer."""
     OPTIMIZER = auto()
     BATCHING = auto()
+    DATA = auto()
+    MONITOR = auto()
+    """Last, so that it times everything else."""

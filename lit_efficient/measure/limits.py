@@ -1,5 +1,8 @@
-"""How much memory a run may use: the user's limit, and what the device or container really has."""
+"""How much memory and how many CPUs a run may use: the user's limit, and what the device or container really has."""
 
+import math
+import os
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +15,7 @@ from lit_efficient.core.technique import Run
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
+SHARED_MEMORY = Path("/dev/shm")
 
 # What plans may fill. An allocator holds more than its tensors, and free memory is shared with other programs.
 _USABLE_SHARE_OF_FREE = 0.8
@@ -76,27 +80,52 @@ def find_limit(asked: int | None, device: torch.device, held: int, processes: in
     return Limit(asked, min(int(share * asked), usable), is_users=True)
 
 
+def usable_cpus() -> int:
+    """The cores that this process may run on, or fewer if its container has a quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *(math.ceil(quota) for quota in _container_cpus())])
+
+
+def free_shared_memory() -> int:
+    """The room for tensors on their way between processes. It counts toward a container's memory too."""
+    free = free_memory(torch.device("cpu"))
+    return min(free, shutil.disk_usage(SHARED_MEMORY).free) if SHARED_MEMORY.is_dir() else free
+
+
 def _container_limits() -> Iterator[tuple[int, int]]:
-    """(limit, bytes in use) of this process's control group and those around it, in version 2 or 1."""
+    """(limit, bytes in use) of each control group."""
+    for folder, is_unified in _control_groups("memory"):
+        files = (
+            ("memory.max", "memory.current", "inactive_file")
+            if is_unified
+            else ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+        )
+        try:
+            limit, used = (int((folder / name).read_text()) for name in files[:2])
+            statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        except (OSError, ValueError):  # no such group here, or its limit is "max"
+            continue
+        yield limit, used - int(statistics.get(files[2], 0))  # the kernel drops cached files when it must
+
+
+def _container_cpus() -> Iterator[float]:
+    for folder, is_unified in _control_groups("cpu"):
+        files = ("cpu.max",) if is_unified else ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+        try:
+            quota, period = (int(word) for name in files for word in (folder / name).read_text().split())
+        except (OSError, ValueError):
+            continue
+        if quota > 0:
+            yield quota / period
+
+
+def _control_groups(controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folders of this process's control group and those around it, and whether each is of version 2."""
     try:
         groups = [line.split(":", 2) for line in OWN_CGROUPS.read_text().splitlines()]
     except OSError:
         return
     for _, controllers, path in groups:
-        if not controllers:
-            root, files = CGROUP_ROOT, ("memory.max", "memory.current", "inactive_file")
-        elif "memory" in controllers.split(","):
-            root, files = (
-                CGROUP_ROOT / "memory",
-                ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-            )
-        else:
-            continue
-        own = Path(path.lstrip("/"))
-        for folder in (root / part for part in (own, *own.parents)):
-            try:
-                limit, used = (int((folder / name).read_text()) for name in files[:2])
-                statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            except (OSError, ValueError):  # no such group here, or its limit is "max"
-                continue
-            yield limit, used - int(statistics.get(files[2], 0))  # the kernel drops cached files when it must
+        if not controllers or controller in controllers.split(","):
+            root, own = CGROUP_ROOT / controller if controllers else CGROUP_ROOT, Path(path.lstrip("/"))
+            yield from ((root / part, not controllers) for part in (own, *own.parents))

@@ -1,0 +1,160 @@
+"""How many workers there are, what ends them, and the copies to the device."""
+
+import copy
+import os
+import pickle
+import shutil
+import time
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from lit_efficient import DataPreloading
+from lit_efficient.core.errors import SettingsError
+from lit_efficient.data.transfer import Transfer
+from lit_efficient.measure import limits
+from tests.data.loaders import Numbers, Reader, both, children, read
+from tests.support.training import make_trainer
+
+MB = 10**6
+
+
+def slow(**options):
+    return lambda: DataLoader(Numbers(64, delay=0.01), 4, shuffle=True, **options)
+
+
+def test_only_the_slow_dataset_gets_workers():
+    _, starved = both(slow(), DataPreloading(), max_epochs=1)
+    working = partial(Reader, on_step=lambda _: time.sleep(0.01))
+    _, fed = both(lambda: DataLoader(Numbers(), 4, shuffle=True), DataPreloading(), module=working, max_epochs=1)
+    assert 1 < starved.workers <= 4
+    assert "the step waited" in starved.log
+    assert (fed.workers, fed.reasons) == (0, [])
+    assert "left alone" in fed.log
+
+
+def test_one_slow_worker_gets_help_within_its_epoch():
+    _, seen = both(slow(num_workers=1), DataPreloading(), max_epochs=1)
+    assert seen.workers > 2
+
+
+def test_no_more_workers_than_the_real_cpus_of_the_container(tmp_path, monkeypatch):
+    (tmp_path / "own").write_text("0::/job\n")
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/cpu.max").write_text("max 100000\n")
+    (tmp_path / "cpu.max").write_text("100000 100000\n")
+    monkeypatch.setattr(limits, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(limits, "OWN_CGROUPS", tmp_path / "own")
+    seen = read(slow(), DataPreloading(), max_epochs=1)
+    assert seen.workers == 1
+    assert "limited by 1 CPU" in seen.log
+
+
+@pytest.mark.parametrize(("free", "workers"), [(64 * MB, 0), (170 * MB, 2)])
+def test_little_shared_memory_means_fewer_workers_and_a_reason(free, workers, monkeypatch):
+    def with_ballast(samples):
+        return {"main": torch.utils.data.default_collate(samples), "ballast": torch.empty(32 * MB, dtype=torch.uint8)}
+
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    seen = read(
+        lambda: DataLoader(Numbers(24), 4, collate_fn=with_ballast), DataPreloading(num_workers=4), max_epochs=1
+    )
+    assert seen.workers == workers
+    assert "a batch takes 30.5 MiB" in seen.log + "".join(seen.reasons)
+
+
+@pytest.mark.parametrize("own_workers", [0, 1])
+def test_a_datasets_error_surfaces_and_no_process_is_left(own_workers):
+    def broken(index):
+        return {}["no such image"] if index == 40 else 0.0
+
+    before = children()
+    with pytest.raises(KeyError, match="no such image") as caught:
+        read(lambda: DataLoader(Numbers(value=broken), 4, num_workers=own_workers), DataPreloading(num_workers=2))
+    assert "broken" in str(caught.getrepr())
+    assert children() <= before
+
+
+def test_an_error_in_the_step_leaves_no_process():
+    def fail(module):
+        if module.workers[-1]:
+            raise RuntimeError("in the step")
+
+    before = children()
+    with pytest.raises(RuntimeError, match="in the step"):
+        read(slow(), DataPreloading(num_workers=2), module=partial(Reader, on_step=fail))
+    assert children() <= before
+
+
+def test_what_fails_only_in_a_worker_is_loaded_in_the_main_process():
+    main = os.getpid()
+    _, seen = both(
+        lambda: DataLoader(Numbers(value=lambda _: 1 / (os.getpid() == main)), 4), DataPreloading(num_workers=2)
+    )
+    assert "ZeroDivisionError" in seen.reasons[0]
+
+
+def test_a_batch_that_cannot_be_pickled_does_not_hang():
+    def with_function(samples):
+        return {"main": torch.utils.data.default_collate(samples), "function": lambda: None}
+
+    _, seen = both(lambda: DataLoader(Numbers(), 4, collate_fn=with_function), DataPreloading(num_workers=2))
+    assert "a worker failed" in seen.reasons[0]
+
+
+def test_the_loader_and_the_callback_keep_nothing():
+    def copy_loader(module):
+        assert len(list(pickle.loads(pickle.dumps(module.trainer.train_dataloader)))) == 12
+
+    loader, callback = DataLoader(Numbers(), 4), DataPreloading(num_workers=2)
+    attributes = copy.copy(vars(loader))
+    for _ in range(2):
+        assert read(lambda: loader, callback, module=partial(Reader, on_epoch=copy_loader), max_epochs=1).workers == 2
+        assert vars(loader) == attributes
+
+
+def test_validating_alone_gets_workers_too():
+    module = Reader()
+    make_trainer(DataPreloading(num_workers=2)).validate(module, DataLoader(Numbers(), 4), verbose=False)
+    assert module.validated[-2] == ([40, 41, 42, 43], 2)
+
+
+def test_a_copy_that_began_early_is_used_unless_its_source_changed(accelerator):
+    transfer = Transfer(torch.device(accelerator))
+    batch = {"kept": torch.ones(3), "changed": torch.ones(3), "name": "x", "wide": torch.ones(1).expand(3)}
+    transfer.start(batch)
+    if accelerator == "cuda":
+        torch.cuda.synchronize()
+    batch["kept"].numpy()[:] = 5  # unseen by torch, so the result shows when the copy was made
+    batch["changed"].add_(1)
+    moved = transfer.to_device(lambda batch: batch, batch)
+    assert [moved[name].tolist() for name in ("kept", "changed")] == [[1] * 3, [2] * 3]
+    assert moved["kept"].device.type == accelerator
+    assert moved["wide"] is batch["wide"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("own_workers", [0, 2])
+def test_batches_reach_the_gpu_pinned_and_on_a_side_stream(own_workers, monkeypatch):
+    pinned, start = [], Transfer.start
+
+    def watched(self, batch):
+        pinned.extend(tensor.is_pinned() for tensor in batch or ())
+        start(self, batch)
+
+    monkeypatch.setattr(Transfer, "start", watched)
+    plain, seen = both(slow(num_workers=own_workers), DataPreloading(num_workers=2), accelerator="cuda", max_epochs=1)
+    assert seen.module.values == plain.module.values
+    assert set(pinned) == {True}
+    assert "side stream" in seen.log
+
+
+@pytest.mark.parametrize(
+    "setting", [{"num_workers": -1}, {"num_workers": "many"}, {"num_workers": True}, {"pin_memory": 2}, {"prefetch": 0}]
+)
+def test_bad_settings_are_named(setting):
+    with pytest.raises(SettingsError, match=next(iter(setting))):
+        DataPreloading(**setting)

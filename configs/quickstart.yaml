@@ -3,13 +3,14 @@
 seed_everything: 0
 
 trainer:
-  strategy: efficient # the only line that involves lit_efficient; `auto` trains the plain way
+  strategy: efficient # `auto` trains the plain way
   devices: 1
   max_epochs: 2
   val_check_interval: 0.25
   log_every_n_steps: 10
   default_root_dir: runs/quickstart
   callbacks:
+    - class_path: lit_efficient.EfficiencyMonitor # ends the run with where time and memory went
     - class_path: lightning.pytorch.callbacks.ModelCheckpoint
       init_args:
         monitor: val_loss

@@ -9,6 +9,7 @@ from lit_efficient.model.attention.callback import FlashAttention
 from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.model.chunked_loss import ChunkedLoss
 from lit_efficient.model.compiling.callback import Compile
+from lit_efficient.monitor.callback import EfficiencyMonitor
 from lit_efficient.strategies.efficient import EfficientStrategy
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "ChunkedLoss",
     "Compile",
     "DataPreloading",
+    "EfficiencyMonitor",
     "EfficientMixin",
     "EfficientStrategy",
     "FlashAttention",

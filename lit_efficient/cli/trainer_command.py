@@ -1,6 +1,5 @@
 """``fit``, ``validate``, ``test`` and ``predict``: LightningCLI, with the user's settings winning throughout."""
 
-import itertools
 import traceback
 from argparse import ArgumentError
 from collections.abc import Iterator
@@ -11,7 +10,6 @@ from typing import Any
 
 import yaml
 from jsonargparse import Namespace
-from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.strategies import StrategyRegistry
@@ -22,6 +20,7 @@ from lit_efficient.cli.internals import building_classes, parse_unchecked, resol
 from lit_efficient.cli.parser import Parser, shorten
 from lit_efficient.cli.resume import KeepChangedSettings
 from lit_efficient.core.errors import SettingsError, suggestion
+from lit_efficient.core.pages import free_name
 from lit_efficient.core.technique import Technique
 
 _FRAMEWORKS = ("jsonargparse.", "lightning.", "lightning_utilities.", "torch.", "lit_efficient.cli.", "contextlib.")
@@ -142,9 +141,7 @@ class SaveConfigBesideOthers(SaveConfigCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not self.already_saved:
-            folder = str(trainer.log_dir)
-            names = (f"config-{number}.yaml" if number else "config.yaml" for number in itertools.count())
-            self.config_filename = next(name for name in names if not get_filesystem(folder).exists(f"{folder}/{name}"))
+            self.config_filename = free_name(str(trainer.log_dir), "config", ".yaml")
         super().setup(trainer, pl_module, stage)
 
 

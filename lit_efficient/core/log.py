@@ -4,12 +4,12 @@ import io
 import logging
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from lightning.pytorch.utilities.rank_zero import rank_zero_only, rank_zero_warn
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 _UNWRAPPED_WIDTH = 1000
@@ -49,9 +49,10 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     rank_zero_warn(printable(message), category=category)
 
 
-def table(rows: Iterable[tuple[str, str, str]]) -> str:
-    """Lay out (technique, subject, outcome) rows; only a terminal gets wrapped lines."""
-    layout = Table("lit_efficient", "what", "outcome", box=box.SIMPLE_HEAD, safe_box=True, show_edge=False)
+def table(rows: Iterable[Sequence[str]], header: Sequence[str] = ("lit_efficient", "what", "outcome")) -> str:
+    """Lay out rows, by default of (technique, subject, outcome); only a terminal gets wrapped lines."""
+    columns = (Column(Text(printable(name)), overflow="fold") for name in header)
+    layout = Table(*columns, box=box.SIMPLE_HEAD, safe_box=True, show_edge=False)
     for row in rows:
         layout.add_row(*(Text(printable(cell)) for cell in row))
     width = shutil.get_terminal_size().columns if sys.stderr.isatty() else _UNWRAPPED_WIDTH

@@ -1,11 +1,13 @@
 """Every use of a private API of torch, Lightning and torchmetrics. ``tests/core/test_private.py`` watches them."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.throughput import get_available_flops
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource, _request_dataloader
 from torch import Tensor, nn
@@ -136,14 +138,37 @@ class _Wrapped:
         return self._wrapper(next, self._iterator)
 
 
+def around_batches(trainer: Trainer, attachments: Attachments, wrapper: Callable[..., Any]) -> None:
+    """Send the forward, backward and update of each training batch, as one call, to ``wrapper(call, *args)``."""
+    loop = trainer.fit_loop.epoch_loop
+    for optimization in (loop.automatic_optimization, loop.manual_optimization):
+        attachments.wrap(optimization, "run", wrapper)
+
+
 def logger_step(trainer: Trainer) -> int:
     """The step under which Lightning logs the running batch."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
+class Bystander(TorchDispatchMode):
+    """A dispatch mode under which compiled code still runs compiled. Of that code it sees only library calls."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
 def is_higher_order(operator: Any) -> bool:
     """Whether a dispatch mode was given control flow or a compiled kernel, which have no schema."""
     return isinstance(operator, torch._ops.HigherOrderOperator)
+
+
+def peak_flops_of(device: torch.device, dtype: torch.dtype) -> int | None:
+    """The figure in Lightning's table of data sheets, if the device is in it."""
+    with warnings.catch_warnings(action="ignore"):
+        return get_available_flops(device, dtype)
 
 
 def transferred(trainer: Trainer, batch: Any, loader_index: int = 0) -> Any:

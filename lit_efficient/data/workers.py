@@ -91,8 +91,6 @@ class Workers:
     def _receive(self) -> Loaded:
         try:
             return next(self._parcels).open()
-        except StopIteration:
-            return Loaded()
         except Exception as error:  # a worker died or hangs
             return Loaded(failure=log.summary(error))
 
@@ -140,20 +138,19 @@ class _Ahead(IterableDataset[_Parcel]):
         assert worker is not None
         private.hide_worker()
         _reopen(self._offsets)
+        # It never ends: torch would end the worker too, and with it the tensors of its parcels that are still unopened.
         for position in count():
             try:
                 keys = self._next_keys()
                 if position % worker.num_workers == worker.id:
-                    yield _Parcel(self._load(keys, self._job.seed + position))
-            except StopIteration:
-                return
+                    yield _Parcel(Loaded() if keys is None else self._load(keys, self._job.seed + position))
             except Exception as error:  # the main process loads the batch again, and so raises it with its traceback
                 yield _Parcel(Loaded(failure=log.summary(error)))
 
     def _next_keys(self) -> Any:
         for restore in self._sampler_generators:
             restore()
-        keys = next(self._job.indices)
+        keys = next(self._job.indices, None)
         self._sampler_generators = remember_generators(_CPU)
         return keys
 

@@ -164,6 +164,29 @@ class MemoryMeter(private.DispatchMode):
         return Kind.TOKENS if any(size in self._columns or size in self._tokens for size in sizes) else Kind.OTHER
 
 
+class StepMeter(MemoryMeter, private.Bystander):
+    """Meters a real step. The tensors in ``held`` count from the start until they are freed."""
+
+    def __init__(self, device: torch.device, held: Iterable[Any]) -> None:
+        super().__init__(device)
+        self._watches = []
+        for storage in _storages(held):
+            if storage.device.type == device.type and id(storage) not in self._sizes:
+                self._sizes[id(storage)] = (Kind.OTHER, 0)
+                self._resize(id(storage), storage.nbytes(), counts=True)
+                self._watches.append(weakref.finalize(storage, self._free, id(storage)))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if private.is_higher_order(func):
+            return func(*args, **(kwargs or {}))
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def close(self) -> None:
+        """Stop watching the held tensors, which would keep this meter alive."""
+        for watch in self._watches:
+            watch.detach()
+
+
 def bytes_of(tensors: Iterable[Any], device: torch.device) -> int:
     """The memory that the tensors among ``tensors`` take on ``device``, each counted once."""
     found = {

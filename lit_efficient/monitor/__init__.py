@@ -1,0 +1,1 @@
+"""``EfficiencyMonitor``: where time, memory and money go, and what to change."""

@@ -1,0 +1,30 @@
+"""The name of a device, and the most FLOPs a second that it can do."""
+
+from functools import partial
+
+import torch
+
+from lit_efficient.core import private
+from lit_efficient.measure import timer
+
+_SIDE = {"cpu": 384, "cuda": 4096}
+_REPEATS = 6
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    threads = torch.get_num_threads()
+    return f"CPU with {threads} thread{'s' * (threads != 1)}" if device.type == "cpu" else device.type
+
+
+def peak_flops(device: torch.device, precision: str) -> tuple[float, str]:
+    """The figure for the run's precision, and where it is from."""
+    halves = torch.bfloat16 if precision.startswith(("bf16", "transformer", "fp8", "float8")) else torch.float16
+    dtype = {"32": torch.float32, "64": torch.float64}.get(precision[:2], halves)
+    if listed := private.peak_flops_of(device, dtype):
+        return listed, "the data sheet"
+    side = _SIDE.get(device.type, _SIDE["cpu"])
+    matrix = torch.ones(side, side, dtype=dtype, device=device)
+    fastest = min(timer.seconds(partial(torch.mm, matrix, matrix), device) for _ in range(_REPEATS))
+    return 2 * side**3 / fastest, "a timed matrix product"

@@ -1,0 +1,108 @@
+"""Counts FLOPs, and on a CPU memory, during a few real steps. Counting slows a step, so most are left alone."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from lit_efficient.core import tree
+from lit_efficient.measure import trial
+from lit_efficient.measure.budget import Footprint
+from lit_efficient.measure.flops import FlopCounter
+from lit_efficient.measure.meter import StepMeter, bytes_of
+from lit_efficient.measure.optimizer_trial import state_tensors
+from lit_efficient.monitor.counting import Size
+
+_SPACING = 4
+_CLEARLY_LARGER = 1.03
+
+
+@dataclass
+class _Largest:
+    """Only a batch larger than any before it can raise the peak, and those soon become rare."""
+
+    values: float = -1
+
+    def is_passed_by(self, values: int) -> bool:
+        is_passed = values > _CLEARLY_LARGER * self.values
+        self.values = values if is_passed else self.values
+        return is_passed
+
+
+class Probe:
+    """Looks at the batches of optimizer steps 2, 8, 32 and so on. The first step has no optimizer state yet."""
+
+    def __init__(self, trainer: Trainer, module: LightningModule) -> None:
+        self._trainer, self._module, self._device = trainer, module, trainer.strategy.root_device
+        self._meters_memory = self._device.type != "cuda"
+        self._due, self._training, self._validation = 2, _Largest(), _Largest()
+        self._peak = self._flops = self._gradients = 0
+        self._work = 0.0
+        self.score_bytes = self.most_cells = 0
+        if not self._meters_memory:
+            torch.cuda.reset_peak_memory_stats(self._device)
+
+    @property
+    def flops_per_work(self) -> float:
+        return self._flops / self._work if self._work else 0.0
+
+    def is_due(self, step: int, size: Size, *, updates: bool) -> bool:
+        """``step`` counts the optimizer steps of this run from 1; ``updates`` is whether this batch ends one."""
+        self.most_cells = max(self.most_cells, size.cells)
+        if step < 2:
+            return False
+        is_scheduled = updates and step >= self._due
+        self._due *= _SPACING if is_scheduled else 1
+        return (self._meters_memory and self._training.is_passed_by(size.values)) or is_scheduled
+
+    def run_training(self, step: Callable[[], Any], batch: Any, work: float, is_in_model: Callable[[], bool]) -> Any:
+        with FlopCounter(is_in_model) as counter:
+            result = self._metered(step, batch)
+        self._flops, self._work = self._flops + counter.flops, self._work + work
+        self.score_bytes = max(self.score_bytes, counter.score_bytes)
+        self.note_gradients()
+        return result
+
+    def run_validation(self, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
+        """Wraps ``validation_step``."""
+        if self._meters_memory and not trial.is_running():
+            values = sum(leaf.numel() for leaf in tree.leaves(batch).values() if isinstance(leaf, Tensor))
+            if self._validation.is_passed_by(values):
+                return self._metered(lambda: step(batch, *args), batch)
+        return step(batch, *args)
+
+    def note_gradients(self) -> None:
+        self._gradients = max(self._gradients, bytes_of(self._held()[1], self._device))
+
+    def peak(self) -> int:
+        return self._peak if self._meters_memory else torch.cuda.max_memory_allocated(self._device)
+
+    def footprint(self, peak: float) -> Footprint:
+        """Activations are what the other categories leave of the peak, so they include the batch and any scratch."""
+        weights, _, state = (bytes_of(group, self._device) for group in self._held())
+        gradients = min(self._gradients, max(0.0, peak - weights - state)) if peak else self._gradients
+        return Footprint(weights, gradients, state, max(0.0, peak - weights - gradients - state))
+
+    def _metered(self, step: Callable[[], Any], batch: Any) -> Any:
+        if not self._meters_memory:
+            return step()
+        meter = StepMeter(self._device, [*self._held(), *map(_own_part, tree.leaves(batch).values())])
+        with closing(meter), meter:
+            result = step()
+        self._peak = max(self._peak, meter.peak)
+        return result
+
+    def _held(self) -> tuple[list[Any], list[Any], list[Any]]:
+        weights = list(self._module.parameters())
+        state = [tensor for optimizer in self._trainer.optimizers for tensor in state_tensors(optimizer)]
+        return [*weights, *self._module.buffers()], [weight.grad for weight in weights], state
+
+
+def _own_part(leaf: Any) -> Any:
+    """A batch that is a slice of the whole dataset does not make that count."""
+    is_plain = type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested
+    return leaf if is_plain and leaf.untyped_storage().nbytes() <= 2 * leaf.nbytes else None

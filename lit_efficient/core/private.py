@@ -13,7 +13,7 @@ from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSourc
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.attention import SDPBackend
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
@@ -158,6 +158,11 @@ class Bystander(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+
+def without_dispatch_modes() -> Any:
+    """A context manager inside which no dispatch mode is active."""
+    return _disable_current_modes()
 
 
 def is_higher_order(operator: Any) -> bool:

@@ -209,6 +209,10 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
     return trainer.callbacks  # type: ignore[attr-defined]
 
 
+def logging_interval(trainer: Trainer) -> int:
+    return trainer.log_every_n_steps  # type: ignore[attr-defined]
+
+
 def is_covered(technique: Technique, others: Iterable[Callback]) -> bool:
     """Whether one of ``others`` is the same technique, perhaps as a subclass."""
     kind = next(base for base in type(technique).__mro__ if "_stage" in vars(base))

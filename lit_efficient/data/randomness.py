@@ -74,4 +74,4 @@ class Randomness:
 
 
 def _size(keys: Any) -> int:
-    return len(keys) if isinstance(keys, Sized) and getattr(keys, "ndim", 1) else 1
+    return len(keys) if isinstance(keys, Sized) and getattr(keys, "ndim", None) != 0 else 1

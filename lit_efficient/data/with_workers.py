@@ -35,6 +35,7 @@ class PassWithWorkers(Iterator[Any], private.Restartable):
             attachments.set(feed.loader, "pin_memory", feed.loader.pin_memory or feed.shared.pins)
             self._usual = private.new_iterator(feed.loader)
         self._added: Any = None
+        self._has_delivered = False
         self._begin()
 
     def __len__(self) -> int:

@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 
+from lit_efficient.core import private
 from lit_efficient.core.devices import is_synchronous
 
 
 def seconds(work: Callable[[], Any], device: torch.device) -> float:
     """How long ``work`` takes, without what was queued before it and with all that it queues."""
     _wait_for(device)
-    start = time.perf_counter()
-    work()
-    _wait_for(device)
-    return time.perf_counter() - start
+    with private.without_dispatch_modes():  # a monitor's counting would slow small pieces most
+        start = time.perf_counter()
+        work()
+        _wait_for(device)
+        return time.perf_counter() - start
 
 
 def _wait_for(device: torch.device) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 from lit_efficient.core.blocks import find_blocks
 from lit_efficient.core.pages import duration
 from lit_efficient.core.sizes import show
-from lit_efficient.core.technique import Run
+from lit_efficient.core.technique import Run, logging_interval
 from lit_efficient.measure import limits
 from lit_efficient.monitor.summary import Summary
 
@@ -66,7 +66,7 @@ class _Adviser:
         if (share := summary.validation_seconds / summary.seconds) > 2 * _NOTABLE and (rarer := self._rarer_checks()):
             evidence = f"Validation takes {share:.0%} of the run. Whatever watches its metrics will see fewer."
             yield Advice("Validate half as often", evidence, f"trainer:\n  {rarer}", share / 2)
-        every = self._trainer.log_every_n_steps
+        every = logging_interval(self._trainer)
         if (share := tally.share("other")) > 2 * _NOTABLE and self._trainer.loggers and 0 < every < 50:
             evidence = f"{share:.0%} of a step goes to logging, callbacks and the progress bar."
             yield Advice("Log less often", evidence, "trainer:\n  log_every_n_steps: 50", share / 4)

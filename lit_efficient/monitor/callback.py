@@ -11,7 +11,7 @@ from typing_extensions import override
 from lit_efficient.core import log, pages, private
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.order import Stage
-from lit_efficient.core.technique import Report, Run, Technique
+from lit_efficient.core.technique import Report, Run, Technique, logging_interval
 from lit_efficient.monitor import report as reports
 from lit_efficient.monitor.advice import advise
 from lit_efficient.monitor.summary import Summary
@@ -65,12 +65,13 @@ class EfficiencyMonitor(Technique):
     @override
     def _prepare(self, run: Run) -> None:
         self._summary, self._started = None, time.perf_counter()
-        self._folder = str(run.trainer.log_dir)  # now, since asking for it makes the ranks wait for each other
+        # Now, since asking for it makes the ranks wait for each other. A logger that writes to a server has none.
+        self._folder = str(run.trainer.log_dir or run.trainer.default_root_dir)
 
     @override
     def _apply(self, run: Run) -> Report:
         watch = self._watch = Watch(run, self.price_per_hour, self.peak_flops, self._started)
-        every = run.trainer.log_every_n_steps
+        every = logging_interval(run.trainer)
         logged = f"every {every} step{'s' * (every != 1)}" if every and run.trainer.loggers else "at the end"
         return lambda: [("metrics", f"under {_PREFIX}, {logged}; the MFU is of {watch.describe_peak_flops()}")]
 
@@ -87,13 +88,13 @@ class EfficiencyMonitor(Technique):
     @override
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         super().on_train_batch_end(trainer, pl_module, *args, **kwargs)
-        step, every = private.logger_step(trainer), trainer.log_every_n_steps
+        step, every = private.logger_step(trainer), logging_interval(trainer)
         if self._watch is not None and every and (step + 1) % every == 0 and private.optimizer_steps_now(trainer):
             _log(trainer, self._watch.recent_metrics(), step)
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._watch is not None:
+        if self._watch is not None and self._watch.has_batches:
             self._summary = self._watch.summary()
             _log(trainer, self._summary.metrics, private.logger_step(trainer))
 
@@ -109,7 +110,7 @@ class EfficiencyMonitor(Technique):
 
     def _conclude(self, interruption: BaseException | None) -> None:
         watch, self._watch = self._watch, None
-        if watch is None or (self._summary is None and (interruption is None or not watch.has_batches)):
+        if watch is None or not watch.has_batches:
             return
         try:
             summary = self._summary = self._summary or watch.summary(interruption=interruption)

@@ -34,13 +34,13 @@ class _Largest:
 
 
 class Probe:
-    """Looks at the batches of optimizer steps 2, 8, 32 and so on. The first step has no optimizer state yet."""
+    """Looks at optimizer steps 2, 8, 32 and so on. On a CPU also at the first batch, and at any that is the largest."""
 
     def __init__(self, trainer: Trainer, module: LightningModule) -> None:
         self._trainer, self._module, self._device = trainer, module, trainer.strategy.root_device
         self._meters_memory = self._device.type != "cuda"
         self._due, self._training, self._validation = 2, _Largest(), _Largest()
-        self._peak = self._flops = self._gradients = 0
+        self._peak = self._flops = self._gradients = self._runs = 0
         self._work = 0.0
         self.score_bytes = self.most_cells = 0
         if not self._meters_memory:
@@ -54,7 +54,7 @@ class Probe:
         """``step`` counts the optimizer steps of this run from 1; ``updates`` is whether this batch ends one."""
         self.most_cells = max(self.most_cells, size.cells)
         if step < 2:
-            return False
+            return self._meters_memory and not self._runs
         is_scheduled = updates and step >= self._due
         self._due *= _SPACING if is_scheduled else 1
         return (self._meters_memory and self._training.is_passed_by(size.values)) or is_scheduled
@@ -62,6 +62,9 @@ class Probe:
     def run_training(self, step: Callable[[], Any], batch: Any, work: float, is_in_model: Callable[[], bool]) -> Any:
         with FlopCounter(is_in_model) as counter:
             result = self._metered(step, batch)
+        self._runs += 1
+        if self._runs == 2 and self._meters_memory:
+            self._flops, self._work = 0, 0.0  # the first batch's count includes the checks of other techniques
         self._flops, self._work = self._flops + counter.flops, self._work + work
         self.score_bytes = max(self.score_bytes, counter.score_bytes)
         self.note_gradients()
@@ -84,7 +87,7 @@ class Probe:
     def footprint(self, peak: float) -> Footprint:
         """Activations are what the other categories leave of the peak, so they include the batch and any scratch."""
         weights, _, state = (bytes_of(group, self._device) for group in self._held())
-        gradients = min(self._gradients, max(0.0, peak - weights - state)) if peak else self._gradients
+        gradients = min(self._gradients, max(0.0, peak - weights - state))
         return Footprint(weights, gradients, state, max(0.0, peak - weights - gradients - state))
 
     def _metered(self, step: Callable[[], Any], batch: Any) -> Any:

@@ -40,7 +40,7 @@ class Summary:
     def memory_parts(self) -> dict[str, float]:
         memory = self.memory
         parts = {"weights": memory.weights, "gradients": memory.gradients, "optimizer state": memory.optimizer}
-        return parts | ({"activations": memory.activations} if "peak_memory_bytes" in self.metrics else {})
+        return parts | {"activations": memory.activations}
 
     def sections(self) -> dict[str, Rows]:
         return {"speed": self._speed(), "time": self._time(), "memory": self._memory()}
@@ -66,8 +66,6 @@ class Summary:
         return rows
 
     def _memory(self) -> Rows:
-        parts, peak = self.memory_parts.items(), self.metrics.get("peak_memory_bytes")
-        if peak is None:
-            return [("peak", "not measured before the second step"), *((name, show(size)) for name, size in parts)]
-        rows = [(name, f"{show(size)}: {size / peak:.0%}") for name, size in parts]
+        peak = self.metrics.get("peak_memory_bytes", 0)
+        rows = [(name, f"{show(size)}: {size / (peak or 1):.0%}") for name, size in self.memory_parts.items()]
         return [("peak", show(peak) + self.memory_note), *rows]

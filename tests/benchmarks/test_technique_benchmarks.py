@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from benchmarks import checkpointing, compiling, techniques
+from benchmarks import checkpointing, compiling, monitoring, preloading, techniques
 from benchmarks.comparison import Measurement
 from benchmarks.measuring.passes import inspected_pass, timed_pass
 
@@ -43,6 +43,22 @@ def test_the_compile_benchmark(tmp_path):
     _, compiled = json.loads((tmp_path / "gain.json").read_text())["results"]
     assert compiled["gradient_error"] < 1e-5
     assert compiled["payback"].keys() == {"cost_seconds", "saving_seconds", "step"}
+
+
+@pytest.mark.usefixtures("_in_this_process")
+def test_the_monitors_benchmarks(tmp_path):
+    common = ["--device", "cpu", "--json", str(file := tmp_path / "cost.json")]
+    monitoring.main(["--scale", "tiny", *common])
+    assert json.loads(file.read_text())["results"][1]["gradient_error"] < 1e-5
+    monitoring.main(["--steps", "50", *common])
+    assert len(json.loads(file.read_text())["resident_bytes"]) == 10
+
+
+def test_the_preloading_benchmark(tmp_path):
+    small = ["--batches", "20", "--step_seconds", "0.005", "--rounds", "1", "--device", "cpu"]
+    preloading.main([*small, "--json", str(tmp_path / "wait.json")])
+    (only,) = json.loads((tmp_path / "wait.json").read_text())["rounds"]
+    assert only["plain"].keys() == only["preloaded"].keys() == {"seconds", "reported_wait", "timed_wait"}
 
 
 def test_payback_counts_late_recompiles_as_cost():

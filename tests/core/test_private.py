@@ -144,6 +144,26 @@ def test_scaling_many_tensors():
     assert [tensor.to_dense().tolist() for tensor in tensors] == [[3, 3]] * 3
 
 
+def test_the_indices_and_the_fetcher_of_an_iterator():
+    iterator = private.new_iterator(DataLoader(range(10, 16), 2))
+    assert next(iterator).tolist() == [10, 11]
+    indices = private.take_indices(iterator)
+    assert private.fetcher(iterator)(next(indices)).tolist() == [12, 13]
+    assert list(iterator) == []
+    assert isinstance(private.base_seed(iterator), int)
+
+
+def test_compiled_code_stays_compiled_under_a_bystander():
+    class Passes(private.Bystander):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    with Passes():
+        assert not private.compiler_is_off()
+        assert torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")(torch.zeros(1)) == 1
+    assert private.peak_flops_of(torch.device("cpu"), torch.float32) is None
+
+
 def test_no_other_file_reaches_into_torch():
     package = Path(lit_efficient.__file__).parent
     reaching = [

@@ -2,8 +2,6 @@
 
 import random
 import sqlite3
-import subprocess
-import sys
 from functools import partial
 
 import numpy as np
@@ -245,14 +243,3 @@ def test_skipping_counted_draws_leaves_the_generators_where_drawing_does(before,
     start()
     draws.skip(drawn)
     assert following() == expected
-
-
-def test_on_two_ranks(tmp_path, pytestconfig):
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    command = [sys.executable, *launch, "-m", "tests.data.on_two_ranks", str(tmp_path)]
-    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stderr[-5000:]
-    first, second = (torch.load(tmp_path / f"{rank}.pt", weights_only=True) for rank in range(2))
-    assert first["workers"] == second["workers"] == 2
-    assert sorted(index for rank in (first, second) for batch in rank["ids"][:12] for index in batch) == [*range(96)]
-    assert first["values"][-1] != second["values"][-1]

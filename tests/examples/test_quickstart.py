@@ -27,7 +27,7 @@ def validation_losses(log_dir: str) -> list[float]:
         return [float(row["val_loss"]) for row in csv.DictReader(file) if row["val_loss"]]
 
 
-def test_config_learns_what_plain_training_learns_and_saves_a_checkpoint(fit_config, tmp_path):
+def test_config_learns_what_plain_training_learns_and_saves_a_checkpoint(fit_config, tmp_path, caplog):
     logger = ["--trainer.logger=CSVLogger", f"--trainer.logger.save_dir={tmp_path}"]
     runs = {
         strategy: fit_config("quickstart", *SMALL_RUN, *logger, f"--trainer.strategy={strategy}")
@@ -37,6 +37,7 @@ def test_config_learns_what_plain_training_learns_and_saves_a_checkpoint(fit_con
     plain, efficient = (validation_losses(cli.trainer.log_dir) for cli in runs.values())
     assert efficient[-1] < efficient[0] - 0.1
     assert efficient == pytest.approx(plain, rel=1e-3)
+    assert "real tokens a second" in caplog.messages[-2]
     restored = SmallGPT.load_from_checkpoint(runs["efficient"].trainer.checkpoint_callback.best_model_path)
     assert restored.head.weight is restored.token_embedding.weight
 

@@ -3,6 +3,7 @@
 from lit_efficient.batching.callbacks import AveragedAccumulation, MicroBatching
 from lit_efficient.batching.scaling import BatchScaling
 from lit_efficient.core.errors import MemoryLimitError, NoEffectWarning
+from lit_efficient.data.callback import DataPreloading
 from lit_efficient.mixin import EfficientMixin
 from lit_efficient.model.attention.callback import FlashAttention
 from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
@@ -12,6 +13,7 @@ from lit_efficient.model.experts.callback import MixtureOfExperts
 from lit_efficient.optim.callback import LeanOptimizer
 from lit_efficient.precision.auto import AutoPrecision
 from lit_efficient.precision.float8 import Float8Precision
+from lit_efficient.monitor.callback import EfficiencyMonitor
 from lit_efficient.strategies.efficient import EfficientStrategy
 
 __all__ = [
@@ -21,6 +23,8 @@ __all__ = [
     "BatchScaling",
     "ChunkedLoss",
     "Compile",
+    "DataPreloading",
+    "EfficiencyMonitor",
     "EfficientMixin",
     "EfficientStrategy",
     "FlashAttention",

@@ -1,18 +1,20 @@
 """Every use of a private API of torch, Lightning and torchmetrics. ``tests/core/test_private.py`` watches them."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.throughput import get_available_flops
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource, _request_dataloader
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.attention import SDPBackend
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
@@ -58,6 +60,121 @@ def keep_samplers(trainer: Trainer, attachments: Attachments) -> None:
 def forget_workers(loader: DataLoader[Any]) -> None:
     """Part a copied loader from the persistent workers of its original."""
     loader._iterator = None
+    vars(loader).pop("_get_iterator", None)
+
+
+def makes_usual_iterators(loader: DataLoader[Any]) -> bool:
+    return type(loader)._get_iterator is DataLoader._get_iterator
+
+
+def new_iterator(loader: DataLoader[Any]) -> Any:
+    """What ``DataLoader.__iter__`` starts, past any subclass's own ``__iter__``."""
+    return DataLoader._get_iterator(loader)
+
+
+def replace_iterators(loader: DataLoader[Any], attachments: Attachments, make: Callable[[], Any]) -> None:
+    """Have ``DataLoader.__iter__`` call ``make``. With persistent workers, later passes reset what it made."""
+    attachments.callback(setattr, loader, "_iterator", None)
+    attachments.set(loader, "_get_iterator", make)
+
+
+class Restartable:
+    """An iterator that a loader with persistent workers can keep."""
+
+    def restart(self) -> None:
+        raise NotImplementedError
+
+    def _reset(self, loader: DataLoader[Any]) -> None:
+        self.restart()
+
+
+def restart_iterator(iterator: Any, loader: DataLoader[Any]) -> None:
+    iterator._reset(loader)
+
+
+def take_indices(iterator: Any) -> Iterator[Any]:
+    """The keys of the batches that a loader's iterator has not asked for yet. It will not ask for them."""
+    indices, iterator._sampler_iter = iterator._sampler_iter, iter(())
+    return indices
+
+
+def fetcher(iterator: Any) -> Callable[[Any], Any]:
+    """Turns the keys of a batch into the collated batch, for an iterator without workers."""
+    return iterator._dataset_fetcher.fetch
+
+
+def base_seed(iterator: Any) -> int:
+    return iterator._base_seed
+
+
+def stop_workers(iterator: Any) -> None:
+    iterator._shutdown_workers()
+
+
+def hide_worker() -> None:
+    """Make ``get_worker_info`` answer in this worker as it does in the main process."""
+    torch.utils.data._utils.worker._worker_info = None
+
+
+def pinned(batch: Any) -> Any:
+    return torch.utils.data._utils.pin_memory.pin_memory(batch)
+
+
+def around_fetching(trainer: Trainer, attachments: Attachments, wrapper: Callable[..., Any]) -> None:
+    """Send the start of each epoch's iterator, and each fetch of a training batch, to ``wrapper(call, *args)``."""
+
+    def start(on_run_start: Callable[[Any], None], data_fetcher: Any) -> None:
+        wrapper(on_run_start, data_fetcher)
+        if not isinstance(data_fetcher.iterator, _Wrapped):
+            data_fetcher.iterator = _Wrapped(data_fetcher.iterator, wrapper)
+
+    attachments.wrap(trainer.fit_loop.epoch_loop, "on_run_start", start)
+
+
+class _Wrapped:
+    def __init__(self, iterator: Iterator[Any], wrapper: Callable[..., Any]) -> None:
+        self._iterator, self._wrapper = iterator, wrapper
+
+    def __next__(self) -> Any:
+        return self._wrapper(next, self._iterator)
+
+
+def around_batches(trainer: Trainer, attachments: Attachments, wrapper: Callable[..., Any]) -> None:
+    """Send the forward, backward and update of each training batch, as one call, to ``wrapper(call, *args)``."""
+    loop = trainer.fit_loop.epoch_loop
+    for optimization in (loop.automatic_optimization, loop.manual_optimization):
+        attachments.wrap(optimization, "run", wrapper)
+
+
+def logger_step(trainer: Trainer) -> int:
+    """The step under which Lightning logs the running batch."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+class Bystander(TorchDispatchMode):
+    """A dispatch mode under which compiled code still runs compiled. Of that code it sees only library calls."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def without_dispatch_modes() -> Any:
+    """A context manager inside which no dispatch mode is active."""
+    return _disable_current_modes()
+
+
+def is_higher_order(operator: Any) -> bool:
+    """Whether a dispatch mode was given control flow or a compiled kernel, which have no schema."""
+    return isinstance(operator, torch._ops.HigherOrderOperator)
+
+
+def peak_flops_of(device: torch.device, dtype: torch.dtype) -> int | None:
+    """The figure in Lightning's table of data sheets, if the device is in it."""
+    with warnings.catch_warnings(action="ignore"):
+        return get_available_flops(device, dtype)
 
 
 def transferred(trainer: Trainer, batch: Any, loader_index: int = 0) -> Any:

@@ -8,6 +8,7 @@ from lit_efficient.model.attention.callback import FlashAttention
 from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.model.chunked_loss import ChunkedLoss
 from lit_efficient.model.compiling.callback import Compile
+from lit_efficient.model.lora.callback import LoRA
 from lit_efficient.strategies.efficient import EfficientStrategy
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "EfficientMixin",
     "EfficientStrategy",
     "FlashAttention",
+    "LoRA",
     "MemoryLimitError",
     "MicroBatching",
     "NoEffectWarning",

@@ -66,21 +66,28 @@ def read_settings(path: str, subcommand: str) -> dict[str, dict[str, Any]]:
     filesystem = get_filesystem(path)
     if path.startswith("registry") and not filesystem.exists(path):
         return {}  # Lightning downloads it.
-    if not filesystem.exists(path):
-        raise SettingsError(f"ckpt_path: the checkpoint {path} does not exist.{nearest_file(path)}")
-    if filesystem.isdir(path):
-        if not any(filesystem.exists(f"{path}/{marker}") for marker in _SHARDED_MARKERS):
-            raise SettingsError(f"ckpt_path: {path} is a folder. Name one of the checkpoints in it.")
+    if filesystem.isdir(path) and any(filesystem.exists(f"{path}/{marker}") for marker in _SHARDED_MARKERS):
         return {}  # Sharded: only its strategy can read it.
-    checkpoint = _load(path)
-    if not isinstance(checkpoint, dict) or not {"state_dict", "pytorch-lightning_version"} <= checkpoint.keys():
-        raise SettingsError(f"ckpt_path: {path} was not saved by a Lightning Trainer.")
+    checkpoint = read(path)
     if subcommand == "fit" and "lr_schedulers" not in checkpoint:
         raise SettingsError(f"ckpt_path: {path} holds only weights (save_weights_only), so training cannot resume.")
     settings = dict(stored_record(checkpoint).get("settings", {}))
     hyperparameters = checkpoint.get("hyper_parameters", {})
     settings["model"] = settings.get("model", {}) | {k: v for k, v in hyperparameters.items() if is_plain(v)}
     return settings
+
+
+def read(path: str) -> dict[str, Any]:
+    """Return the Trainer's checkpoint in the file ``path``."""
+    filesystem = get_filesystem(path)
+    if not filesystem.exists(path):
+        raise SettingsError(f"ckpt_path: the checkpoint {path} does not exist.{nearest_file(path)}")
+    if filesystem.isdir(path):
+        raise SettingsError(f"ckpt_path: {path} is a folder. Name one of the checkpoints in it.")
+    checkpoint = _load(path)
+    if not isinstance(checkpoint, dict) or not {"state_dict", "pytorch-lightning_version"} <= checkpoint.keys():
+        raise SettingsError(f"ckpt_path: {path} was not saved by a Lightning Trainer.")
+    return checkpoint
 
 
 def _load(path: str) -> Any:

@@ -22,6 +22,7 @@ SUBCOMMANDS = {
     "validate": Subcommand("Evaluate a model on the validation set.", "lit_efficient.cli.trainer_command"),
     "test": Subcommand("Evaluate a model on the test set.", "lit_efficient.cli.trainer_command"),
     "predict": Subcommand("Run a model on the prediction set.", "lit_efficient.cli.trainer_command"),
+    "export": Subcommand("Write a checkpoint's weights or LoRA adapters.", "lit_efficient.cli.export"),
 }
 USAGE_ERROR = 2
 

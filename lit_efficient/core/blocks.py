@@ -55,7 +55,7 @@ def has_forward(layer: nn.Module) -> bool:
 
 
 def _blocks_in(parent: nn.Module) -> list[nn.Module]:
-    if isinstance(parent, torch.jit.ScriptModule):
+    if isinstance(parent, torch.jit.ScriptModule) or _is_one_operation(parent):
         return []
     is_list = isinstance(parent, nn.ModuleList)
     children = [(name, child) for name, child in parent.named_children() if name != "parametrizations"]
@@ -109,12 +109,20 @@ def _are_stacked(inner: list[nn.Module]) -> bool:
 
 
 def _matrices(layer: nn.Module) -> int:
-    return sum(nn.parameter.is_lazy(weight) or weight.ndim > 1 for weight in layer.parameters())
+    if _is_one_operation(layer):
+        return 1
+    own = sum(nn.parameter.is_lazy(weight) or weight.ndim > 1 for weight in layer.parameters(recurse=False))
+    return own + sum(map(_matrices, layer.children()))
+
+
+def _is_one_operation(layer: nn.Module) -> bool:
+    """Whether a layer with parts only stands in for a simple one, as a linear layer with an adapter does."""
+    return getattr(type(layer), "is_one_operation", False)
 
 
 def _is_composite(layer: nn.Module) -> bool:
     """Whether a layer does more than one operation, so that there is something to recompute or to fuse."""
-    if not has_forward(layer) or next(layer.parameters(), None) is None:
+    if not has_forward(layer) or _is_one_operation(layer) or next(layer.parameters(), None) is None:
         return False
     if any(name != "parametrizations" for name, _ in layer.named_children()):
         return True

@@ -20,17 +20,17 @@ def patterns(setting: str, given: str | Sequence[str] | None) -> tuple[str, ...]
     return tuple(listed)
 
 
+def fits(pattern: str, name: str, layer: nn.Module) -> bool:
+    return bool(name) and (fnmatchcase(type(layer).__name__, pattern) or fnmatchcase(f".{name}", f"*.{pattern}"))
+
+
 def matching(
     setting: str, wanted: Sequence[str], module: nn.Module, candidates: dict[str, nn.Module]
 ) -> dict[str, nn.Module]:
     """The layers of ``module`` whose class name, name or end of name fits a pattern. Each pattern must fit one."""
     found: dict[str, nn.Module] = {}
     for pattern in wanted:
-        fitting = {
-            name: layer
-            for name, layer in module.named_modules()
-            if name and (fnmatchcase(type(layer).__name__, pattern) or fnmatchcase(f".{name}", f"*.{pattern}"))
-        }
+        fitting = {name: layer for name, layer in module.named_modules() if fits(pattern, name, layer)}
         if not fitting:
             listed = ", ".join(
                 f"{name} ({type(layer).__name__})" for name, layer in list(candidates.items())[-_MOST_LISTED:]

@@ -297,3 +297,25 @@ def is_compiler_signal(error: BaseException) -> bool:
     from torch._dynamo.exc import RestartAnalysis, SkipFrame, exceptions_allowed_to_be_fallback
 
     return isinstance(error, (RestartAnalysis, SkipFrame, *exceptions_allowed_to_be_fallback))
+
+
+_CALL_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+)
+
+
+def children_under_every_name(layer: nn.Module) -> list[tuple[str, nn.Module]]:
+    """``named_children`` names a child that is held twice only once."""
+    return [(name, child) for name, child in layer._modules.items() if child is not None]
+
+
+def swap_call_hooks(first: nn.Module, second: nn.Module) -> None:
+    """Exchange the forward and backward hooks of two layers. Their handles still remove them."""
+    for name in (*_CALL_HOOKS, "_is_full_backward_hook"):
+        vars(first)[name], vars(second)[name] = vars(second)[name], vars(first)[name]

@@ -1,0 +1,59 @@
+"""What techniques need to know about a strategy that shards the model over the ranks."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from torch import Tensor
+
+
+class Lockstep(ABC):
+    """An engine that communicates in every forward or backward, so that all ranks have to run as many of them.
+
+    Every rank has to call each method at the same point.
+    """
+
+    @abstractmethod
+    def whole_weights(self, device: torch.device | None = None) -> AbstractContextManager[Any]:
+        """Inside, the module is plain and needs no other rank. Changes to its weights and gradients are dropped.
+
+        ``device`` is where the weights are needed. With ``None`` they are only to be read.
+        """
+
+    @abstractmethod
+    def scale_gradients(self, factor: float | Tensor) -> None:
+        """Multiply the gradients of the coming optimizer step."""
+
+    @abstractmethod
+    def bytes_on_device(self) -> tuple[float, float, float]:
+        """About how much weights, gradients and optimizer state take on this rank's device at a step's peak."""
+
+
+class Sharding(ABC):
+    """A base of the strategy."""
+
+    @abstractmethod
+    def refuse_unsupported(self, technique: Callback) -> None:
+        """Raise ``SettingsError`` unless ``technique`` is known to work here."""
+
+    @property
+    @abstractmethod
+    def lockstep(self) -> Lockstep | None:
+        """``None`` while each rank has all weights and gradients."""
+
+
+def lockstep_of(trainer: Trainer) -> Lockstep | None:
+    return trainer.strategy.lockstep if isinstance(trainer.strategy, Sharding) else None
+
+
+def whole_weights(trainer: Trainer) -> AbstractContextManager[Any]:
+    """For reading weights under any strategy."""
+    lockstep = lockstep_of(trainer)
+    return nullcontext() if lockstep is None else lockstep.whole_weights()
+
+
+def is_shard(tensor: Tensor) -> bool:
+    """Whether this is a ``DTensor``, without importing those."""
+    return hasattr(tensor, "device_mesh")

@@ -10,6 +10,7 @@ from lit_efficient.model.chunked_loss import ChunkedLoss
 from lit_efficient.model.compiling.callback import Compile
 from lit_efficient.model.lora.callback import LoRA
 from lit_efficient.strategies.efficient import EfficientStrategy
+from lit_efficient.strategies.zero.strategy import ZeroStrategy
 
 __all__ = [
     "ActivationCheckpointing",
@@ -24,4 +25,5 @@ __all__ = [
     "MemoryLimitError",
     "MicroBatching",
     "NoEffectWarning",
+    "ZeroStrategy",
 ]

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from lit_efficient.batching.denominators import read_loss
+from lit_efficient.batching.denominators import LossReading, read_loss
 from lit_efficient.batching.joining import Mean, Part, Total
 from lit_efficient.batching.layout import Piece
 from lit_efficient.batching.proof import Proof
@@ -98,9 +98,7 @@ class Attempt:
         recording.hold_output(piece, output)
         del output  # what else it holds can go before backward
         if loss is None or not loss.requires_grad:
-            self._gradless_loss = self._gradless_loss if loss is None else loss
-            self.skipped_rows += len(piece.rows)
-            recording.end_piece(piece, {None: 0.0, BySamples(): float(len(piece.rows))})
+            self._skip(piece, loss, recording)
             return
         if is_all:
             window.rule = Summed()
@@ -109,19 +107,30 @@ class Attempt:
             recording.end_piece(piece, {None: 1.0})
             return
         reading = read_loss(loss)
-        if proof.is_new(traits := {reading.form, *recording.keys}):
-            self.unmet = traits
+        if proof.is_new(traits := {reading.form, *recording.keys}) and self._stops_for(traits):
             return
         rule = window.rule = window.rule or proof.rule(piece, reading)
         weight = rule(piece, loss, reading)
         weights: dict[Weighting | None, Number] = {each: each(piece, loss, reading) for each in proof.joins.weightings}
         weights[None] = weights[BySamples()] if isinstance(rule, Summed) else weight
         self._losses.append(Part(loss.detach().clone(), piece.rows, piece.cut, weights))
+        self._count_in(loss, weight, reading, len(piece.rows) / self._rows)
+        recording.end_piece(piece, weights)
+
+    def _skip(self, piece: Piece, loss: Tensor | None, recording: Recording) -> None:
+        self._gradless_loss = self._gradless_loss if loss is None else loss
+        self.skipped_rows += len(piece.rows)
+        recording.end_piece(piece, {None: 0.0, BySamples(): float(len(piece.rows))})
+
+    def _stops_for(self, traits: set[Hashable]) -> bool:
+        self.unmet = traits
+        return True
+
+    def _count_in(self, loss: Tensor, weight: Number, reading: LossReading, share_of_rows: float) -> None:
         if isinstance(weight, Tensor):
             reading.silence_if_zero(weight)
         if isinstance(weight, Tensor) or weight > 0:
-            self._backward(loss * window.add(weight, len(piece.rows) / self._rows))
-        recording.end_piece(piece, weights)
+            self._backward(loss * self._context.window.add(weight, share_of_rows))
 
     def _backward(self, loss: Tensor) -> None:
         trainer, module = self._context.trainer, self._context.module

@@ -9,16 +9,21 @@ from typing_extensions import override
 from lit_efficient.batching import friendly
 from lit_efficient.batching.evaluation import Evaluator
 from lit_efficient.batching.grouping import piece_overhead
+from lit_efficient.batching.lockstep import LockstepStepper
 from lit_efficient.batching.sizing import Sizer
 from lit_efficient.batching.stepper import Stepper
 from lit_efficient.batching.weighting import WEIGHT_BY
 from lit_efficient.core import log
 from lit_efficient.core.errors import SettingsError, one_of, positive_int
 from lit_efficient.core.order import Stage
+from lit_efficient.core.sharding import lockstep_of
 from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.measure import limits
 from lit_efficient.measure.budget import Budget
+
+# In tokens: so high that no piece is added only to save padding.
+_COST_OF_AN_EXCHANGE = 1e9
 
 
 class MicroBatching(Technique):
@@ -78,8 +83,10 @@ class MicroBatching(Technique):
     @override
     def _apply(self, run: Run) -> Report:
         limit, device = limits.keep_to_limits(run), run.trainer.strategy.root_device
+        engine = lockstep_of(run.trainer)
         if not run.fitting:
-            Evaluator(run, Budget(run.trainer, run.module, limit, copies_of_gradients=0), None)
+            if engine is None:
+                Evaluator(run, Budget(run.trainer, run.module, limit, copies_of_gradients=0), None)
             return list
         obstacle = _own_loop(run)
         if obstacle is not None:
@@ -88,6 +95,13 @@ class MicroBatching(Technique):
             return lambda: [("batches", f"whole: {obstacle}")]
         _refuse_repeated_closures(self, run)
         size, steps = None if self.size == "auto" else self.size, friendly.multiples(device, str(run.trainer.precision))
+        if engine is not None:
+            sizer, weighting = Sizer(size, self.max_tokens, _COST_OF_AN_EXCHANGE, steps), self._agreed_weighting(run)
+            narrator = LockstepStepper(run, engine, self, weighting, sizer, cut=self.trim_padding, limit=limit).narrator
+            return lambda: [
+                *narrator.rows(),
+                ("out of memory", "no retry, and evaluation stays whole: ranks run in step"),
+            ]
         sizer = Sizer(size, self.max_tokens, piece_overhead(run.module, device), steps)
         stepper = Stepper(run, self, self._agreed_weighting(run), sizer, cut=self.trim_padding, limit=limit)
         assert stepper.tuner is not None
@@ -141,6 +155,8 @@ class AveragedAccumulation(Technique):
             self._warn_no_effect(reason)
             return lambda: [("optimizer step", f"unchanged: {reason}")]
         _refuse_repeated_closures(self, run)
+        if (engine := lockstep_of(run.trainer)) is not None:
+            return LockstepStepper(run, engine, self, self.weight_by, None, cut=False).narrator.rows
         return Stepper(run, self, self.weight_by, None, cut=False).narrator.rows
 
 

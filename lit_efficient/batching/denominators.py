@@ -20,6 +20,7 @@ COMPILED = "compiled"
 _MEAN = 1  # at::Reduction::Mean
 _SCALING = {"Div", "Mul"}
 _PASSING = {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "Alias", "View", "Squeeze", "Unsqueeze", "Where", "Stack"}
+_PASSING |= {"Pre"}  # DeepSpeed's PreBackwardFunctionForModule, which passes the loss on
 _MOST_DENOMINATORS = 8
 
 

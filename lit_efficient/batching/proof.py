@@ -152,6 +152,10 @@ class Proof:
             attempt(partial(compare, *pair))
         self.joins.give_up_on_undecided()
 
+    def do_without_checks(self, cause: str) -> None:
+        """What has been proven stays so."""
+        self.verdict = self.verdict if self.verdict.finding else Verdict(finding=SplitFinding(cause))
+
     def stop_cutting(self, outcome: str) -> None:
         assert self.last_cut is not None
         self._paddings.clear()

@@ -59,7 +59,7 @@ class Window:
         if isinstance(self.rule, Summed):
             return 1.0
         if self._reference is None:
-            guess = choose(weight > 0, weight, 1.0) * (self._trainer.accumulate_grad_batches / share_of_rows)
+            guess = self._guess_total(weight, share_of_rows)
             self._reference = self._raised_to_previous(guess) if self._uses_fp16 else guess
         self._total = self._total + weight
         return weight / self._reference
@@ -73,8 +73,14 @@ class Window:
         if self._reference is not None:
             factor = factor * self._reference / choose(total > 0, total, 1.0)
         if isinstance(factor, Tensor) or abs(factor - 1) > 1e-12:
-            private.scale_all([weight.grad for weight in self.parameters if weight.grad is not None], factor)
+            self._scale(factor)
         self._ranks.average_gradients()
+
+    def _guess_total(self, weight: Number, share_of_rows: float) -> Number:
+        return choose(weight > 0, weight, 1.0) * (self._trainer.accumulate_grad_batches / share_of_rows)
+
+    def _scale(self, factor: Number) -> None:
+        private.scale_all([weight.grad for weight in self.parameters if weight.grad is not None], factor)
 
     @property
     def _uses_fp16(self) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -319,3 +320,86 @@ def swap_call_hooks(first: nn.Module, second: nn.Module) -> None:
     """Exchange the forward and backward hooks of two layers. Their handles still remove them."""
     for name in (*_CALL_HOOKS, "_is_full_backward_hook"):
         vars(first)[name], vars(second)[name] = vars(second)[name], vars(first)[name]
+
+
+def before_train_end(trainer: Trainer, attachments: Attachments, action: Callable[[], None]) -> None:
+    """Call ``action`` ahead of every ``on_train_end`` hook, until the attachments close."""
+    attachments.wrap(trainer.fit_loop, "on_run_end", lambda end: (action(), end())[1])
+
+
+TORCHS_OWN_WEIGHT_LISTS = ("_parameters", "_flat_weights")
+_STATE_HOOKS = (
+    "_state_dict_pre_hooks",
+    "_state_dict_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+_ADDED_IN_FORWARD = ("applied_pre_backward_ref_cnt", "ds_grads_remaining", "_original_parameters", "_external_params")
+
+
+def weight_slots(layer: nn.Module) -> dict[str, nn.Parameter | None]:
+    return dict(layer._parameters.items())
+
+
+def set_weight_slots(layer: nn.Module, slots: dict[str, nn.Parameter | None], attachments: Attachments) -> None:
+    """Replaces the table itself, which DeepSpeed has swapped for one that gathers when it is read."""
+    attachments.set(layer, "_parameters", slots)
+
+
+def hide_engine(layer: nn.Module, attributes: set[str], attachments: Attachments) -> None:
+    """Take the hooks of FSDP and DeepSpeed, and their ``attributes``, off a layer until the attachments close."""
+    for name in attributes.union(_ADDED_IN_FORWARD) & vars(layer).keys():
+        attachments.callback(vars(layer).__setitem__, name, vars(layer).pop(name))
+    for table in (vars(layer)[name] for name in (*_CALL_HOOKS, *_STATE_HOOKS)):
+        entries = list(table.items())
+        if foreign := [key for key, hook in entries if _is_engines(hook)]:
+            attachments.callback(lambda table=table, entries=entries: (table.clear(), table.update(entries)))  # type: ignore[misc]
+            for key in foreign:
+                del table[key]
+
+
+def _is_engines(hook: Any) -> bool:
+    origin = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return origin.startswith(("torch.distributed.", "deepspeed."))
+
+
+def forget_fsdp_state(layer: nn.Module) -> None:
+    """Let ``fully_shard`` take the layer again."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    del _module_state_mapping[layer]
+
+
+@contextmanager
+def deepspeed_without_inference_kernels() -> Iterator[None]:
+    """On a CPU DeepSpeed would start by compiling, for a minute, collectives that only its inference uses."""
+    with Attachments() as attachments:
+        attachments.set(import_module("deepspeed.comm.torch"), "build_shm_op", lambda: None)
+        yield
+
+
+def deepspeed_keep_until_update(weight: Tensor) -> None:
+    """Once gathered at stage 3, ``weight`` stays so until the optimizer steps."""
+    weight.ds_persist = True  # type: ignore[attr-defined]
+
+
+def deepspeed_gradient_norm(engine: Any) -> Tensor:
+    """During the engine's step, which publishes it only afterwards."""
+    return torch.as_tensor(engine.optimizer._global_grad_norm).reshape(()).float()
+
+
+def deepspeed_flat_weights(engine: Any) -> list[list[Tensor]]:
+    """For each group of the optimizer, the flat tensors that this rank updates."""
+    zero = engine.optimizer
+    if engine.zero_optimization_stage() < 3:
+        return [[flat] for flat in zero.single_partition_of_fp32_groups]
+    flats = list(enumerate(zero.fp32_partitioned_groups_flat))
+    groups = range(len(zero.optimizer.param_groups))
+    return [[flat for index, flat in flats if zero.sub_group_to_group_id[index] == group] for group in groups]
+
+
+def deepspeed_link_state(engine: Any) -> None:
+    """Let the ``safe_*`` functions find all state. By itself DeepSpeed links only the first group's, after a step."""
+    if engine.zero_optimization_stage() < 3:
+        engine.optimizer._hp_optimizer_states_linked = False
+        engine.optimizer._lazy_init_hp_params_optimizer_state()

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 
@@ -17,9 +17,10 @@ class Lockstep(ABC):
 
     @abstractmethod
     def whole_weights(self, device: torch.device | None = None) -> AbstractContextManager[Any]:
-        """Inside, the module is plain and needs no other rank. Changes to its weights and gradients are dropped.
+        """Inside, the module is plain and needs no other rank. Gradients that it gets are dropped.
 
-        ``device`` is where the weights are needed. With ``None`` they are only to be read.
+        ``device`` is where the weights are needed, and the block is told whether they fit there. With ``None`` they are
+        only to be read.
         """
 
     @abstractmethod
@@ -32,11 +33,11 @@ class Lockstep(ABC):
 
 
 class Sharding(ABC):
-    """A base of the strategy."""
+    """A base of the strategy, which itself refuses the techniques that it cannot serve."""
 
     @abstractmethod
-    def refuse_unsupported(self, technique: Callback) -> None:
-        """Raise ``SettingsError`` unless ``technique`` is known to work here."""
+    def rows(self) -> list[tuple[str, str]]:
+        """Its (subject, outcome) rows of the table."""
 
     @property
     @abstractmethod

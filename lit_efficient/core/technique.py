@@ -14,6 +14,7 @@ from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import NoEffectWarning, SettingsError
 from lit_efficient.core.lineage import lineage_of
 from lit_efficient.core.order import Stage
+from lit_efficient.core.sharding import Sharding
 from lit_efficient.core.sizes import MemoryAmount
 
 Report = Callable[[], Iterable[tuple[str, str]]]
@@ -196,7 +197,8 @@ class Run:
         if self.has_reported:
             return
         self.has_reported = True
-        rows: list[tuple[str, str, str]] = []
+        strategy = self.trainer.strategy
+        rows = [(type(strategy).__name__, *row) for row in strategy.rows()] if isinstance(strategy, Sharding) else []
         for technique, report in self._reports:
             lines = list(report())
             if type(technique) in self._repeated:

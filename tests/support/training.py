@@ -99,7 +99,8 @@ class Record(Callback):
 
 
 def flat(tensors):
-    return torch.cat([tensor.detach().to_dense().cpu().double().flatten() for tensor in tensors])
+    whole = (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor for tensor in tensors)
+    return torch.cat([tensor.detach().to_dense().cpu().double().flatten() for tensor in whole])
 
 
 def error(found, expected):

@@ -1,0 +1,56 @@
+"""What ``ZeroStrategy`` asks of an engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.optim import Optimizer
+
+StateDict = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Setting:
+    trainer: Trainer
+    stage: int
+    offload: bool
+
+
+class Engine(ABC):
+    """Serves one run. The user's optimizer object stays the one that Lightning and the schedulers see."""
+
+    name: str
+
+    def __init__(self, setting: Setting) -> None:
+        self._trainer, self._stage, self._offload = setting.trainer, setting.stage, setting.offload
+        self._module, self._device = setting.trainer.lightning_module, setting.trainer.strategy.root_device
+
+    @abstractmethod
+    def obstacle(self) -> str | None:
+        """Why this engine cannot serve the run, as far as can be told before the model and optimizer are final."""
+
+    @abstractmethod
+    def start(self, optimizers: list[Optimizer]) -> None:
+        """Shard the module and the optimizers, which have no state."""
+
+    def run(self, step: Callable[[], Any], *, trains: bool) -> Any:
+        """Call one of the module's steps."""
+        return step()
+
+    def after_evaluation(self) -> None:
+        """Give back what was gathered for steps without a backward."""
+        return
+
+    @abstractmethod
+    def whole_state(self, optimizer: Optimizer) -> StateDict:
+        """The ``state_dict`` that the optimizer would have in one process. Only rank 0's has the state."""
+
+    @abstractmethod
+    def load_state(self, optimizer: Optimizer, whole: StateDict) -> None:
+        """Take this rank's share of such a ``state_dict``."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Leave the module plain and whole, and the optimizers on its parameters."""

@@ -1,0 +1,59 @@
+"""Remembers how a module was before an engine took it over, and makes it so again."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from lit_efficient.core import private
+from lit_efficient.core.attach import Attachments
+from lit_efficient.core.blocks import find_blocks
+
+
+@dataclass
+class _Bone:
+    layer: nn.Module
+    kind: type[nn.Module]
+    attributes: set[str]
+    slots: dict[str, nn.Parameter | None]
+    engines_attributes: set[str] = field(default_factory=set)
+
+
+class Skeleton:
+    def __init__(self, module: nn.Module) -> None:
+        self._bones = [
+            _Bone(each, type(each), set(vars(each)), private.weight_slots(each)) for each in module.modules()
+        ]
+        self.weights = list(module.parameters())
+        self.blocks = _separable_blocks(module)
+        """The layers whose weights are gathered together, and only while they run."""
+        in_blocks = {weight for block in self.blocks for weight in block.parameters()}
+        self.outside_blocks = [weight for weight in self.weights if weight not in in_blocks]
+
+    def note_engines_attributes(self) -> None:
+        for bone in self._bones:
+            bone.engines_attributes = vars(bone.layer).keys() - bone.attributes
+
+    def make_plain(self, attachments: Attachments, weights: Mapping[nn.Parameter, nn.Parameter]) -> None:
+        """Until the attachments close, the layers have no trace of the engine, and ``weights`` for their own."""
+        for bone in self._bones:
+            attachments.callback(setattr, bone.layer, "__class__", type(bone.layer))
+            bone.layer.__class__ = bone.kind
+            private.hide_engine(bone.layer, bone.engines_attributes, attachments)
+            slots = {name: None if weight is None else weights[weight] for name, weight in bone.slots.items()}
+            private.set_weight_slots(bone.layer, slots, attachments)
+
+    def replacements(self) -> dict[nn.Parameter, Tensor]:
+        """What stands in each weight's place now."""
+        slots = ((bone.layer, *slot) for bone in self._bones for slot in bone.slots.items())
+        return {weight: getattr(layer, name) for layer, name, weight in slots if weight is not None}
+
+
+def _separable_blocks(module: nn.Module) -> list[nn.Module]:
+    """Not those that share a weight with a layer outside."""
+    blocks = list(find_blocks("", None, module).values())
+    inside = {layer for block in blocks for layer in block.modules()}
+    users = Counter(weight for block in blocks for weight in block.parameters())
+    users.update(weight for layer in module.modules() if layer not in inside for weight in layer.parameters(False))
+    return [block for block in blocks if all(users[weight] == 1 for weight in block.parameters())]

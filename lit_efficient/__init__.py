@@ -14,7 +14,9 @@ from lit_efficient.optim.callback import LeanOptimizer
 from lit_efficient.precision.auto import AutoPrecision
 from lit_efficient.precision.float8 import Float8Precision
 from lit_efficient.monitor.callback import EfficiencyMonitor
+from lit_efficient.model.lora.callback import LoRA
 from lit_efficient.strategies.efficient import EfficientStrategy
+from lit_efficient.strategies.zero.strategy import ZeroStrategy
 
 __all__ = [
     "ActivationCheckpointing",
@@ -30,8 +32,10 @@ __all__ = [
     "FlashAttention",
     "Float8Precision",
     "LeanOptimizer",
+    "LoRA",
     "MemoryLimitError",
     "MicroBatching",
     "MixtureOfExperts",
     "NoEffectWarning",
+    "ZeroStrategy",
 ]

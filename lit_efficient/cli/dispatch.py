@@ -23,6 +23,7 @@ SUBCOMMANDS = {
     "test": Subcommand("Evaluate a model on the test set.", "lit_efficient.cli.trainer_command"),
     "predict": Subcommand("Run a model on the prediction set.", "lit_efficient.cli.trainer_command"),
     "compare": Subcommand("Train a config and variants of it, and compare them.", "lit_efficient.cli.compare.command"),
+    "export": Subcommand("Write a checkpoint's weights or LoRA adapters.", "lit_efficient.cli.export"),
 }
 USAGE_ERROR = 2
 

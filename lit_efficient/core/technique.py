@@ -14,6 +14,7 @@ from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import NoEffectWarning, SettingsError
 from lit_efficient.core.lineage import lineage_of
 from lit_efficient.core.order import Stage
+from lit_efficient.core.sharding import Sharding
 from lit_efficient.core.sizes import MemoryAmount
 
 Report = Callable[[], Iterable[tuple[str, str]]]
@@ -196,8 +197,9 @@ class Run:
         if self.has_reported:
             return
         self.has_reported = True
-        plugin = self.trainer.precision_plugin
-        rows = log.rows_of(plugin, getattr(plugin, "_table_rows", list)())
+        strategy, plugin = self.trainer.strategy, self.trainer.precision_plugin
+        rows = log.rows_of(strategy, strategy.rows()) if isinstance(strategy, Sharding) else []
+        rows += log.rows_of(plugin, getattr(plugin, "_table_rows", list)())
         for technique, report in self._reports:
             lines = list(report())
             if type(technique) in self._repeated:

@@ -39,6 +39,8 @@ stage ragged-lm-fp32 150 -m benchmarks --scale gpu --rounds 3 --steps 3 --json "
 stage search 150 -m benchmarks.search --scale gpu --rounds 2 --json "$out/search.json"
 stage checkpointing 100 -m benchmarks.checkpointing --fractions 1 --json "$out/checkpointing.json"
 stage compiling 200 -m benchmarks.compiling --json "$out/compiling.json"
+stage optimizers 240 -m benchmarks.optimizers --processes 12 --json "$out/optimizers.json"
+stage experts 120 -m benchmarks.experts --json "$out/experts.json"
 
 if ((${#failed[@]})); then
     echo "Failed: ${failed[*]}. Exit 124 means out of time. The logs are in $out." >&2

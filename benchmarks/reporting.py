@@ -37,6 +37,10 @@ def table(results: list[dict[str, Any]]) -> str:
         ]
         for result in results
     ]
+    return markdown(header, rows)
+
+
+def markdown(header: list[str], rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
     return "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in lines)

@@ -10,11 +10,11 @@ from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.model.chunked_loss import ChunkedLoss
 from lit_efficient.model.compiling.callback import Compile
 from lit_efficient.model.experts.callback import MixtureOfExperts
+from lit_efficient.model.lora.callback import LoRA
+from lit_efficient.monitor.callback import EfficiencyMonitor
 from lit_efficient.optim.callback import LeanOptimizer
 from lit_efficient.precision.auto import AutoPrecision
 from lit_efficient.precision.float8 import Float8Precision
-from lit_efficient.monitor.callback import EfficiencyMonitor
-from lit_efficient.model.lora.callback import LoRA
 from lit_efficient.strategies.efficient import EfficientStrategy
 from lit_efficient.strategies.zero.strategy import ZeroStrategy
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, TypeVar
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
 from lit_efficient.core.errors import SettingsError
@@ -61,7 +62,7 @@ def _adding_experts(load_state_dict: Callable[..., Any]) -> Callable[..., Any]:
     def with_experts(module: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         mixture = converting.mixture_of(state_dict)
         if mixture is not None and not converting.routers_in(module):
-            if _trainer_callbacks(module) and module.trainer.training:  # it would train without the balancing loss
+            if _is_being_fitted(module):  # it would train without the balancing loss
                 raise SettingsError(f"The checkpoint has {mixture}. To resume it, list `MixtureOfExperts` again.")
             converting.convert(module, mixture)
         return load_state_dict(module, state_dict, *args, **kwargs)
@@ -98,8 +99,18 @@ def _as_list(callbacks: Any) -> list[Any]:
     return list(callbacks) if isinstance(callbacks, Sequence) else [] if callbacks is None else [callbacks]
 
 
+def _is_being_fitted(module: Any) -> bool:
+    trainer = _trainer_of(module)
+    return trainer is not None and trainer.state.fn == TrainerFn.FITTING and not trainer.state.stopped
+
+
 def _trainer_callbacks(module: Any) -> list[Callback]:
+    trainer = _trainer_of(module)
+    return [] if trainer is None else callbacks_of(trainer)
+
+
+def _trainer_of(module: Any) -> Trainer | None:
     try:
-        return callbacks_of(module.trainer)
-    except RuntimeError:  # not attached to a Trainer
-        return []
+        return module.trainer
+    except RuntimeError:  # not attached to one
+        return None

@@ -6,6 +6,9 @@ from importlib import import_module
 from pkgutil import iter_modules
 
 import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import Strategy
 
 import lit_efficient
 from lit_efficient.core.errors import suggestion
@@ -26,6 +29,10 @@ def preferred_path(base: type, name: str) -> str | None:
 
 
 def unknown_short_name(bases: tuple[type, ...], name: str) -> UnknownClassError:
+    ours = getattr(lit_efficient, name) if name in lit_efficient.__all__ else object
+    for kind, key in ((Callback, "callbacks"), (Precision, "plugins"), (Strategy, "strategy")):
+        if issubclass(ours, kind):
+            return UnknownClassError(name, f" It belongs under `trainer.{key}`.")
     known = {subclass.__name__ for base in bases for subclass in _subclasses(base)}
     return UnknownClassError(name, suggestion(name, known) or " Write a class of your own as module.ClassName.")
 

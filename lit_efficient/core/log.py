@@ -4,15 +4,18 @@ import io
 import logging
 import shutil
 import sys
+import warnings
 from collections.abc import Iterable, Sequence
+from typing import Any
 
-from lightning.pytorch.utilities.rank_zero import rank_zero_only, rank_zero_warn
+from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 _UNWRAPPED_WIDTH = 1000
+_warned: dict[Any, Any] = {}
 
 
 class _FallbackHandler(logging.Handler):
@@ -45,8 +48,14 @@ def info(message: str) -> None:
     _logger.info(printable(message))
 
 
+@rank_zero_only
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    rank_zero_warn(printable(message), category=category)
+    warn_on_every_rank(message, category)
+
+
+def warn_on_every_rank(message: str, category: type[Warning] = UserWarning) -> None:
+    # With a file's name in it, Python would print a line of this module below the message.
+    warnings.warn_explicit(printable(message), category, "lit_efficient", 0, __name__, _warned)
 
 
 def rows_of(technique: object, lines: Iterable[tuple[str, str]]) -> list[tuple[str, str, str]]:

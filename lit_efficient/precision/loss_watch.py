@@ -1,7 +1,6 @@
 """Reports the first loss that is NaN or infinite, without making the host wait for the device."""
 
 import math
-import warnings
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -58,8 +57,8 @@ class LossWatch:
             return
         self._has_reported = True
         what = "NaN" if math.isnan(value) else "infinite"
-        # On every rank, since the others' losses may be fine.
-        warnings.warn(log.printable(f"The loss is {what} at step {loss.step}. {self._cause(loss.batch)}"), stacklevel=1)
+        # The other ranks' losses may be fine.
+        log.warn_on_every_rank(f"The loss is {what} at step {loss.step}. {self._cause(loss.batch)}")
 
     def _cause(self, batch: Any) -> str:
         tensors = {path: each for path, each in tree.leaves(batch).items() if isinstance(each, Tensor) and each.numel()}

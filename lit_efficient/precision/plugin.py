@@ -108,6 +108,9 @@ class WatchfulPrecision(MixedPrecision):
         if not (has_techniques and trainer.state.fn == TrainerFn.FITTING):
             log.info(log.table(log.rows_of(self, self._table_rows())))
 
+    def __repr__(self) -> str:
+        return type(self).__name__  # Lightning's errors show it
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_use": None}
 

@@ -1,7 +1,7 @@
 """``MicroBatching`` and ``AveragedAccumulation``."""
 
 import inspect
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from typing_extensions import override
@@ -50,6 +50,7 @@ class MicroBatching(Technique):
 
     _stage = Stage.BATCHING
     _in_evaluation = True
+    _stepper: Stepper | None = None
 
     def __init__(
         self,
@@ -108,7 +109,12 @@ class MicroBatching(Technique):
         evaluator = Evaluator(run, stepper.tuner.budget, sizer.model)
         if stepper.tuner.measures:
             stepper.before_first_update = evaluator.check_validation
+        run.attachments.set(self, "_stepper", stepper)
         return stepper.narrator.rows
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_stepper": None}
 
     def _agreed_weighting(self, run: Run) -> str:
         other = run.find(AveragedAccumulation)

@@ -1,7 +1,7 @@
 """Keeps the memory model of training true, with trials on pieces that are known to fit."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,12 +12,25 @@ from lit_efficient.batching.layout import Layout, RowLayout
 from lit_efficient.batching.sizing import Plan, Sizer
 from lit_efficient.core.padding import Padding, guess_padding
 from lit_efficient.measure.budget import Budget, Footprint
-from lit_efficient.measure.steps import Failure, StepTrials, attempt
+from lit_efficient.measure.meter import Shape
+from lit_efficient.measure.steps import Failure, Measurement, StepTrials, attempt
 
 _MOST_MEASUREMENTS = 16
 _MOST_PER_BATCH = 4
 _MUCH_LONGER = 1.5
 _SKETCHES_IN_A_CHECK = 5
+
+
+def smallest_pieces(layout: Layout, *, may_cut: bool) -> list[tuple[list[int], Padding | None]]:
+    """To try in turn: whether one row or a cut row works is not known yet, and a short row may have no labels."""
+    can_guess = may_cut and isinstance(layout, RowLayout) and layout.may_be_padded
+    guess = guess_padding(layout.profile) if can_guess and isinstance(layout, RowLayout) else None
+    order = np.argsort(layout.lengths(guess).sum(1), kind="stable").tolist()
+    return [(order[:1], guess), (order[-1:], guess), (order[:1], None), (order[:2], None), (order[-4:], None)]
+
+
+def longest_rows(layout: Layout, padding: Padding | None, count: int) -> list[int]:
+    return np.argsort(-layout.lengths(padding).sum(1), kind="stable")[:count].tolist()
 
 
 class Gauge:
@@ -50,13 +63,8 @@ class Gauge:
         """Measure the smallest piece there is, and the optimizer. Everything else is predicted before it runs."""
         if self.budget.fixed.total > self.budget.limit.most:
             raise self.budget.error("Before any activations or optimizer state, training", self.budget.fixed)
-        can_guess = may_cut and isinstance(layout, RowLayout) and layout.may_be_padded
-        guess = guess_padding(layout.profile) if can_guess and isinstance(layout, RowLayout) else None
-        order = np.argsort(layout.lengths(guess).sum(1), kind="stable").tolist()
-        # Whether one row or a cut row works is not known yet, and a short row may have no labels.
-        choices = [(order[:1], guess), (order[-1:], guess), (order[:1], None), (order[:2], None), (order[-4:], None)]
         shortages = 0
-        for rows, padding in choices if self._trials_left > 0 else ():
+        for rows, padding in smallest_pieces(layout, may_cut=may_cut) if self._trials_left > 0 else ():
             failure = self.measure(layout, rows, padding, trials, with_optimizer=True)
             if failure is None:
                 self.obstacle = None
@@ -68,7 +76,7 @@ class Gauge:
 
     def check_longest(self, layout: Layout, padding: Padding | None, fewest_rows: int, trials: StepTrials) -> Footprint:
         """What the longest rows need when they run alone; measured if nothing so long has been, and it may fit."""
-        rows = np.argsort(-layout.lengths(padding).sum(1), kind="stable")[:fewest_rows].tolist()
+        rows = longest_rows(layout, padding, fewest_rows)
         shape, alone = layout.shape(rows, padding), len(rows) == layout.count
         longest = max(each.extent for each in self._model.shapes)
         is_doubtful = shape.extent > longest and not self._sizer.fits(shape.rows, shape.extent)
@@ -146,8 +154,19 @@ class Gauge:
         )
         if isinstance(outcome, Failure):
             return outcome
-        self._model.add(shape, outcome.timeline, outcome.chunk_growth)
         self.budget.learn(outcome)
-        self._sparse_per_cell = outcome.sparse_gradients / (shape.rows * shape.extent)
-        self._update_room(layout)
+        self._add(layout, shape, outcome)
         return None
+
+    def adopt(self, layout: Layout, module: nn.Module, measured: Mapping[Shape, Measurement]) -> None:
+        """The techniques have changed, and these pieces were measured under the new ones."""
+        self.see(layout, module)
+        self._model.clear()
+        self._trials_left = _MOST_MEASUREMENTS
+        for shape, measurement in measured.items():
+            self._add(layout, shape, measurement)
+
+    def _add(self, layout: Layout, shape: Shape, measurement: Measurement) -> None:
+        self._model.add(shape, measurement.timeline, measurement.chunk_growth)
+        self._sparse_per_cell = measurement.sparse_gradients / (shape.rows * shape.extent)
+        self._update_room(layout)

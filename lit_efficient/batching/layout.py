@@ -98,7 +98,7 @@ class RowLayout(Layout):
         self.rows = rows
         self.batch, self.count = rows.batch, rows.count
         self.structure = tuple((path, getattr(part, "ndim", None)) for path, part in rows.parts.items())
-        self._device = device
+        self.device = device
         self._with_floats = with_floats
         self._lengths: dict[Padding, np.ndarray] = {}
 
@@ -121,7 +121,7 @@ class RowLayout(Layout):
         if padding is None:
             return super().lengths(None)
         if padding not in self._lengths:
-            cut = padding.lengths(self.profile, traits(self._device).width_multiple)
+            cut = padding.lengths(self.profile, traits(self.device).width_multiple)
             self._lengths[padding] = np.tile(padding.widths(self.rows), (self.count, 1)) if cut is None else cut
         return self._lengths[padding]
 
@@ -131,11 +131,11 @@ class RowLayout(Layout):
             yield Piece(rows.batch, group, cut, origins)
 
     def sample(self, rows: Sequence[int], padding: Padding | None = None) -> "RowLayout":
-        return RowLayout(next(self._take([rows], padding))[0], self._device)
+        return RowLayout(next(self._take([rows], padding))[0], self.device)
 
     def _take(self, groups: Groups, padding: Padding | None) -> Iterator[tuple[Rows, tuple[int, ...]]]:
         # One copy to the device serves all pieces, and does not make the host wait.
-        order = torch.tensor([row for group in groups for row in group]).to(self._device, non_blocking=True)
+        order = torch.tensor([row for group in groups for row in group]).to(self.device, non_blocking=True)
         lengths = self.lengths(padding)
         for group, index in zip(groups, order.split([len(group) for group in groups]), strict=True):
             parts, cut = self.rows.parts, ()

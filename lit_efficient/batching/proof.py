@@ -99,7 +99,7 @@ class Proof:
 
     def is_due(self, layout: Layout) -> bool:
         """Whether this batch should be checked before it is planned."""
-        if self.batches == 1:
+        if not self._checks and self.batches <= 1:
             return True
         if self.verdict.is_inexact or isinstance(layout, OpaqueLayout):
             return False

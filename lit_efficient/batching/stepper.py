@@ -1,6 +1,6 @@
 """Runs each batch inside Lightning's one step: proof when due, then the weighted pieces with their backward."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -36,15 +36,16 @@ class Stepper:
         self._trainer, self._attachments = run.trainer, run.attachments
         self._shapes_vary = False
         self._ranks = Ranks(run.trainer, run.module)
-        self._proof = Proof(run.module, self._ranks, weight_by, cut=cut)
+        self.proof = Proof(run.module, self._ranks, weight_by, cut=cut)
         self._window = Window(run.trainer, run.module, self._ranks)
         embeddings = workspace.large_embeddings(run.module)
-        self._context = Context(run.trainer, run.module, self._window, self._proof, Recorder(run.module), embeddings)
+        self._context = Context(run.trainer, run.module, self._window, self.proof, Recorder(run.module), embeddings)
         self._layouts = LayoutReader(run.trainer, run.module)
-        self.narrator = Narrator(run, owner, self._proof, sizer)
-        self.tuner = None if sizer is None else Tuner(run, sizer, self._proof, self.narrator, limit)
+        self.narrator = Narrator(run, owner, self.proof, sizer)
+        self.tuner = None if sizer is None else Tuner(run, sizer, self.proof, self.narrator, limit)
         self.before_first_update: Callable[[], None] | None = None
         self._finished_gradients: list[tuple[Tensor, Tensor]] | None = None
+        self.inner_step = run.trainer.strategy.training_step
         run.attachments.wrap(run.trainer.strategy, "training_step", self._training_step)
         run.attachments.wrap(run.trainer.strategy, "backward", self._backward)
 
@@ -53,17 +54,26 @@ class Stepper:
         if self.tuner is None and not self._window.is_shared:
             return training_step(batch, *args)
         self._window.open_if_due()
-        self._proof.batches += 1
-        expected_rows = getattr(self._trainer.train_dataloader, "batch_size", None)
-        layout = self._layouts.read(batch, expected_rows, with_floats=self._proof.looks_for_padded_floats)
-        self._prepare_for_varying_shapes(layout)
+        self.proof.batches += 1
+        layout = self.read(batch)
         with self._ranks.alone():
             attempt = self._run_proven(layout, lambda piece: training_step(piece, *args))
         return self._finish(attempt, layout)
 
+    def read(self, batch: Any) -> Layout:
+        expected_rows = getattr(self._trainer.train_dataloader, "batch_size", None)
+        layout = self._layouts.read(batch, expected_rows, with_floats=self.proof.looks_for_padded_floats)
+        self._prepare_for_varying_shapes(layout)
+        return layout
+
+    def check(self, layout: Layout, step: Step, unmet: Iterable[Hashable] = ()) -> None:
+        room = Room() if self.tuner is None else self.tuner.room_for_checks(layout)
+        self.proof.update(layout, self.replayer(step), room, unmet)
+        self.narrator.after_check()
+
     def _prepare_for_varying_shapes(self, layout: Layout) -> None:
         """From the first batch that may be cut. Rows of one length keep torch's own choice of kernels."""
-        if not self._shapes_vary and self._proof.may_be_cut(layout):
+        if not self._shapes_vary and self.proof.may_be_cut(layout):
             self._shapes_vary = True
             self._attachments.enter_context(without_cudnn_attention())
 
@@ -71,27 +81,21 @@ class Stepper:
         """Run the batch, after a check if this or any other rank needs one."""
         if self.tuner is not None:
             self.tuner.prepare(layout, step)
-        plan = None if self._proof.is_due(layout) else self._plan(layout, step)
-        if plan is not None and self._relies_on_proof(plan) and self._proof.is_stale(layout):
+        plan = None if self.proof.is_due(layout) else self._plan(layout, step)
+        if plan is not None and self._relies_on_proof(plan) and self.proof.is_stale(layout):
             plan = None
         while True:
             attempt = None if plan is None else self._run_until_it_fits(layout, plan, step)
             unmet: set[Hashable] = set() if attempt is None else attempt.unmet
-            if self._proof.verdict.is_inexact or not self._ranks.any(attempt is None or bool(unmet)):
+            if self.proof.verdict.is_inexact or not self._ranks.any(attempt is None or bool(unmet)):
                 assert attempt is not None
                 return attempt
             if attempt is not None:
                 attempt.undo()
-            self._proof.update(
-                layout,
-                self._replayer(step),
-                Room() if self.tuner is None else self.tuner.room_for_checks(layout),
-                unmet,
-            )
-            self.narrator.after_check()
+            self.check(layout, step, unmet)
             plan = self._plan(layout, step)
 
-    def _replayer(self, step: Step) -> Replayer:
+    def replayer(self, step: Step) -> Replayer:
         return Replayer(self._trainer, self._context.module, self._context.recorder, step)
 
     def _plan(self, layout: Layout, step: Step) -> Plan:
@@ -116,7 +120,7 @@ class Stepper:
                 if not pairs:
                     return attempt
                 attempt.undo()  # its gradients would leave the trials no room
-                self._proof.learn_joins(layout, self._replayer(step), pairs)
+                self.proof.learn_joins(layout, self.replayer(step), pairs)
                 self.narrator.after_check()
                 continue
             except Exception as error:
@@ -134,7 +138,7 @@ class Stepper:
                 self.narrator.after_running_out(len(failed))
             else:
                 # A width that no check met can be one that the model cannot take. Any other fault comes again, uncut.
-                self._proof.stop_cutting(f"kept from now on: the step failed without it ({failure.summary})")
+                self.proof.stop_cutting(f"kept from now on: the step failed without it ({failure.summary})")
                 self.narrator.after_check()
             plan = self._plan(layout, step)
 

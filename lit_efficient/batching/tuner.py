@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import nn
 
 from lit_efficient.batching import search, sizing
 from lit_efficient.batching.ceiling import TRIES_AT_SMALLEST
-from lit_efficient.batching.gauge import Gauge
+from lit_efficient.batching.gauge import Gauge, longest_rows
 from lit_efficient.batching.layout import Layout, OpaqueLayout
 from lit_efficient.batching.narrator import Narrator
 from lit_efficient.batching.proof import Proof
@@ -27,6 +27,9 @@ from lit_efficient.measure.trial import CommunicatesError
 
 _STORED_AS = "micro_batching"
 
+Tighten = Callable[[Layout, Step | None], bool]
+"""Tries to make a batch need less memory, and says whether it did. Without a step, a real allocation has failed."""
+
 
 class Tuner:
     """Measures only if the size is automatic or there is a limit; a size set by hand starts at once."""
@@ -36,9 +39,17 @@ class Tuner:
         self._asked = asked
         # To undo a batch, the gradients of the window's earlier batches are kept apart from its own.
         self.budget = Budget(run.trainer, run.module, asked, copies_of_gradients=1 + run.accumulates)
-        self._gauge = Gauge(sizer, self.budget)
+        self.gauge = Gauge(sizer, self.budget)
         self.measures = asked is not None or not sizer.is_explicit
         self._has_searched = False
+        self.may_split_inexactly = False
+        self.tighten: Tighten = lambda layout, step: False
+
+    @property
+    def stays_whole(self) -> bool:
+        """Whether splitting would change the gradient without the user's consent."""
+        verdict = self._proof.verdict
+        return verdict.communicates or (verdict.is_inexact and not (self.sizer.is_explicit or self.may_split_inexactly))
 
     def prepare(self, layout: Layout, step: Step) -> None:
         """Before any check of this batch."""
@@ -46,15 +57,15 @@ class Tuner:
             self._warn_of_limit(f"the batch stays whole, since {layout.reason}")
         if not self.measures or isinstance(layout, OpaqueLayout):
             return
-        self._gauge.see(layout, self._run.module)
-        if not self._gauge.has_measured and not any(map(nn.parameter.is_lazy, self._run.module.parameters())):
+        self.gauge.see(layout, self._run.module)
+        if not self.gauge.has_measured and not any(map(nn.parameter.is_lazy, self._run.module.parameters())):
             try:
-                self._gauge.start(layout, self._trials(step), may_cut=self._proof.may_cut)
+                self.gauge.start(layout, self._trials(step), may_cut=self._proof.may_cut)
             except CommunicatesError:
-                self.measures, self._gauge.obstacle = False, "the step exchanges data with other ranks"
-            if self._gauge.obstacle is not None:
-                self._narrator.set_row("memory", f"not measured: {self._gauge.obstacle}")
-                self._warn_of_limit(self._gauge.obstacle)
+                self.measures, self.gauge.obstacle = False, "the step exchanges data with other ranks"
+            if self.gauge.obstacle is not None:
+                self._narrator.set_row("memory", f"not measured: {self.gauge.obstacle}")
+                self._warn_of_limit(self.gauge.obstacle)
 
     def _warn_of_limit(self, obstacle: str) -> None:
         if self._asked is not None:
@@ -63,34 +74,41 @@ class Tuner:
     def room_for_checks(self, layout: Layout) -> Room:
         """A check needs a few rows together, even where pieces are to have one."""
         asked = int(self.sizer.asked_rows(layout.lengths(None)[0])[0])
-        return Room(min(max(3, asked), MOST_SAMPLE_ROWS), self._gauge.has_room_for_check)
+        return Room(min(max(3, asked), MOST_SAMPLE_ROWS), self.gauge.has_room_for_check)
 
     def plan(self, layout: Layout, step: Step) -> Plan:
         if self._proof.verdict.communicates or isinstance(layout, OpaqueLayout):
             return sizing.whole(layout)
-        if not self._gauge.has_measured:
+        if not self.gauge.has_measured:
             return self._plan(layout)
-        trials, padding = self._trials(step), self._padding(layout)
-        least = self._gauge.check_longest(layout, padding, self._proof.verdict.fewest_rows, trials)
+        trials, padding = self._trials(step), self.padding(layout)
+        rows = longest_rows(layout, padding, layout.count if self.stays_whole else self._proof.verdict.fewest_rows)
+        extent, alone = layout.shape(rows, padding).extent, len(rows) == layout.count
+        if self._has_searched and self.sizer.model.peak(len(rows), extent, alone=alone) > self.sizer.room:
+            self.tighten(layout, step)
+        least = self.gauge.check_longest(layout, padding, self._proof.verdict.fewest_rows, trials)
         if least.total > self.budget.limit.most:
             error = self.budget.error("Training on the longest row alone", least)
             # Past the user's limit the run can go on; past the machine's, the kernel would end it without a word.
             if not self._has_searched or not self.budget.limit.is_users:
                 raise error
             self._narrator.warn("over the limit", f"MicroBatching goes over the limit for a batch. {error}")
-        plan = self._gauge.refine(layout, lambda by_memory: self._plan(layout, by_memory=by_memory), trials)
+        plan = self.gauge.refine(layout, lambda by_memory: self._plan(layout, by_memory=by_memory), trials)
         if not self._has_searched:
             self._has_searched = True
             self._search(layout, plan, trials)
-            self._gauge.confirm(layout, self._plan(layout), trials)
+            self.gauge.confirm(layout, self._plan(layout), trials)
             plan = self._plan(layout)
-            self._narrator.set_row("memory", f"peak {self._gauge.need(layout, plan)} of {self.budget.limit}")
+            self._narrator.set_row("memory", f"peak {self.gauge.need(layout, plan)} of {self.budget.limit}")
         return plan
 
     def shrink(self, layout: Layout, plan: Plan, failed: Sequence[int], failure: Failure, tries: int) -> None:
         """Make the next plan's pieces smaller than the one that ran out of memory, or give up."""
         verdict = self._proof.verdict
         is_smallest = len(failed) < 2 * verdict.fewest_rows or verdict.communicates
+        # A first failure may be a passing shortage.
+        if (self.stays_whole or (is_smallest and tries > 1)) and self.tighten(layout, None):
+            return
         if is_smallest and (tries >= TRIES_AT_SMALLEST or verdict.communicates):
             what = f"A training step on {len(failed)} row(s), which cannot be split further,"
             raise self.budget.error(what, self.budget.fixed, failure.summary)
@@ -105,19 +123,19 @@ class Tuner:
     def _trials(self, step: Step) -> StepTrials:
         return StepTrials(self._run.trainer, self._run.module, step)
 
-    def _padding(self, layout: Layout) -> Padding | None:
+    def padding(self, layout: Layout) -> Padding | None:
         return self._proof.padding(layout) if self._proof.verdict.is_exact or self.sizer.is_explicit else None
 
     def _plan(self, layout: Layout, *, by_memory: bool = True) -> Plan:
         verdict = self._proof.verdict
         return self.sizer.plan(
-            layout, self._padding(layout), verdict.fewest_rows, for_speed=verdict.is_exact, by_memory=by_memory
+            layout, self.padding(layout), verdict.fewest_rows, for_speed=verdict.is_exact, by_memory=by_memory
         )
 
     def _search(self, layout: Layout, plan: Plan, trials: StepTrials) -> None:
         if self.sizer.is_explicit:
             return
-        verdict, setting = self._proof.verdict, self._setting(layout)
+        verdict, setting = self._proof.verdict, self.setting(layout)
         stored = self._run.restored.get(_STORED_AS, {})
         if verdict.is_exact and stored.get("setting") == setting:
             size, how = stored["size"], "from the checkpoint"
@@ -136,7 +154,7 @@ class Tuner:
 
         def run(size: int, with_optimizer: bool) -> float | Failure:
             if with_optimizer and self.sizer.fits(size, layout.shape(rows[:size], plan.padding).extent):
-                return self._gauge.measure(layout, rows[:size], plan.padding, trials, with_optimizer=True) or 0.0
+                return self.gauge.measure(layout, rows[:size], plan.padding, trials, with_optimizer=True) or 0.0
             alone = is_whole and size == len(rows)
             copy = partial(layout.copy_of, rows[:size], plan.padding)
             return attempt(lambda: trials.time(copy, alone=alone, with_optimizer=with_optimizer))
@@ -148,23 +166,26 @@ class Tuner:
             failure, sizes = last, [size for size in sizes if size < sizes[0]]
             if not sizes:
                 raise self.budget.error("A training step on the smallest piece", self.budget.fixed, last.summary)
-        if verdict.is_inexact and (failure is not None or not is_whole):
+        while self.stays_whole and failure is not None and self.tighten(layout, None):
+            if (last := search.runs(len(rows), run)) is None or not last.out_of_memory:
+                failure, sizes = None, [len(rows)]
+        if self.stays_whole and (failure is not None or not is_whole):
             raise self._cannot_split(layout, sizes[0], failure)
         choice = search.Choice(sizes[0])
         if verdict.is_exact and last is None and not torch.are_deterministic_algorithms_enabled():
-            choice = search.fastest(sizes, layout.count, run, self._batches_left())
+            choice = search.fastest(sizes, layout.count, run, self.batches_left())
         how = (
             f"the fastest of {', '.join(map(str, choice.timed))}" if len(choice.timed) > 1 else "others were not timed"
         )
         return None if is_natural and choice.size == len(rows) else choice.size, how
 
-    def _batches_left(self) -> float:
+    def batches_left(self) -> float:
         trainer = self._run.trainer
         total = trainer.estimated_stepping_batches  # -1 for a stream without `max_steps`
         return math.inf if total < 0 else (total - trainer.global_step) * trainer.accumulate_grad_batches
 
     def _cannot_split(self, layout: Layout, size: int, failure: Failure | None) -> MemoryLimitError:
-        need = self._gauge.need(layout, sizing.whole(layout))
+        need = self.gauge.need(layout, sizing.whole(layout))
         if failure is None and need.total <= self.budget.limit.most:
             need = self.budget.need(need.activations + self.budget.limit.most - self.budget.limit.usable)
         whole = self.budget.error(f"The whole batch of {layout.count} rows", need, failure.summary if failure else None)
@@ -173,7 +194,7 @@ class Tuner:
             f"that, give MicroBatching `size: {size}`.\n{whole}"
         )
 
-    def _setting(self, layout: Layout) -> list[Any]:
+    def setting(self, layout: Layout) -> list[Any]:
         """What a stored choice holds for."""
         trainer = self._run.trainer
         device = trainer.strategy.root_device

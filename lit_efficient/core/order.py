@@ -26,6 +26,8 @@ class Stage(IntEnum):
     """Schedulers are sized by the batch, so this search comes first, and tries sizes with a throwaway optimizer."""
     OPTIMIZER = auto()
     BATCHING = auto()
+    PLANNING = auto()
+    """Switches the techniques of earlier stages, each in its own place."""
     DATA = auto()
     MONITOR = auto()
     """Last, so that it times everything else."""

@@ -147,6 +147,11 @@ def around_batches(trainer: Trainer, attachments: Attachments, wrapper: Callable
         attachments.wrap(optimization, "run", wrapper)
 
 
+def has_users_precision_plugin(trainer: Trainer) -> bool:
+    """Whether the precision came as a plugin, beside which Lightning refuses ``precision``."""
+    return trainer._accelerator_connector._precision_plugin_flag is not None
+
+
 def logger_step(trainer: Trainer) -> int:
     """The step under which Lightning logs the running batch."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped

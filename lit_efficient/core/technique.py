@@ -128,7 +128,7 @@ class Run:
         last_of_each = {type(technique): technique for technique in listed if fitting or technique._in_evaluation}
         self.techniques = sorted(last_of_each.values(), key=lambda technique: technique._stage)
         self._repeated = {type(technique) for technique in listed if technique not in self.techniques}
-        self._reports: list[tuple[Technique, Report]] = []
+        self._reports: dict[Technique, Report] = {}
         self.has_reported = False
         self.restored: dict[str, Any] = {}
         """The choices in the checkpoint that this run resumes from."""
@@ -146,6 +146,13 @@ class Run:
 
     def find(self, kind: type[AnyTechnique]) -> AnyTechnique | None:
         return next((technique for technique in self.techniques if isinstance(technique, kind)), None)
+
+    def replace(self, old: Technique | None, new: Technique | None, report: Report = list) -> None:
+        """Change which techniques count as in use. A loop over ``techniques`` that has begun is not affected."""
+        kept = [technique for technique in (*self.techniques, new) if technique is not None and technique is not old]
+        self.techniques = sorted(kept, key=lambda technique: technique._stage)
+        if new is not None:
+            self._reports[new] = report
 
     @property
     def memory_limits(self) -> list[MemoryAmount]:
@@ -190,7 +197,8 @@ class Run:
         for technique in self.techniques:
             technique._prepare(self)
         set_up(trainer)
-        self._reports = [(technique, technique._apply(self)) for technique in self.techniques]
+        for technique in self.techniques:
+            self._reports[technique] = technique._apply(self)
 
     def report(self) -> None:
         """Log the table, the first time only."""
@@ -200,8 +208,8 @@ class Run:
         strategy, plugin = self.trainer.strategy, self.trainer.precision_plugin
         rows = log.rows_of(strategy, strategy.rows()) if isinstance(strategy, Sharding) else []
         rows += log.rows_of(plugin, getattr(plugin, "_table_rows", list)())
-        for technique, report in self._reports:
-            lines = list(report())
+        for technique in self.techniques:
+            lines = list(self._reports[technique]())
             if type(technique) in self._repeated:
                 lines.append(("settings", "listed more than once; the last entry is used"))
             rows += log.rows_of(technique, lines)

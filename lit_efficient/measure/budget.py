@@ -21,6 +21,9 @@ from lit_efficient.measure.optimizer_trial import state_tensors
 from lit_efficient.measure.steps import Measurement
 from lit_efficient.measure.trial import is_half
 
+Remedies = dict[str, tuple[str, float]]
+"""By name: what to do, and roughly the bytes that it would save."""
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -131,6 +134,19 @@ class Budget:
             state, self._optimizer_step = measurement.optimizer
             self._fixed = replace(self._fixed, gradients=measurement.gradients * self._copies, optimizer=state)
 
+    def spare(self) -> float:
+        """The bytes that a trial could take now, whatever the user's limit. CUDA's allocator keeps to that anyway."""
+        return find_limit(None, self._device, 0, self._trainer.num_devices).usable - self.fixed.gradients
+
+    def absent_state(self) -> float:
+        """The bytes of optimizer state that are counted but do not exist yet."""
+        return max(0.0, self.fixed.optimizer - self.held_now().optimizer)
+
+    def expect_optimizer(self, state: float) -> None:
+        """A guess at the state's bytes, until the optimizer has been measured."""
+        _ = self.limit
+        self._fixed, self._optimizer_step = replace(self._fixed, optimizer=state), 0
+
     def need(self, activations: float) -> Footprint:
         """The higher of a step's two peaks: in forward and backward, and in the optimizer."""
         fixed = self.fixed
@@ -138,8 +154,13 @@ class Budget:
             return replace(fixed, optimizer=fixed.optimizer + self._optimizer_step)
         return replace(fixed, activations=activations)
 
-    def error(self, what: str, need: Footprint, failure: str | None = None) -> MemoryLimitError:
-        """Says what does not fit, and what would help. ``failure`` is the error of a real allocation."""
+    def error(
+        self, what: str, need: Footprint, failure: str | None = None, remedies: Remedies | None = None
+    ) -> MemoryLimitError:
+        """Says what does not fit, and what would help.
+
+        ``failure`` is the error of a real allocation. ``remedies`` take the place of the usual ones of their names.
+        """
         if failure is not None and may_have_another_cause(failure):
             return MemoryLimitError(
                 f"{what} fails ({failure}). cuDNN says so when memory is short, but also of inputs that it cannot take."
@@ -149,7 +170,7 @@ class Budget:
             facts = f"{what} needs about {need}, which is {show(gap)} over the limit of {self.limit}."
         else:
             facts = f"{what} ran out of memory ({failure}). Known needs: {need}; the limit is {self.limit}."
-        savings = self._savings(need, is_known=failure is None)
+        savings = dict((self._remedies(need, is_known=failure is None) | (remedies or {})).values())
         ranked = sorted((remedy for remedy in savings if savings[remedy]), key=savings.__getitem__, reverse=True)
         enough = [remedy for remedy in ranked if failure is None and savings[remedy] >= gap]
         advice = ["Each of these should close the gap:", *enough] if enough else ["These would help:", *ranked]
@@ -158,22 +179,24 @@ class Budget:
             text += f"\nOr set a `memory_limit` of {show(1.05 * need.total)} or more."
         return MemoryLimitError(text)
 
-    def _savings(self, need: Footprint, *, is_known: bool) -> dict[str, float]:
-        """Roughly the bytes that each technique not yet in use would save."""
+    def _remedies(self, need: Footprint, *, is_known: bool) -> Remedies:
         in_use = {type(callback).__name__ for callback in callbacks_of(self._trainer)}
         activations = need.activations if is_known else need.total  # a real failure's are unknown, and the likely cause
         has_logits = "ChunkedLoss" not in in_use and bool(large_embeddings(self._module))
         in_16_bits, trained = "16" in str(self._trainer.precision), need.gradients + need.optimizer
         checkpointing = 0.3 if "ActivationCheckpointing" in in_use else 0.7
+        batch = 0.9 * need.other * (need.other > 0.1 * need.total)
+        mixed = 0.4 * activations * (not in_16_bits)
         return {
-            "`ActivationCheckpointing` with `policy: full`": checkpointing * activations,
-            "`ChunkedLoss`": 0.4 * activations * has_logits,
-            "shorter rows or smaller images": 0.5 * activations,
-            "mixed precision (`AutoPrecision`), which changes the numbers": 0.4 * activations * (not in_16_bits),
-            "`LeanOptimizer` with `name: adamw_8bit`, or `adafactor` for even less": 0.75 * need.optimizer,
-            "`LoRA`, or freezing layers": 0.95 * trained,
-            "a smaller or quantized model": 0.7 * (need.weights + trained),
-            "a smaller batch in the loader, with `accumulate_grad_batches`": 0.9
-            * need.other
-            * (need.other > 0.1 * need.total),
+            "checkpointing": ("`ActivationCheckpointing` with `policy: full`", checkpointing * activations),
+            "loss": ("`ChunkedLoss`", 0.4 * activations * has_logits),
+            "rows": ("shorter rows or smaller images", 0.5 * activations),
+            "precision": ("mixed precision (`AutoPrecision`), which changes the numbers", mixed),
+            "optimizer": (
+                "`LeanOptimizer` with `name: adamw_8bit`, or `adafactor` for even less",
+                0.75 * need.optimizer,
+            ),
+            "adapters": ("`LoRA`, or freezing layers", 0.95 * trained),
+            "model": ("a smaller or quantized model", 0.7 * (need.weights + trained)),
+            "batch": ("a smaller batch in the loader, with `accumulate_grad_batches`", batch),
         }

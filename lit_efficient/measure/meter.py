@@ -17,6 +17,8 @@ from torch import Tensor
 from lit_efficient.core import private
 from lit_efficient.measure.scratch import hidden_copies
 
+STOPPED = "out of memory: the trial went over the limit"
+
 
 class Kind(IntEnum):
     """The columns of a timeline."""
@@ -104,7 +106,7 @@ class MemoryMeter(private.DispatchMode):
             self._note_scratch(hidden_copies(func.name(), args, results))
         if self.live > self._most:
             self._most = math.inf  # unwinding may run operators too
-            raise torch.OutOfMemoryError("out of memory: the trial went over the limit")
+            raise torch.OutOfMemoryError(STOPPED)
         return result
 
     def _count(self, func: Any, results: Sequence[Any], operands: list[Any], *, has_out: bool) -> None:

@@ -20,8 +20,8 @@ from lit_efficient.core import log, private, workspace
 from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.errors import MemoryLimitError, SettingsError
 from lit_efficient.measure import timer
-from lit_efficient.measure.gradients import with_dense_gradients
-from lit_efficient.measure.meter import Kind, MemoryMeter, Shape, bytes_of
+from lit_efficient.measure.gradients import Sketch, sketch, with_dense_gradients
+from lit_efficient.measure.meter import STOPPED, Kind, MemoryMeter, Shape, bytes_of
 from lit_efficient.measure.optimizer_trial import bytes_to_come, state_tensors, step_taken_back, trained_weights
 from lit_efficient.measure.trial import CommunicatesError, Trial, trial
 
@@ -52,6 +52,11 @@ class Failure:
 
     summary: str
     out_of_memory: bool = False
+
+    @property
+    def is_real_shortage(self) -> bool:
+        """As opposed to a trial that its meter has stopped."""
+        return self.out_of_memory and STOPPED not in self.summary
 
 
 def attempt(work: Callable[[], Result]) -> Result | Failure:
@@ -93,6 +98,8 @@ class StepTrials:
         self._trainer, self._module, self._step = trainer, module, step
         self._device = trainer.strategy.root_device
         self._unseen_bytes = 0
+        self.writes: bool | None = None
+        """Whether the step writes to weights or large buffers; known once it has been measured."""
 
     def measure(
         self, make_batch: Callable[[], Any], shape: Shape, *, with_optimizer: bool, most: float = math.inf
@@ -103,6 +110,7 @@ class StepTrials:
             self._start_gradients()
             with self._metered(shape, most) as meter:
                 loss = self._forward_and_backward(make_batch, meter)
+            self.writes = self.writes or state.has_seen_writes
             for weight in weights:
                 if weight.grad is not None and not meter.was_reached(weight.grad):
                     weight.grad = None
@@ -128,16 +136,29 @@ class StepTrials:
         timeline[:, Kind.UNBORN] = 0
         return Measurement(timeline, meter.chunk_growth, kept=kept)
 
-    def time(self, make_batch: Callable[[], Any], *, alone: bool, with_optimizer: bool = False) -> float:
+    def time(
+        self, make_batch: Callable[[], Any], *, alone: bool, with_optimizer: bool = False, compiled: bool = False
+    ) -> float:
         """The seconds of forward and backward. ``alone``: as the batch's only piece."""
         losses: list[Tensor] = []
-        with trial(self._trainer, self._module) as state:
+        watched = with_optimizer or self._needs_watching
+        with trial(self._trainer, self._module, watched=watched, compiled=compiled) as state:
             if not alone:
                 self._start_gradients()
             seconds = timer.seconds(lambda: losses.append(self._forward_and_backward(make_batch)), self._device)
             if with_optimizer:
                 self._optimizer_step(state, losses[0])
         return seconds
+
+    def gradient(self, make_batch: Callable[[], Any], *, compiled: bool) -> Sketch:
+        """At the run's precision, and with the same random numbers every time."""
+        with trial(self._trainer, self._module, watched=self._needs_watching, compiled=compiled):
+            self._forward_and_backward(make_batch)
+            return sketch({name: weight.grad for name, weight in self._module.named_parameters()})
+
+    @property
+    def _needs_watching(self) -> bool:
+        return self.writes is not False or self._trainer.world_size > 1
 
     def time_optimizer(self, make_batch: Callable[[], Any]) -> float:
         """The seconds of an update once the state exists; 0 for an optimizer that cannot be tried."""

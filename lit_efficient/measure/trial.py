@@ -58,6 +58,10 @@ class Trial(TorchFunctionMode):
         for address in set(map(_address, tensors)) - self._before_writing.keys():
             self._watched.pop(address, None)
 
+    @property
+    def has_seen_writes(self) -> bool:
+        return bool(self._before_writing)
+
     def written_weights(self) -> dict[str, Tensor]:
         return {
             name: weight
@@ -96,8 +100,14 @@ class _SilentLogger(DummyLogger):
 
 
 @contextmanager
-def trial(trainer: Trainer, module: LightningModule) -> Iterator[Trial]:
-    """Run steps that leave no trace."""
+def trial(
+    trainer: Trainer, module: LightningModule, *, watched: bool = True, compiled: bool = False
+) -> Iterator[Trial]:
+    """Run steps that leave no trace.
+
+    A step that a ``watched`` trial has shown to write to no large tensor may run unwatched, at its real speed, and then
+    also ``compiled``.
+    """
     global _depth
     state = Trial(trainer, module)
     with Attachments() as attachments:
@@ -105,7 +115,8 @@ def trial(trainer: Trainer, module: LightningModule) -> Iterator[Trial]:
         attachments.enter_context(gradients_set_aside(list(module.parameters())))
         attachments.enter_context(warnings.catch_warnings(action="ignore"))
         # Under a mode, and at the trial's odd shapes, compiled code would recompile or give up for good.
-        attachments.enter_context(torch.compiler.set_stance("force_eager"))
+        if watched or not compiled:
+            attachments.enter_context(torch.compiler.set_stance("force_eager"))
         attachments.set(trainer, "loggers", [_SilentLogger(logger) for logger in trainer.loggers])
         attachments.set(module, "log", _log_nothing)
         attachments.set(trainer, "should_stop", trainer.should_stop)
@@ -115,7 +126,8 @@ def trial(trainer: Trainer, module: LightningModule) -> Iterator[Trial]:
                 attachments.set(trainer.strategy, collective, _refuse_to_communicate)
             for metric in (layer for layer in module.modules() if isinstance(layer, Metric)):
                 attachments.set(metric, "dist_sync_on_step", False)
-        attachments.enter_context(state)
+        if watched:
+            attachments.enter_context(state)
         _depth += 1
         try:
             yield state

@@ -22,11 +22,15 @@ _IGNORED_SHARE_WORTH_A_WAIT = 0.2
 _CALLS_BETWEEN_LOOKS = 256
 
 
+def usual_chunk_tokens(head: nn.Linear) -> int:
+    fitting = traits(head.weight.device).chunk_logits // head.out_features
+    return max(_FEWEST_CHUNK_TOKENS, 1 << fitting.bit_length())
+
+
 class LazyHead:
     def __init__(self, name: str, layer: nn.Linear, chunk_tokens: int | None) -> None:
         self.name, self.layer = name, layer
-        fitting = traits(layer.weight.device).chunk_logits // layer.out_features
-        self.chunk_tokens = chunk_tokens or max(_FEWEST_CHUNK_TOKENS, 1 << fitting.bit_length())
+        self.chunk_tokens = chunk_tokens or usual_chunk_tokens(layer)
         self.in_training = True
         self.families: list[Family] = []
         self.reached_loss = False

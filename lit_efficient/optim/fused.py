@@ -83,7 +83,8 @@ class _Fusion:
     before_step.is_part_of_step = after_step.is_part_of_step = True  # type: ignore[attr-defined]
 
     def _fuse(self) -> None:
-        for group in self._optimizer.param_groups:
+        # The planner may have made it a leaner one since.
+        for group in self._optimizer.param_groups if type(self._optimizer) in _FUSABLE else ():
             weights = [weight for weight in group["params"] if weight.grad is not None]
             states = [self._optimizer.state.get(weight, {}) for weight in weights]
             # Fused SGD starts all momentum buffers of a group together or not at all.

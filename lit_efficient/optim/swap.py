@@ -10,7 +10,7 @@ from lit_efficient.core import private
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.optim.recipes import FUSED, Recipe
 
-_NOT_KEPT = ("amsgrad", "maximize", "differentiable")
+NOT_KEPT = ("amsgrad", "maximize", "differentiable")
 _OF_THE_KERNEL = ("fused", "foreach", "capturable")
 
 
@@ -43,7 +43,7 @@ def has_sparse_gradients(optimizer: Optimizer, module: nn.Module) -> bool:
 
 
 def refuse_lost_settings(optimizer: Optimizer, name: str) -> None:
-    for key in _NOT_KEPT:
+    for key in NOT_KEPT:
         if any(group.get(key) for group in optimizer.param_groups):
             raise SettingsError(
                 f"LeanOptimizer's {name!r} cannot keep `{key}=True` of your {type(optimizer).__name__}. Remove that "

@@ -36,6 +36,17 @@ class WatchfulPrecision(MixedPrecision):
     def _table_rows(self) -> list[tuple[str, str]]:
         return [] if self._use is None else self._use.rows
 
+    def _stand_down(self, attachments: Attachments) -> None:
+        """Be plain 32-bit precision until the attachments close."""
+        use = self._use
+        assert use is not None
+        for name, value in (("precision", "32-true"), ("scaler", None)):
+            attachments.set(self, name, value)
+        attachments.set(use, "rows", [])
+        if inspect_hardware(use.trainer.strategy.root_device).has_tf32:
+            use.tf32.close()
+            attachments.callback(lambda: self._use is use and use.tf32.enter_context(tf32.with_tf32()))
+
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:
         self.teardown()
@@ -50,7 +61,7 @@ class WatchfulPrecision(MixedPrecision):
         elif self.scaler is None:
             self.scaler = torch.amp.GradScaler(device.type)
         if hardware.has_tf32:
-            use.attachments.enter_context(tf32.with_tf32())
+            use.tf32.enter_context(tf32.with_tf32())
             use.rows.append(("32-bit products", "in TF32"))
         use.watch = LossWatch(in_fp16=self.precision == "16-mixed")
         return module
@@ -121,6 +132,7 @@ class _Use:
     def __init__(self, module: LightningModule) -> None:
         self.module, self.trainer = module, module.trainer
         self.attachments = Attachments()
+        self.tf32 = self.attachments.enter_context(Attachments())
         self.rows: list[tuple[str, str]] = []
         self.watch = LossWatch(in_fp16=False)
         self.batch: Any = None

@@ -1,20 +1,26 @@
 """``EfficientStrategy``."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.strategies import SingleDeviceStrategy, StrategyRegistry
+from lightning.pytorch.trainer.states import TrainerFn
 from typing_extensions import override
 
 from lit_efficient.batching.callbacks import MicroBatching
 from lit_efficient.core.errors import SettingsError, one_of
 from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.technique import Technique, callbacks_of, is_covered
+from lit_efficient.data.callback import DataPreloading
 from lit_efficient.model.chunked_loss import ChunkedLoss
 from lit_efficient.optim.callback import LeanOptimizer
+from lit_efficient.planner.callback import Planner
+from lit_efficient.planner.permissions import ALLOWABLE, LEAN_OPTIMIZER
+from lit_efficient.planner.setup import SWITCHED
 
-_DEFAULTS: dict[str, type[Technique]] = {kind.__name__: kind for kind in (ChunkedLoss, LeanOptimizer, MicroBatching)}
+_DEFAULTS: tuple[type[Technique], ...] = (ChunkedLoss, LeanOptimizer, MicroBatching)
+_EXCLUDABLE = [kind.__name__ for kind in dict.fromkeys([*_DEFAULTS, *SWITCHED, DataPreloading])]
 
 _SEVERAL_DEVICES = """`strategy: efficient` trains on one device, but the Trainer has {count}. Set `devices: 1`, or \
 list the techniques as callbacks under DDP:
@@ -27,9 +33,9 @@ trainer:
 
 
 class EfficientStrategy(SingleDeviceStrategy):
-    """Trains on one device with every exact technique: ``MicroBatching``, ``ChunkedLoss`` and a fused optimizer.
+    """Trains on one device with the fastest combination of techniques that fits, found by trials on the first batch.
 
-    A technique that is listed under ``callbacks``, or that the module declares, replaces the default one.
+    A technique that is listed under ``callbacks``, or that the module declares, is kept and planned around.
 
     Example::
 
@@ -38,15 +44,27 @@ class EfficientStrategy(SingleDeviceStrategy):
     Args:
         memory_limit: The peak of all tensors on the device: bytes, ``"8GiB"``, ``"8 GB"`` or ``"90%"``. ``None`` is
             what is free, less a margin.
-        exclude: Techniques not to apply: ``"MicroBatching"``, ``"ChunkedLoss"`` or ``"LeanOptimizer"``.
+        allow: What may change the numbers: ``"mixed_precision"``, ``"lean_optimizer"`` or ``"inexact_split"``.
+        exclude: The names of techniques not to apply, such as ``"Compile"``.
     """
 
     strategy_name = "efficient"
+    _only_plans = False
 
-    def __init__(self, *, memory_limit: int | float | str | None = None, exclude: str | Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        *,
+        memory_limit: int | float | str | None = None,
+        allow: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
+    ) -> None:
         super().__init__()
-        names = exclude if isinstance(exclude, Sequence) and not isinstance(exclude, str) else [exclude]
-        self.exclude = tuple(one_of("EfficientStrategy's `exclude`", name, _DEFAULTS) for name in names)
+        self.allow = _names("EfficientStrategy's `allow`", allow, ALLOWABLE)
+        self.exclude = _names("EfficientStrategy's `exclude`", exclude, _EXCLUDABLE)
+        if LEAN_OPTIMIZER in self.allow and "LeanOptimizer" in self.exclude:
+            raise SettingsError(
+                f"`allow` has {LEAN_OPTIMIZER}, and `exclude` has LeanOptimizer. Remove one of the two."
+            )
         self._memory_limit = memory_amount("EfficientStrategy's `memory_limit`", memory_limit)
         self.memory_limit = memory_limit
         if memory_limit is not None and "MicroBatching" in self.exclude:
@@ -94,9 +112,21 @@ class EfficientStrategy(SingleDeviceStrategy):
                 callbacks.insert(sum(not isinstance(each, Checkpoint) for each in callbacks), technique)
 
     def _defaults(self) -> list[Technique]:
-        return [kind() for name, kind in _DEFAULTS.items() if name not in self.exclude]
+        assert self.lightning_module is not None
+        is_fitting = self.lightning_module.trainer.state.fn == TrainerFn.FITTING
+        kinds = [*_DEFAULTS, DataPreloading] if is_fitting else _DEFAULTS
+        planner = Planner(self.allow, self.exclude, only_plans=self._only_plans)
+        return [*(kind() for kind in kinds if kind.__name__ not in self.exclude), *[planner] * is_fitting]
+
+
+def _names(setting: str, given: object, choices: Collection[str]) -> tuple[str, ...]:
+    names = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+    return tuple(one_of(setting, name, choices) for name in names)
 
 
 StrategyRegistry.register(
-    EfficientStrategy.strategy_name, EfficientStrategy, description="One device, every exact technique", override=True
+    EfficientStrategy.strategy_name,
+    EfficientStrategy,
+    description="One device, the fastest way that fits",
+    override=True,
 )

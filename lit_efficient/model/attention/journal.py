@@ -24,13 +24,14 @@ class Journal:
         del self._layers["Module"]
         shapes = [(weight.shape, weight.dtype) for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
         self.fingerprint = hashlib.sha256(repr((self._layers, shapes, backend, circumstances)).encode()).hexdigest()
-        self.is_in_step = False
+        self.has_routed = self.is_in_step = False
         self.is_in_reported_step = False
         self._entries: dict[tuple[str, Outcome], None] = {}
         self._told: set[Outcome] | None = None
         self._refusal: Outcome | None = None
 
     def note(self, outcome: Outcome, *, compiled: bool = False) -> None:
+        self.has_routed |= outcome.kernel is not None
         # A trial runs in another precision, without dropout and uncompiled, so it says nothing about the real steps.
         if not self.is_in_step or trial.is_running():
             return

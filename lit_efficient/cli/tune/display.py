@@ -1,0 +1,54 @@
+"""What ``tune`` prints: the candidates as a table and as a plot in text, and the plan."""
+
+import shlex
+import string
+from pathlib import Path
+
+from lit_efficient.core import log
+from lit_efficient.core.sizes import show
+from lit_efficient.planner.running import PlannedError
+
+_WIDTH, _HEIGHT = 60, 10
+
+
+def describe(plan: PlannedError) -> str:
+    parts = []
+    if plan.candidates:
+        marked = dict(zip(string.ascii_uppercase, plan.candidates, strict=False))
+        rows = [
+            (
+                mark + " *" * (each.setup == plan.chosen),
+                str(each.setup),
+                str(each.pieces),
+                show(each.peak),
+                _speed(plan.batch_rows / each.seconds),
+            )
+            for mark, each in marked.items()
+        ]
+        parts.append(
+            log.table(rows, ("", "candidate (* chosen)", "pieces", "peak", "samples a second, without the update"))
+        )
+        parts.append(plot({mark: (each.peak, plan.batch_rows / each.seconds) for mark, each in marked.items()}))
+    return "\n".join([*parts, log.table(plan.rows, ("what", "outcome"))])
+
+
+def plot(points: dict[str, tuple[float, float]]) -> str:
+    """``points`` are (bytes, samples a second) by mark. Both axes start at zero."""
+    most_bytes, most_speed = map(max, zip(*points.values(), strict=True))
+    grid = [[" "] * (_WIDTH + len(points)) for _ in range(_HEIGHT + 1)]
+    for mark, (size, speed) in points.items():
+        line = grid[_HEIGHT - round(_HEIGHT * speed / most_speed)]
+        line[line.index(" ", round((_WIDTH - 1) * size / most_bytes))] = mark  # beside any that is there
+    top = _speed(most_speed)
+    lines = [f" {top if not index else '':>{len(top)}} |{''.join(line)}".rstrip() for index, line in enumerate(grid)]
+    axis = [f" {'0':>{len(top)}} +{'-' * _WIDTH}", f"{'peak memory':^{_WIDTH - 6 + len(top)}}{show(most_bytes):>9}"]
+    return "\n".join(["", " samples a second", *lines, *axis])
+
+
+def next_step(program: str, settings: list[str], file: Path) -> str:
+    command = shlex.join(["fit", *settings, "--config", str(file)])
+    return log.printable(f"The plan is in {file}. To train with it:\n  {program} {command}")
+
+
+def _speed(samples: float) -> str:
+    return f"{samples:,.{1 if samples < 100 else 0}f}"

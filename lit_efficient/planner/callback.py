@@ -1,0 +1,43 @@
+"""The callback through which ``EfficientStrategy`` plans."""
+
+from collections.abc import Collection
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from typing_extensions import override
+
+from lit_efficient.core.order import Stage
+from lit_efficient.core.technique import Report, Run, Technique
+from lit_efficient.model.compiling.callback import Compile
+from lit_efficient.planner.permissions import Permissions
+from lit_efficient.planner.running import RunningPlan
+
+
+class Planner(Technique):
+    _stage = Stage.PLANNING
+    _plan: RunningPlan | None = None
+
+    def __init__(self, allow: Collection[str], exclude: Collection[str], *, only_plans: bool) -> None:
+        self.allow, self.exclude, self.only_plans = allow, exclude, only_plans
+
+    @override
+    def _prepare(self, run: Run) -> None:
+        run.attachments.set(
+            self, "_plan", RunningPlan(run, Permissions(run, self.allow, self.exclude), self.only_plans)
+        )
+
+    @override
+    def _apply(self, run: Run) -> Report:
+        assert self._plan is not None
+        self._plan.attach()
+        return self._plan.rows
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        compiling = self._plan and self._plan.setup.compiled and self._plan.run.find(Compile)
+        if compiling:
+            compiling.on_train_end(trainer, pl_module)
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_plan": None}

@@ -1,0 +1,48 @@
+"""The lean optimizers that may stand in for the user's, and the state that each would hold."""
+
+import importlib.util
+
+import torch
+from torch import Tensor, nn
+
+from lit_efficient.core.technique import Run
+from lit_efficient.measure.meter import bytes_of
+from lit_efficient.measure.optimizer_trial import state_tensors, trained_weights
+from lit_efficient.optim import swap
+
+_BYTES_IN_8_BITS = 2.07
+_SMALLEST_IN_8_BITS = 4096
+
+
+def lean_choices(run: Run) -> list[str]:
+    """The mildest first. Only for a plain AdamW that has not stepped: its settings carry over, and nothing is lost."""
+    (optimizer, *others), groups = run.trainer.optimizers, run.trainer.optimizers[0].param_groups
+    if others or type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or optimizer.state:
+        return []
+    is_special = any(group.get(key) for group in groups for key in swap.NOT_KEPT)
+    if is_special or swap.has_coupled_decay(optimizer) or swap.has_sparse_gradients(optimizer, run.module):
+        return []
+    if any(weight.dtype not in (torch.float32, torch.bfloat16) for weight in trained_weights(optimizer)):
+        return []
+    return ["adamw_8bit", "adafactor"] if importlib.util.find_spec("bitsandbytes") else ["adafactor"]
+
+
+def state_bytes(run: Run, name: str | None) -> float:
+    """An estimate for the lean optimizer ``name``, or for the run's own."""
+    total, device = 0.0, run.trainer.strategy.root_device
+    tables = {layer.weight for layer in run.module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)}
+    for optimizer in run.trainer.optimizers:
+        weights = trained_weights(optimizer)
+        if name is not None:
+            total += sum(_lean_bytes(name, weight, is_table=weight in tables) for weight in weights)
+        elif type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):
+            total += 2 * bytes_of(weights, device)
+        else:
+            total += bytes_of(state_tensors(optimizer), device)
+    return total
+
+
+def _lean_bytes(name: str, weight: Tensor, *, is_table: bool) -> float:
+    if name == "adafactor":
+        return 4 * (len(weight) + weight.numel() // max(1, len(weight)) if weight.ndim > 1 else weight.numel())
+    return weight.numel() * (8 if is_table or weight.numel() < _SMALLEST_IN_8_BITS else _BYTES_IN_8_BITS)

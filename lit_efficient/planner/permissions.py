@@ -1,0 +1,48 @@
+"""What the planner may change: not what is excluded or set by hand, and only with consent what changes the numbers."""
+
+from collections.abc import Collection
+
+import torch
+from lightning.pytorch.plugins import Precision
+
+from lit_efficient.batching.callbacks import MicroBatching
+from lit_efficient.core.technique import Run, Technique
+from lit_efficient.optim.callback import LeanOptimizer
+from lit_efficient.planner.setup import SWITCHED
+from lit_efficient.precision.hardware import inspect_hardware
+
+ALLOWABLE = MIXED_PRECISION, LEAN_OPTIMIZER, INEXACT_SPLIT = "mixed_precision", "lean_optimizer", "inexact_split"
+
+
+class Permissions:
+    def __init__(self, run: Run, allow: Collection[str], exclude: Collection[str]) -> None:
+        self._run, self.allow, self.exclude = run, allow, exclude
+        self.free = [kind for kind in SWITCHED if self.is_free(kind)]
+        self.may_keep_padding = self.is_free(MicroBatching)
+        self.lean_optimizers: list[str] = []
+        """Those that could take the place of the user's, allowed or not; known once that exists."""
+        self.why_not_mixed = _why_not_mixed(run)
+
+    def is_free(self, kind: type[Technique]) -> bool:
+        listed = self._run.find(kind)
+        return kind.__name__ not in self.exclude and (listed is None or listed._origin == "strategy")
+
+    def allows(self, entry: str) -> bool:
+        return entry in self.allow
+
+    @property
+    def could_mix(self) -> bool:
+        return self.why_not_mixed is None
+
+    @property
+    def may_swap_optimizer(self) -> bool:
+        return self.allows(LEAN_OPTIMIZER) and self.is_free(LeanOptimizer)
+
+
+def _why_not_mixed(run: Run) -> str | None:
+    if type(run.trainer.precision_plugin) is not Precision:
+        return "the precision is set by hand"
+    if any(weight.is_floating_point() and weight.dtype != torch.float32 for weight in run.module.parameters()):
+        return "the weights are not in 32 bits"
+    hardware = inspect_hardware(run.trainer.strategy.root_device)
+    return f"{hardware.name} {hardware.reason}" if hardware.mode == "32-true" else None

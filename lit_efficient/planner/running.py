@@ -1,0 +1,183 @@
+"""The plan of one run: made on the first batch, tightened for later ones, and saved."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from lit_efficient.batching.callbacks import MicroBatching
+from lit_efficient.batching.layout import Layout, OpaqueLayout
+from lit_efficient.batching.stepper import Stepper
+from lit_efficient.core import log
+from lit_efficient.core.pages import free_name
+from lit_efficient.core.technique import Run
+from lit_efficient.measure.steps import Step, index_arguments
+from lit_efficient.measure.trial import CommunicatesError
+from lit_efficient.model.chunked_loss import ChunkedLoss
+from lit_efficient.optim import resuming
+from lit_efficient.optim.callback import LeanOptimizer
+from lit_efficient.planner import optimizers
+from lit_efficient.planner.allowance import Allowance
+from lit_efficient.planner.bench import Bench, TrialError
+from lit_efficient.planner.fitting import Fitter
+from lit_efficient.planner.overlay import overlay
+from lit_efficient.planner.permissions import INEXACT_SPLIT, MIXED_PRECISION, Permissions
+from lit_efficient.planner.planning import Findings, Planning
+from lit_efficient.planner.search import Candidate
+from lit_efficient.planner.setup import Setup
+from lit_efficient.planner.switchboard import Switchboard
+from lit_efficient.precision.auto import AutoPrecision
+
+_STORED_AS = "plan"
+
+
+@dataclass
+class PlannedError(BaseException):
+    """Ends a run that was only to plan. Not an ``Exception``, which the user's code might catch."""
+
+    rows: list[tuple[str, str]]
+    candidates: list[Candidate]
+    chosen: Setup
+    batch_rows: int
+    overlay: str
+
+
+class RunningPlan:
+    def __init__(self, run: Run, permissions: Permissions, only_plans: bool) -> None:
+        self.run, self.permissions, self._only_plans = run, permissions, only_plans
+        self.findings = Findings(how="not planned: no batch can be tried in pieces")
+        self.stepper: Stepper | None = None
+        self._rows = 0
+        self._stored = run.restored.get(_STORED_AS, {})
+        self._is_due = True
+        self._file: Path | None = None
+        self._setting: list[Any] = []
+        plugin = None
+        if permissions.could_mix and permissions.allows(MIXED_PRECISION):
+            run.attachments.set(run.trainer.strategy, "precision_plugin", plugin := AutoPrecision())
+            run.attachments.callback(plugin.teardown)
+        # The checkpoint's state is that optimizer's, on any hardware.
+        lean = self._stored.get("setup", {}).get("optimizer") if permissions.may_swap_optimizer else None
+        if lean is not None:
+            (resumed := LeanOptimizer(name=lean))._origin = "strategy"
+            run.replace(run.find(LeanOptimizer), resumed)
+        first = Setup(chunked=ChunkedLoss in permissions.free, mixed=plugin is not None, optimizer=lean)
+        self._board = Switchboard(run, permissions.free, first, plugin)
+
+    @property
+    def setup(self) -> Setup:
+        return self._board.setup
+
+    def attach(self) -> None:
+        batching = self.run.find(MicroBatching)
+        self.stepper = batching._stepper if batching else None
+        if self.stepper is not None and self.stepper.tuner is not None:
+            self.stepper.tuner.may_split_inexactly = self.permissions.allows(INEXACT_SPLIT)
+            self.stepper.tuner.tighten = self._tighten
+        if self.permissions.is_free(LeanOptimizer) and self.run.trainer.ckpt_path is None:
+            self.permissions.lean_optimizers = optimizers.lean_choices(self.run)
+        if self.setup.optimizer is not None:  # the run that is resumed began with the user's own
+            resuming.converted.update(self.run.trainer.optimizers)
+        # The last hook before the step: the module has made its preparations, and the optimizer has not been entered.
+        self.run.attachments.wrap(self.run.trainer.strategy, "on_train_batch_start", self._before_batch)
+
+    def rows(self) -> list[tuple[str, str]]:
+        findings, permissions = self.findings, self.permissions
+        rows = [("plan", f"{self.acting}: {findings.how}"), *findings.notes.items()]
+        is_shown = {type(technique) for technique in self.run.techniques}
+        rows += [(kind.__name__, f"not used: {why}") for kind, why in findings.dropped.items() if kind not in is_shown]
+        if permissions.allows(MIXED_PRECISION) and not permissions.could_mix:
+            rows.append((MIXED_PRECISION, f"not used: {permissions.why_not_mixed}"))
+        return rows + [("saved as", str(self._file))] * (self._file is not None)
+
+    @property
+    def acting(self) -> Setup:
+        """The setup without a chunked loss that has found nothing to do."""
+        return self.setup.without(ChunkedLoss) if ChunkedLoss in self.findings.dropped else self.setup
+
+    def _before_batch(self, hook: Callable[..., None], batch: Any, batch_index: int) -> None:
+        hook(batch, batch_index)
+        if not self._is_due or any(map(nn.parameter.is_lazy, self.run.module.parameters())):
+            return
+        self._is_due = False
+        if self.stepper is not None:
+            inner, arguments = (
+                self.stepper.inner_step,
+                [batch_index for _ in index_arguments(self.run.module.training_step)],
+            )
+            self._plan(self.stepper, self.stepper.read(batch), lambda piece: inner(piece, *arguments))
+        if self._only_plans:
+            raise PlannedError(
+                self.rows() + self._sizing(), self.findings.candidates, self.setup, self._rows, self._overlay()
+            )
+        self._save()
+
+    def _plan(self, stepper: Stepper, layout: Layout, step: Step) -> None:
+        tuner, first = stepper.tuner, self.setup
+        if tuner is None or isinstance(layout, OpaqueLayout):
+            return
+        allowance = Allowance(tuner.batches_left(), is_unlimited=self._only_plans)
+        self._setting = [
+            *tuner.setting(layout),
+            sorted(self.permissions.allow),
+            [k.__name__ for k in self.permissions.free],
+        ]
+        stored = Setup(**self._stored["setup"]) if self._stored.get("setting") == self._setting else None
+        self.findings, self._rows = Findings(), layout.count
+        bench = Bench(self.run, stepper, self._board, layout, step)
+        try:
+            Planning(bench, self.permissions, allowance, self.findings).plan(first, stored)
+        except (TrialError, CommunicatesError) as error:
+            self._board.use(replace(first, optimizer=bench.optimizer))
+            self.findings.how = f"not planned: trial steps fail ({error})"
+            return
+        self._board.close_unused()
+        allowance.show("finding the size of a piece")
+        tuner.prepare(layout, step)
+        tuner.plan(layout, step)
+        self.findings.how += f"; planned in {allowance.spent:.1f} s"
+
+    def _tighten(self, layout: Layout, step: Step | None) -> bool:
+        assert self.stepper is not None
+        before, bench = self.setup, Bench(self.run, self.stepper, self._board, layout, step or _no_step)
+        fitter = Fitter(bench, self.permissions.free, self.findings.dropped)
+        if (setup := fitter.tighter(before)) == before:
+            return False
+        if step is not None:
+            try:
+                bench.hand_over(setup := fitter.fit(before, bench.fewest_rows))
+            except TrialError:
+                setup = before
+        self._board.use(setup)
+        self._board.close_unused()
+        if setup != before:
+            log.info(f"Planner, step {self.run.trainer.global_step}: this batch needs more memory; now {self.acting}.")
+            self._save()
+        return setup != before
+
+    def _sizing(self) -> list[tuple[str, str]]:
+        return [] if self.stepper is None else [row for row in self.stepper.narrator.rows() if row[0] != "first batch"]
+
+    def _overlay(self) -> str:
+        tuner = self.stepper.tuner if self.stepper is not None and self._rows else None
+        return overlay(self.run, self.acting, self.permissions, tuner, self._rows)
+
+    def _save(self) -> None:
+        self.run.stored[_STORED_AS] = {"setting": self._setting, "setup": asdict(self.setup)}
+        trainer = self.run.trainer
+        folder = trainer.log_dir if trainer.logger is not None and trainer.logger.log_dir is not None else None
+        if folder is None or "://" in str(folder):
+            return
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            self._file = self._file or Path(folder, free_name(str(folder), "plan", ".yaml"))
+            self._file.write_text(self._overlay(), encoding="utf-8")
+        except OSError as error:
+            self._file = None
+            log.warn(f"The plan cannot be saved with the logs ({log.summary(error)}). Checkpoints still hold it.")
+
+
+def _no_step(batch: Any) -> None:
+    """After a real failure the plan is tightened without trials."""

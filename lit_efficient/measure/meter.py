@@ -50,15 +50,21 @@ class Shape:
 class MemoryMeter(private.DispatchMode):
     """``timeline`` holds the live bytes by kind at each moment when they stopped rising.
 
-    Work that holds more than ``most`` bytes is stopped as if an allocation had failed.
+    Work that holds more than ``most`` bytes is stopped as if an allocation had failed. That is one tensor late, so it is
+    also stopped when another activation like its largest would take it more than ``leeway`` past that.
     """
 
     def __init__(
-        self, device: torch.device, shape: Shape | None = None, weights: Iterable[Tensor] = (), most: float = math.inf
+        self,
+        device: torch.device,
+        shape: Shape | None = None,
+        weights: Iterable[Tensor] = (),
+        most: float = math.inf,
+        leeway: float = math.inf,
     ) -> None:
         super().__init__()
         weights, shape = list(weights), shape or Shape(0)
-        self._device, self._most = device, most
+        self._device, self._most, self._leeway, self._largest = device, most, leeway, 0
         self._weight_shapes = {sizes for weight in weights for sizes in (weight.shape, weight.shape[::-1])}
         self._columns = {width + shift for width in shape.widths for shift in (-1, 0, 1)} - {0, 1}
         self._tokens = {shape.rows * columns for columns in self._columns}
@@ -104,7 +110,7 @@ class MemoryMeter(private.DispatchMode):
         self._count(func, results, [*args, *kwargs.values()], has_out="out" in kwargs)
         if self._device.type == "cpu":
             self._note_scratch(hidden_copies(func.name(), args, results))
-        if self.live > self._most:
+        if self.live + max(0, self._largest - self._leeway) > self._most:
             self._most = math.inf  # unwinding may run operators too
             raise torch.OutOfMemoryError(STOPPED)
         return result
@@ -144,6 +150,7 @@ class MemoryMeter(private.DispatchMode):
             self._sizes[key] = (kind, size)
             self._live[kind] += size - before
             self._is_rising = counts
+            self._largest = self._largest if kind in (Kind.CONSTANT, Kind.CHUNK) else max(self._largest, size)
 
     def _free(self, key: int) -> None:
         self._note_peak()

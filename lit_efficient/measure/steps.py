@@ -102,13 +102,19 @@ class StepTrials:
         """Whether the step writes to weights or large buffers; known once it has been measured."""
 
     def measure(
-        self, make_batch: Callable[[], Any], shape: Shape, *, with_optimizer: bool, most: float = math.inf
+        self,
+        make_batch: Callable[[], Any],
+        shape: Shape,
+        *,
+        with_optimizer: bool,
+        most: float = math.inf,
+        leeway: float = math.inf,
     ) -> Measurement:
         """Measure a piece that adds to gradients which are already there, as all but a batch's first do."""
         weights = list(self._module.parameters())
         with trial(self._trainer, self._module) as state:
             self._start_gradients()
-            with self._metered(shape, most) as meter:
+            with self._metered(shape, most, leeway) as meter:
                 loss = self._forward_and_backward(make_batch, meter)
             self.writes = self.writes or state.has_seen_writes
             for weight in weights:
@@ -188,14 +194,14 @@ class StepTrials:
         return loss.detach()
 
     @contextmanager
-    def _metered(self, shape: Shape, most: float = math.inf) -> Iterator[MemoryMeter]:
+    def _metered(self, shape: Shape, most: float = math.inf, leeway: float = math.inf) -> Iterator[MemoryMeter]:
         is_cuda = self._device.type == "cuda"
         held, highest = (
             (torch.cuda.memory_allocated(self._device), torch.cuda.max_memory_allocated(self._device))
             if is_cuda
             else (0, 0)
         )
-        with MemoryMeter(self._device, shape, self._module.parameters(), most) as meter:
+        with MemoryMeter(self._device, shape, self._module.parameters(), most, leeway) as meter:
             yield meter
         # Kernels' own scratch shows only in the allocator's peak, which is the user's and so is not reset.
         reached = torch.cuda.max_memory_allocated(self._device) if is_cuda else 0

@@ -76,9 +76,7 @@ class Bench:
             return self._footprint(setup, math.inf)
         peak = partial(memory.model.peak, shape.rows, shape.extent, alone=shape.rows == self.layout.count)
         if peak() > self.room(setup) and shape not in memory.measured:
-            # A trial is stopped one tensor late. Until the optimizer has state, there is room for that.
-            leeway = 1 if self.budget.held_now().optimizer else _WORTH_A_TRIAL
-            if peak(hopeful=True) > leeway * self._guard(setup, at_any_cost):
+            if peak(hopeful=True) > _WORTH_A_TRIAL * self._guard(setup, at_any_cost):
                 return self._footprint(setup, peak(hopeful=True))
             self._measure(setup, memory, longest, padding, at_any_cost)
         return self._footprint(setup, peak())
@@ -189,7 +187,9 @@ class Bench:
         self.board.use(setup)
         with_optimizer = not self.knows_optimizer and setup.optimizer == self.optimizer and self.budget.room > 0
         piece = partial(self.layout.copy_of, rows, padding)
-        measure = partial(self.trials.measure, piece, shape, with_optimizer=with_optimizer, most=most)
+        limit = self.budget.limit
+        leeway = math.inf if at_any_cost else limit.most - limit.usable + self.budget.absent_state()
+        measure = partial(self.trials.measure, piece, shape, with_optimizer=with_optimizer, most=most, leeway=leeway)
         outcome = attempt(measure)
         if isinstance(outcome, Failure) and outcome.is_real_shortage:  # it may pass
             self.shortage, outcome = outcome.summary, attempt(measure)

@@ -101,3 +101,24 @@ class Note(Callback):
     def __init__(self, text: str = ""):
         if text == "crash":
             raise ValueError("a bug in the user's callback")
+
+
+class Text(LightningDataModule):
+    def train_dataloader(self):
+        return DataLoader(torch.randint(50, (8, 256), generator=torch.Generator().manual_seed(0)), batch_size=4)
+
+
+class Deep(LightningModule):
+    """A row keeps about 0.5 MiB in each of six blocks."""
+
+    def __init__(self):
+        super().__init__()
+        nn = torch.nn
+        blocks = [nn.Sequential(nn.Linear(16, 256), nn.GELU(), nn.Linear(256, 16), nn.LayerNorm(16)) for _ in range(6)]
+        self.net = nn.Sequential(nn.Embedding(50, 16), nn.Sequential(*blocks), nn.Linear(16, 50))
+
+    def training_step(self, tokens):
+        return torch.nn.functional.cross_entropy(self.net(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)

@@ -1,0 +1,8 @@
+# The fastest way that fits, on any module:
+#   lightning fit --config YOUR_CONFIG --config configs/fastest.yaml
+trainer:
+  devices: 1
+  strategy:
+    class_path: lit_efficient.EfficientStrategy
+    init_args:
+      allow: [mixed_precision] # changes the numbers; used only where the hardware has it and it is faster

@@ -1,0 +1,98 @@
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from lit_efficient.batching import search
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+DEEP = """\
+model: {class_path: project.Deep}
+data: {class_path: project.Text}
+"""
+
+
+@pytest.fixture
+def deep(command):
+    base = Path("base.yaml").read_text()
+    Path("base.yaml").write_text(DEEP + "seed_everything: 1\n" + base[base.index("trainer:") :])
+    return command
+
+
+def weights(command):
+    return command.last_checkpoint()["state_dict"]
+
+
+def test_tune_trains_nothing_and_its_overlay_replays_the_plan(deep, monkeypatch):
+    before = set(Path().iterdir())
+    out = deep.succeeds("tune", "--memory-limit", "2.6 MiB").out
+    assert {path.name for path in set(Path().iterdir()) - before} - {"__pycache__"} == {"tuned.yaml"}
+    assert re.search(r"[A-Z] \* .*checkpointing .* MiB", out)
+    assert re.search(r"\| +A", out)
+    assert "lightning fit --config base.yaml --config tuned.yaml" in out
+
+    deep.succeeds("fit")
+    plain = weights(deep)
+    monkeypatch.setattr(search, "fastest", None)
+    overlays = ("--trainer.strategy", "efficient", "--config", "tuned.yaml", "--config", "tuned.yaml")
+    trainer = deep.printed_config(*overlays)["trainer"]
+    names = [each["class_path"].rpartition(".")[2] for each in trainer["callbacks"]]
+    assert (trainer["strategy"], trainer["precision"]) == ("auto", "32-true")
+    assert len(names) == len(set(names))
+    assert {"ModelCheckpoint", "ActivationCheckpointing", "MicroBatching"} <= set(names)
+    err = deep.succeeds("fit", *overlays).err
+    assert "Planner" not in err
+    torch.testing.assert_close(weights(deep), plain)
+
+
+def test_the_overlay_replays_under_ddp(deep):
+    ddp = ("--trainer.devices", "2", "--trainer.strategy", "ddp_fork")
+    deep.succeeds("tune", *ddp, "--memory-limit", "100MiB", "--output", "plan.yaml")
+    assert "strategy" not in yaml.safe_load(Path("plan.yaml").read_text())["trainer"]
+    assert deep.printed_config(*ddp, "--config", "plan.yaml")["trainer"]["strategy"] == "ddp_fork"
+
+
+def test_no_file_is_overwritten_unasked(command):
+    Path("tuned.yaml").write_text("mine")
+    assert "--force" in command.fails("tune", "--output", "tuned.yaml")
+    assert "tuned-1.yaml" in command.succeeds("tune").out
+    assert Path("tuned.yaml").read_text() == "mine"
+    command.succeeds("tune", "--output", "tuned.yaml", "--force")
+    assert "callbacks+" in Path("tuned.yaml").read_text()
+
+
+def test_a_precision_plugin_and_a_monitor_of_the_users_stay(command):
+    own = ("--trainer.plugins", "AutoPrecision", "--trainer.callbacks+=LearningRateMonitor")
+    command.succeeds("tune", *own)
+    assert "precision" not in yaml.safe_load(Path("tuned.yaml").read_text())["trainer"]
+    command.succeeds("fit", *own, "--config", "tuned.yaml")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--memory-limit", "lots"), "--memory-limit must be"),
+        (("--output", "nowhere/plan.yaml"), "a folder that exists"),
+        (("--trainer.max_epochs", "0"), "no batch came"),
+        (("--trainer.max_epoch", "1"), "max_epochs"),
+    ],
+)
+def test_mistakes(command, arguments, message):
+    assert message in command.fails("tune", *arguments)
+
+
+def test_a_run_whose_plan_swapped_the_optimizer_resumes(command):
+    strategy = "{class_path: EfficientStrategy, init_args: {memory_limit: 5MiB, allow: [lean_optimizer]}}"
+    run = ("--model.width", "65536", "--trainer.strategy", strategy)
+    Path("project.py").write_text(Path("project.py").read_text().replace("batch_size: int = 4", "batch_size: int = 1"))
+    assert "adafactor" in command.succeeds("fit", *run).err
+    command.succeeds("fit", *run, "--ckpt_path", "saved/last.ckpt", "--trainer.max_epochs", "2")
+    assert command.last_checkpoint()["global_step"] == 16
+
+
+@pytest.mark.parametrize(("name", "acted"), [("fastest", "Planner"), ("least-memory", "full: keeps")])
+def test_the_overlays_work_on_any_module(deep, name, acted):
+    assert acted in deep.succeeds("fit", "--config", str(CONFIGS / f"{name}.yaml")).err
+    assert deep.last_checkpoint()["global_step"] == 2

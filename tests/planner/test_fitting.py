@@ -1,0 +1,197 @@
+"""The plan keeps to the limit with the least that it takes, and the gradients stay the same."""
+
+import re
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LearningRateMonitor
+from torch import nn
+
+from lit_efficient import ActivationCheckpointing, EfficientStrategy, LeanOptimizer, MemoryLimitError, MicroBatching
+from lit_efficient.core.errors import SettingsError
+from lit_efficient.model import lazy_head
+from tests.planner.planning import deep, planned, rows_of, setup_of, tables, with_batch_norm
+from tests.support.memory import MIB, Untrained, out_of_memory, peak_of_fit
+from tests.support.models import adamw, class_loss, table_batches, token_loss
+from tests.support.stacks import Residual, decoder, stack
+from tests.support.training import Task, assert_same_gradients, fit
+
+
+def test_a_lower_limit_gets_more_checkpointing_and_the_same_gradients():
+    module, batches = deep(), rows_of(256)
+    plain, fractions = fit(module, batches), []
+    for limit in (8, 3.8, 2.9):
+        record = planned(module, batches, memory_limit=f"{limit}MiB")
+        assert_same_gradients(record, plain)
+        fractions.append(setup_of(record).fraction)
+    assert 0 == fractions[0] < fractions[1] < fractions[2]
+
+
+def test_the_limit_holds_by_another_meter_and_one_block_less_would_not_fit():
+    module, batches, limit = deep(), rows_of(256), int(3.8 * MIB)
+    assert peak_of_fit(module, batches, strategy=EfficientStrategy(memory_limit=limit)) <= limit
+    fraction = setup_of(planned(module, batches, memory_limit=limit)).fraction
+    fewer = ActivationCheckpointing(policy="full", fraction=fraction - 1 / 6)
+    assert peak_of_fit(module, batches, fewer, MicroBatching(size=1), strategy="efficient") > 0.98 * limit
+
+
+@pytest.mark.gpu
+def test_the_allocator_keeps_to_the_limit_on_a_gpu():
+    module, batches = decoder(layers=8, width=256, optimizer=adamw), rows_of(8192)
+    plain = fit(module, batches, MicroBatching(size=1), accelerator="cuda")
+    plain.module.cpu(), plain.trainer.optimizers[0].state.clear(), torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + 800 * MIB
+    torch.cuda.reset_peak_memory_stats()
+    record = planned(module, batches, memory_limit=limit, accelerator="cuda")
+    assert torch.cuda.max_memory_reserved() <= limit
+    assert setup_of(record).fraction > 0
+    assert_same_gradients(record, plain, 1e-3)
+
+
+def test_dropout_draws_as_in_the_run_set_by_hand_so_planning_leaves_no_trace():
+    module, batches = deep(dropout=0.3), rows_of(256, rows=2)
+    record = planned(module, batches, MicroBatching(size=1), memory_limit="3.8MiB", steps=400)
+    assert setup_of(record).fraction > 0
+    assert_same_gradients(record, fit(module, batches, MicroBatching(size=1)))
+
+
+def test_a_loss_that_cannot_be_split_is_fitted_by_checkpointing():
+    module, batches = with_batch_norm(), tables(400, 400)
+    record, plain = planned(module, batches, memory_limit="2.5MiB"), fit(module, batches)
+    assert setup_of(record).fraction > 0
+    assert [len(pieces) for pieces in record.pieces] == [1, 1]
+    assert_same_gradients(record, plain)
+    torch.testing.assert_close(record.module.state_dict(), plain.module.state_dict())
+
+
+def test_it_is_split_only_if_that_is_allowed():
+    module, batches = with_batch_norm(), tables(400)
+    with pytest.raises(MemoryLimitError, match=r"(?s)BatchNorm.*close the gap.*allow: \[inexact_split\]"):
+        planned(module, batches, Untrained(), memory_limit="0.9MiB")
+    record = planned(module, batches, memory_limit="0.9MiB", allow=["inexact_split"])
+    assert len(record.pieces[0]) > 1
+    assert not setup_of(record).fraction
+    assert "do not give the whole batch's gradient" in record.warned
+
+
+@pytest.mark.parametrize(
+    ("make", "batches", "limit"),
+    [(deep, [*rows_of(64), *rows_of(256)], "3.8MiB"), (with_batch_norm, tables(100, 100, 400, 400), "2.5MiB")],
+)
+def test_a_later_batch_that_does_not_fit_tightens_the_plan(make, batches, limit, caplog):
+    module = make()
+    record = planned(module, batches, memory_limit=limit)
+    assert len(re.findall("Planner, step 2: .* checkpointing", caplog.text)) == caplog.text.count("Planner, step") == 1
+    assert setup_of(record).fraction > 0
+    assert not record.messages
+    assert_same_gradients(record, fit(module, batches))
+    strategy = EfficientStrategy(memory_limit=limit)
+    assert peak_of_fit(module, batches, strategy=strategy) <= float(limit.removesuffix("MiB")) * MIB
+
+
+class NeedsCheckpointing(Residual):
+    """Fails from the second update on, unless its activations are dropped."""
+
+    is_armed = False
+
+    def forward(self, x):
+        if self.is_armed and torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+            raise out_of_memory()
+        return super().forward(x)
+
+
+def test_a_real_failure_on_single_rows_tightens_it_too():
+    def step(task, batch):
+        task.net.blocks[2].is_armed = task.global_step > 0 and task.is_tight
+        return class_loss(task, batch)
+
+    module = stack(NeedsCheckpointing, step=step, is_tight=True)
+    record = planned(module, table_batches(3))
+    assert setup_of(record).fraction == 1
+    module.is_tight = False
+    assert_same_gradients(record, fit(module, table_batches(3)))
+
+
+def heavy():
+    """4 MiB of weights, and hardly any activations."""
+    layers = [nn.Linear(6, 256), *(nn.Linear(256, 256) for _ in range(16)), nn.Linear(256, 4)]
+
+    def optimizer(weights):
+        return {"optimizer": (own := adamw(weights)), "lr_scheduler": torch.optim.lr_scheduler.StepLR(own, 1, 0.5)}
+
+    return Task(nn.Sequential(*layers), class_loss, optimizer)
+
+
+def test_nothing_fits_and_the_error_says_what_would():
+    with pytest.raises(MemoryLimitError) as raised:
+        planned(heavy(), table_batches(), Untrained(), memory_limit="14MiB")
+    facts, advice = str(raised.value).split("close the gap")
+    assert re.search(r"16.\d MiB \(weights 4.0\d MiB, gradients 4.0\d MiB, optimizer state 8.0\d MiB, activ", facts)
+    assert "`allow: [lean_optimizer]`" in advice
+    assert "LoRA" in advice
+
+
+@pytest.mark.parametrize(("limit", "name"), [(20, None), (14, "adamw_8bit"), (9.9, "adafactor")])
+def test_the_mildest_optimizer_that_fits_is_taken_and_resumes(limit, name, tmp_path):
+    module, batches = heavy(), table_batches()
+    options = {"memory_limit": f"{limit}MiB", "allow": ["lean_optimizer"]}
+    record = planned(module, batches, LearningRateMonitor(), **options)
+    assert setup_of(record).optimizer == name
+    assert peak_of_fit(module, batches, strategy=EfficientStrategy(**options)) <= limit * MIB
+    record.trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    resumed = planned(module, batches, ckpt_path=path, max_epochs=2, **options)
+    by_hand = fit(module, batches, LeanOptimizer(name=name or "fused"), max_epochs=2)
+    torch.testing.assert_close(resumed.weights, by_hand.weights)
+
+
+def test_what_the_user_has_set_is_kept():
+    module, batches = deep(), rows_of(256)
+    own = ActivationCheckpointing(policy="selective", fraction=0.5)
+    record = planned(module, batches, own, memory_limit="8MiB")
+    assert not setup_of(record).fraction
+    with pytest.raises(MemoryLimitError):
+        planned(module, batches, own, memory_limit="2.9MiB")
+    with pytest.raises(MemoryLimitError, match="taking `ActivationCheckpointing` out of `exclude`"):
+        planned(module, batches, memory_limit="3.8MiB", exclude=["activationcheckpointing"])
+
+
+def test_a_technique_that_fails_its_trial_is_dropped_with_the_reason(caplog, monkeypatch):
+    def fails(*args):
+        raise TypeError("not on this model")
+
+    monkeypatch.setattr(lazy_head, "chunked_cross_entropy", fails)
+    module, batches = deep(), rows_of(64)
+    assert_same_gradients(planned(module, batches), fit(module, batches))
+    assert re.search("ChunkedLoss +not used: its trial failed .TypeError: not on this model", caplog.text)
+
+
+def test_a_technique_that_changes_the_gradient_is_dropped(caplog):
+    def step(task, batch):
+        is_chunked = "forward" in vars(task.net[-1])
+        return token_loss(task, batch) * (1.01 if is_chunked else 1)
+
+    module, batches = deep(step), rows_of(64)
+    assert_same_gradients(planned(module, batches), fit(module, batches))
+    assert re.search("ChunkedLoss +not used: error 1.0e-02 against the plain step", caplog.text)
+
+
+def test_checkpointing_acts_only_while_the_run_lasts():
+    record = planned(deep(), rows_of(256), memory_limit="2.9MiB")
+    assert [set(vars(layer)) for layer in record.module.net.modules()] == [
+        set(vars(layer)) for layer in deep().net.modules()
+    ]
+    assert not {"training_step", "validation_step", "on_train_batch_start"} & set(vars(record.trainer.strategy))
+    assert "backward" not in vars(record.trainer.precision_plugin)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"allow": ["mixed precision"]}, "Did you mean 'mixed_precision'"),
+        ({"allow": "lora"}, "must be one of"),
+        ({"allow": ["lean_optimizer"], "exclude": ["LeanOptimizer"]}, "Remove one"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(SettingsError, match=message):
+        EfficientStrategy(**settings)

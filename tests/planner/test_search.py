@@ -1,0 +1,155 @@
+"""The plan is the faster one. Steps sleep, so that no outcome hangs on the machine's speed."""
+
+import re
+import time
+
+import pytest
+import torch
+import yaml
+from lightning.pytorch.loggers import CSVLogger
+from torch import nn
+
+from lit_efficient import MicroBatching
+from lit_efficient.model.attention import router
+from lit_efficient.planner import permissions, search
+from lit_efficient.planner.setup import Setup
+from lit_efficient.precision import plugin
+from lit_efficient.precision.hardware import Hardware
+from tests.planner.planning import Slow, deep, planned, rows_of, setup_of
+from tests.support.models import class_loss, mlp, table_batches, text_batch
+from tests.support.stacks import Residual, decoder, stack
+from tests.support.training import assert_same_gradients, fit
+
+LONG = {"steps": 2000, "exclude": ["Compile"]}
+NAP = 0.06
+
+
+def test_checkpointing_is_used_when_the_larger_pieces_are_faster():
+    module, batches = deep(Slow(lambda *_: 4 * NAP)), rows_of(128, count=1, rows=4)
+    short, long = (planned(module, batches, memory_limit="4MiB", **options) for options in ({}, LONG))
+    assert not setup_of(short).fraction
+    assert setup_of(long).fraction > 0
+    assert len(long.pieces[0]) < len(short.pieces[0])
+    assert_same_gradients(long, fit(module, batches))
+
+
+@pytest.mark.parametrize("is_faster", [True, False])
+def test_attention_and_the_chunked_loss_are_used_only_if_they_are_faster(is_faster, accelerator):
+    def seconds(task, batch):
+        return NAP * ((bool(router.active) != is_faster) + (("forward" in vars(task.net[-1])) != is_faster))
+
+    module, batches = decoder(step=Slow(seconds)), [text_batch([16] * 4)]
+    record = planned(module, batches, accelerator=accelerator, steps=20_000, exclude=["Compile"])
+    assert setup_of(record) == Setup(attention=is_faster, chunked=is_faster)
+    assert_same_gradients(record, fit(module, batches), 1e-5 if accelerator == "cpu" else 1e-3)
+    assert not router.active
+
+
+def test_padding_is_kept_when_one_piece_is_faster():
+    module, batches = decoder(step=Slow(lambda *_: NAP)), [text_batch([512] * 3 + [200] * 5)]
+    assert len(planned(module, batches).pieces[0]) == 2
+    record = planned(module, batches, **LONG)
+    assert setup_of(record).uncut
+    assert [tokens.shape for tokens, _ in record.pieces[0]] == [(8, 512)]
+
+
+def test_with_nothing_to_win_the_plan_is_plain(caplog):
+    record = planned(mlp(), table_batches(), steps=1_000_000, exclude=["Compile"])
+    assert len(record.pieces[0]) == 1
+    assert re.search("plan +plain steps", caplog.text)
+
+
+@pytest.mark.parametrize(("steps", "most"), [(10, 20), (100, 20), (400, 40)])
+def test_planning_takes_a_tenth_of_the_run_or_twenty_steps(steps, most):
+    """Counted in rows, which is what this step's time goes by."""
+    seen = []
+    step = Slow(lambda task, batch: seen.append(len(batch[0])) or 0.004 * len(batch[0]))
+    step.__deepcopy__ = lambda memo: step
+    planned(decoder(step=step), [text_batch([16] * 32)], steps=steps)
+    assert 1 < sum(seen) / 32 - 1 <= most
+
+
+@pytest.fixture
+def _with_bf16(monkeypatch):
+    for user in (permissions, plugin):
+        monkeypatch.setattr(user, "inspect_hardware", lambda device: Hardware("it", "bf16-mixed", "says so"))
+
+
+def autocasting(seconds_on, seconds_off):
+    def step(task, batch):
+        task.was_mixed = torch.is_autocast_enabled(task.device.type)
+        time.sleep(seconds_on if task.was_mixed else seconds_off)
+        return class_loss(task, batch)
+
+    return mlp(step)
+
+
+@pytest.mark.usefixtures("_with_bf16")
+def test_mixed_precision_is_only_suggested_until_it_is_allowed(caplog, accelerator):
+    module, options = autocasting(NAP / 2, NAP), LONG | {"accelerator": accelerator}
+    assert not planned(module, table_batches(), **options).module.was_mixed
+    assert re.search(r"allow: \[mixed_precision\] +would run \d.\d× as fast", caplog.text)
+    record = planned(module, table_batches(), allow=["mixed_precision"], **options)
+    assert record.module.was_mixed
+    assert record.trainer.precision == "32-true"  # again, after the run
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.usefixtures("_with_bf16")
+def test_mixed_precision_is_left_out_if_it_is_slower_or_the_precision_is_set(caplog):
+    module = autocasting(NAP, NAP / 4)
+    record = planned(module, table_batches(), allow=["mixed_precision"], **LONG)
+    assert_same_gradients(record, fit(module, table_batches()))
+    record = planned(mlp(), table_batches(), allow=["mixed_precision"], precision="64-true")
+    assert not setup_of(record).mixed
+    assert "the precision is set by hand" in caplog.text
+
+
+class SlowUnlessCompiled(Residual):
+    def forward(self, x):
+        if not torch.compiler.is_compiling():
+            time.sleep(NAP / 3)
+        return super().forward(x)
+
+
+def test_compile_is_used_only_on_a_run_long_enough(caplog, accelerator):
+    module, batches = stack(SlowUnlessCompiled), table_batches()
+    assert not setup_of(planned(module, batches, steps=1000, accelerator=accelerator)).compiled
+    assert "too short to win back" in caplog.text
+    record = planned(module, batches, steps=1_000_000, accelerator=accelerator)
+    assert setup_of(record).compiled
+    assert re.search(r"Compile +3 × SlowUnlessCompiled.*inductor: 1 graph", caplog.text)
+    assert_same_gradients(record, fit(module, batches), 1e-5 if accelerator == "cpu" else 1e-3)
+
+
+def test_a_resume_on_the_same_hardware_reuses_the_plan(tmp_path, caplog, monkeypatch):
+    module, batches = decoder(step=Slow(lambda *_: NAP * (not router.active))), [text_batch([16] * 4)]
+    first = planned(module, batches, **LONG)
+    assert setup_of(first).attention
+    first.trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    assert not setup_of(planned(module, batches, ckpt_path=path, max_epochs=3, memory_limit="1GiB")).attention
+    monkeypatch.setattr(search.Search, "fastest", None)
+    assert setup_of(planned(module, batches, ckpt_path=path, **LONG)) == setup_of(first)
+    assert re.search("plan +FlashAttention.*: from the checkpoint", caplog.text)
+
+
+def test_the_plan_is_saved_with_the_logs_beside_any_other(tmp_path):
+    for _ in range(2):
+        logger = CSVLogger(tmp_path, name="", version="run")
+        planned(deep(), rows_of(256, 1), MicroBatching(weight_by="tokens"), memory_limit="2.9MiB", logger=logger)
+    first, second = (yaml.safe_load((tmp_path / "run" / name).read_text()) for name in ("plan.yaml", "plan-1.yaml"))
+    assert first == second
+    entries = {each["class_path"].split(".")[1]: each.get("init_args") for each in first["trainer"]["callbacks+"]}
+    assert entries["MicroBatching"] == {"size": 3, "weight_by": "tokens", "memory_limit": "2.9MiB"}
+    assert entries["ActivationCheckpointing"]["fraction"] > 0
+
+
+def test_lazy_layers_are_planned_once_they_exist(caplog):
+    def run(**options):
+        torch.manual_seed(0)
+        module = mlp()
+        module.net = nn.Sequential(nn.LazyLinear(12), nn.Linear(12, 4))
+        return fit(module, table_batches(3), **options)
+
+    assert_same_gradients(record := run(strategy="efficient"), run())
+    assert setup_of(record) == Setup(chunked=True)

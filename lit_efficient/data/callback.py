@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -86,11 +87,12 @@ class _Loaders:
     def __init__(self, settings: DataPreloading, run: Run) -> None:
         self._settings, self._run = settings, run
         strategy = run.trainer.strategy
-        pins = bool(settings.pin_memory) and strategy.root_device.type == "cuda"
+        on_cuda = _is_cuda(strategy.root_device)
+        pins = bool(settings.pin_memory) and on_cuda
         self._own_hook = next(_own_transfer_hooks(run), None)
         transfer = Transfer(strategy.root_device) if pins and self._own_hook is None else None
         asked = None if settings.num_workers == "auto" else settings.num_workers
-        self._shared = Shared(run.trainer, asked, settings.prefetch, pins, transfer, settings._warn_no_effect)
+        self._shared = Shared(run.trainer, asked, settings.prefetch, on_cuda, pins, transfer, settings._warn_no_effect)
         self._feeds: dict[str, list[Feed]] = {}
         self._obstacles: dict[str, None] = {}
         if transfer is not None:
@@ -172,6 +174,10 @@ def _own_transfer_hooks(run: Run) -> Iterator[str]:
     """They expect to find the batch on the host."""
     owners = ((run.module, LightningModule), (getattr(run.trainer, "datamodule", None), LightningDataModule))
     return (name for name in _TRANSFER_HOOKS for owner, base in owners if is_overridden(name, owner, base))
+
+
+def _is_cuda(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def _is_auto(setting: object) -> bool:

@@ -15,7 +15,7 @@ from lit_efficient.core import log, private
 from lit_efficient.core.attach import Attachments
 from lit_efficient.data import pace
 from lit_efficient.data.fingerprint import Fingerprint, fingerprint
-from lit_efficient.data.transfer import Transfer
+from lit_efficient.data.transfer import ToPin, Transfer
 from lit_efficient.data.workers import Crew
 
 _FIXED_AT_START = (
@@ -35,15 +35,12 @@ class Shared:
     trainer: Trainer
     asked_workers: int | None
     prefetch: int
+    has_accelerator: bool
     pins: bool
     transfer: Transfer | None
     warn_no_effect: Callable[[str], None]
     order_generators: set[str] = field(default_factory=set)
     """The global generators that decide which samples come when."""
-
-    @property
-    def has_accelerator(self) -> bool:
-        return self.trainer.strategy.root_device.type == "cuda"
 
 
 class Pass(Protocol):
@@ -83,6 +80,16 @@ class Feed:
         """What starts a batch's copy to the device early, unless a subclass may yet change the batch."""
         is_final = type(self.loader).__iter__ is DataLoader.__iter__
         return self.shared.transfer.start if self.shared.transfer is not None and is_final else None
+
+    @property
+    def pins_itself(self) -> bool:
+        return self.loader.pin_memory and self.shared.has_accelerator
+
+    def pinning(self) -> dict[str, Any]:
+        """The settings with which workers like the loader's own give pinned batches, if they should."""
+        if self.loader.pin_memory or not self.shared.pins:
+            return {"pin_memory": self.loader.pin_memory}
+        return {"pin_memory": True, "collate_fn": partial(ToPin, self.loader.collate_fn)}
 
     def fingerprint(self) -> Fingerprint:
         return fingerprint(self.loader.dataset, self.loader.collate_fn)

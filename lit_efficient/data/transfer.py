@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -60,12 +61,33 @@ class Transfer:
         return copy.on_device
 
 
+def pinned(batch: Any) -> Any:
+    """torch's own pinning fails on an expanded tensor, and in some releases makes lists of tuples."""
+    return tree.replace(batch, {path: tensor.pin_memory() for path, tensor in _host_tensors(batch).items()})
+
+
+class ToPin:
+    """Collates in a worker. A loader's pinning thread then gives the batch itself, as ``pinned`` leaves it."""
+
+    def __init__(self, collate: Callable[[Any], Any], samples: Any) -> None:
+        self._batch = collate(samples)
+
+    def pin_memory(self) -> Any:
+        return pinned(self._batch)
+
+
 def _host_tensors(batch: Any) -> dict[tree.Path, Tensor]:
     return {
         path: leaf
-        for path, leaf in tree.leaves(batch).items()
+        for path, leaf in tree.leaves(batch, _may_keep_tensors_on_the_host).items()
         if type(leaf) is Tensor and leaf.is_cpu and _can_be_pinned(leaf)
     }
+
+
+def _may_keep_tensors_on_the_host(node: Any) -> bool:
+    """Lightning leaves a batch with a ``to`` of its own to that, and does not look into a namespace."""
+    moves_all = type(node).__module__.startswith("transformers.")
+    return isinstance(node, SimpleNamespace) or (hasattr(type(node), "to") and not moves_all)
 
 
 def _can_be_pinned(tensor: Tensor) -> bool:

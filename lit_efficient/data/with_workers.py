@@ -14,7 +14,7 @@ from lit_efficient.core.attach import Attachments
 from lit_efficient.data import draws, likeness
 from lit_efficient.data.feed import Feed
 from lit_efficient.data.fingerprint import fingerprint
-from lit_efficient.data.workers import Crew, started
+from lit_efficient.data.workers import Crew, garbage_left_behind, started
 
 _PROBED_BATCHES = 3
 
@@ -31,8 +31,9 @@ class PassWithWorkers(Iterator[Any], private.Restartable):
     def __init__(self, feed: Feed, verdict: Verdict) -> None:
         self._feed, self._verdict = feed, verdict
         self._as_forked = feed.fingerprint()
-        with Attachments() as attachments:
-            attachments.set(feed.loader, "pin_memory", feed.loader.pin_memory or feed.shared.pins)
+        with Attachments() as attachments, garbage_left_behind(feed.loader.worker_init_fn) as initialize:
+            for name, value in {**feed.pinning(), "worker_init_fn": initialize}.items():
+                attachments.set(feed.loader, name, value)
             self._usual = private.new_iterator(feed.loader)
         self._added: Any = None
         self._has_delivered = False
@@ -96,7 +97,7 @@ class PassWithWorkers(Iterator[Any], private.Restartable):
                 crew,
                 private.take_indices(self._usual),
                 generator=torch.Generator().manual_seed(seed % 2**63),
-                pin_memory=loader.pin_memory or feed.shared.pins,
+                **feed.pinning(),
             )
             self._batches, self._workers = chain(self._batches, self._added), crew.workers
             feed.announce(crew, is_random=self._verdict.is_random)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lit_efficient.core import log, private
-from lit_efficient.data import draws, likeness
+from lit_efficient.data import draws, likeness, transfer
 from lit_efficient.data.feed import Feed
 from lit_efficient.data.fingerprint import Fingerprint
 from lit_efficient.data.randomness import Randomness
@@ -98,7 +98,7 @@ class PassWithoutWorkers(Iterator[Any]):
         return self._pinned(batch)
 
     def _pinned(self, batch: Any) -> Any:
-        return private.pinned(batch) if self._feed.loader.pin_memory and self._feed.shared.has_accelerator else batch
+        return private.pinned(batch) if self._feed.pins_itself else batch
 
     def _look_for_changes(self) -> None:
         """After one change the workers start again, with new copies. What changes at every batch rules them out."""
@@ -126,7 +126,7 @@ class PassWithoutWorkers(Iterator[Any]):
         elif (crew := feed.crew(self._trust.batch_bytes)) is not None:
             job = Job(self._indices, self._fetch, self._seed + self._position, randomness.unsteady)
             timeout = max(_LEAST_TIMEOUT, _TIMEOUT_IN_LOADS * feed.starved.wait if feed.starved else 0)
-            pin = feed.shared.pins or (feed.loader.pin_memory and feed.shared.has_accelerator)
+            pin = private.pinned if feed.pins_itself else transfer.pinned if feed.shared.pins else None
             try:
                 self._workers = Workers(job, crew, pin=pin, timeout=timeout, on_ready=feed.on_ready)
             except (OSError, AssertionError) as error:  # no room for a process, or this one may have no children

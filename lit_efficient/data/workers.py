@@ -4,14 +4,16 @@ A fork has its own copy of the running sampler, so it can look ahead while the r
 usual time. A batch is used only if the real sampler then asks for just those samples.
 """
 
+import gc
 import os
 import stat
 import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -26,6 +28,9 @@ from lit_efficient.data.draws import Draws
 from lit_efficient.measure.snapshot import remember_generators
 
 CAN_FORK = sys.platform == "linux"
+
+Pin = Callable[[Any], Any]
+Initializer = Callable[[int], None]
 
 _OWN_FILES = Path("/proc/self/fd")
 _CPU = torch.device("cpu")
@@ -61,10 +66,10 @@ class Job:
 
 
 class Workers:
-    """``on_ready`` is told of each batch one turn before it is taken."""
+    """``pin`` pins a batch, on a thread of its own. ``on_ready`` is told of each batch one turn before it is taken."""
 
     def __init__(
-        self, job: Job, crew: Crew, *, pin: bool, timeout: float, on_ready: Callable[[Any], None] | None
+        self, job: Job, crew: Crew, *, pin: Pin | None, timeout: float, on_ready: Callable[[Any], None] | None
     ) -> None:
         self.crew, self._on_ready = crew, on_ready
         self._ready: deque[Loaded] = deque()
@@ -72,8 +77,8 @@ class Workers:
             _Ahead(job),
             crew,
             batch_size=None,
-            collate_fn=as_it_is,
-            pin_memory=pin,
+            collate_fn=partial(_Parcel, pin),
+            pin_memory=pin is not None,
             timeout=timeout,
             multiprocessing_context="fork",
         )
@@ -98,20 +103,43 @@ class Workers:
 def started(dataset: Any, crew: Crew, **options: Any) -> Any:
     """The iterator of a new loader, which takes nothing from the global generators."""
     options = {"generator": torch.Generator(), **options}
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), garbage_left_behind(options.get("worker_init_fn")) as options["worker_init_fn"]:
         warnings.filterwarnings("ignore", "This DataLoader will create")  # more than the CPUs only if the user asked
         return iter(DataLoader(dataset, num_workers=crew.workers, prefetch_factor=crew.prefetch, **options))
 
 
-def as_it_is(item: Any) -> Any:
-    return item
+@contextmanager
+def garbage_left_behind(initialize: Initializer | None) -> Iterator[Initializer]:
+    """Gives the ``worker_init_fn`` for workers forked in the block, which will not collect this process's garbage.
+
+    In mid-training that holds CUDA tensors and events, and to free one ends a forked process.
+    """
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield partial(_collect_only_own, collects, initialize)
+    finally:
+        if collects:
+            gc.enable()
+
+
+def _collect_only_own(collects: bool, initialize: Initializer | None, worker: int) -> None:
+    gc.freeze()
+    if collects:
+        gc.enable()
+    if initialize is not None:
+        initialize(worker)
 
 
 class _Parcel:
     """Pickled by the worker itself: an error in the queue's own thread would leave the main process waiting."""
 
-    def __init__(self, loaded: Loaded) -> None:
-        self._content: bytes | Loaded = bytes(ForkingPickler.dumps(loaded))
+    def __init__(self, pin: Pin | None, loaded: Loaded) -> None:
+        self._pin = pin
+        try:
+            self._content: bytes | Loaded = bytes(ForkingPickler.dumps(loaded))
+        except Exception as error:
+            self._content = Loaded(failure=log.summary(error))
 
     def open(self) -> Loaded:
         if isinstance(self._content, bytes):
@@ -121,11 +149,12 @@ class _Parcel:
 
     def pin_memory(self) -> "_Parcel":
         """Called by the loader's pinning thread."""
-        self.open().batch = private.pinned(self.open().batch)
+        assert self._pin is not None
+        self.open().batch = self._pin(self.open().batch)
         return self
 
 
-class _Ahead(IterableDataset[_Parcel]):
+class _Ahead(IterableDataset[Loaded]):
     """Made in the main process just before the fork, and iterated in each worker."""
 
     def __init__(self, job: Job) -> None:
@@ -133,7 +162,7 @@ class _Ahead(IterableDataset[_Parcel]):
         self._sampler_generators = remember_generators(_CPU)
         self._offsets = _offsets_of_open_files()
 
-    def __iter__(self) -> Iterator[_Parcel]:
+    def __iter__(self) -> Iterator[Loaded]:
         worker = get_worker_info()
         assert worker is not None
         private.hide_worker()
@@ -143,9 +172,9 @@ class _Ahead(IterableDataset[_Parcel]):
             try:
                 keys = self._next_keys()
                 if position % worker.num_workers == worker.id:
-                    yield _Parcel(Loaded() if keys is None else self._load(keys, self._job.seed + position))
+                    yield Loaded() if keys is None else self._load(keys, self._job.seed + position)
             except Exception as error:  # the main process loads the batch again, and so raises it with its traceback
-                yield _Parcel(Loaded(failure=log.summary(error)))
+                yield Loaded(failure=log.summary(error))
 
     def _next_keys(self) -> Any:
         for restore in self._sampler_generators:

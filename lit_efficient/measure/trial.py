@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 
 _WRITING_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
 _depth = 0
+_observer: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
 class CommunicatesError(Exception):
@@ -99,8 +100,8 @@ class _SilentLogger(DummyLogger):
 def trial(trainer: Trainer, module: LightningModule) -> Iterator[Trial]:
     """Run steps that leave no trace."""
     global _depth
-    state = Trial(trainer, module)
-    with Attachments() as attachments:
+    with nullcontext() if _depth else _observer(), Attachments() as attachments:
+        state = Trial(trainer, module)
         attachments.callback(state.restore)
         attachments.enter_context(gradients_set_aside(list(module.parameters())))
         attachments.enter_context(warnings.catch_warnings(action="ignore"))
@@ -121,6 +122,17 @@ def trial(trainer: Trainer, module: LightningModule) -> Iterator[Trial]:
             yield state
         finally:
             _depth -= 1
+
+
+@contextmanager
+def observed_by(observer: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Run each trial that starts in the block inside ``observer()``."""
+    global _observer
+    earlier, _observer = _observer, observer
+    try:
+        yield
+    finally:
+        _observer = earlier
 
 
 def is_running() -> bool:

@@ -22,9 +22,9 @@ def peak_flops(device: torch.device, precision: str) -> tuple[float, str]:
     """The figure for the run's precision, and where it is from."""
     halves = torch.bfloat16 if precision.startswith(("bf16", "transformer", "fp8", "float8")) else torch.float16
     dtype = {"32": torch.float32, "64": torch.float64}.get(precision[:2], halves)
-    if listed := private.peak_flops_of(device, dtype):
-        return listed, "the data sheet"
     side = _SIDE.get(device.type, _SIDE["cpu"])
     matrix = torch.ones(side, side, dtype=dtype, device=device)
     fastest = min(timer.seconds(partial(torch.mm, matrix, matrix), device) for _ in range(_REPEATS))
-    return 2 * side**3 / fastest, "a timed matrix product"
+    timed, listed = 2 * side**3 / fastest, private.peak_flops_of(device, dtype) or 0
+    # Lightning's table takes some cards for others (an L40S for an L4), and for some has twice the dense figure.
+    return (listed, "the data sheet") if listed / 2 < timed < 1.1 * listed else (timed, "a timed matrix product")

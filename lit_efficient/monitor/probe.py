@@ -1,8 +1,9 @@
 """Counts FLOPs, and on a CPU memory, during a few real steps. Counting slows a step, so most are left alone."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -70,6 +71,13 @@ class Probe:
         self.note_gradients()
         return result
 
+    def run_uncounted(self, step: Callable[[], Any], batch: Any) -> Any:
+        """Another technique may check something new in any step, and its trials can hold more than a step does."""
+        if not self._meters_memory:
+            return step()
+        with ExitStack() as stack, trial.observed_by(cache(lambda: self._new_meter(batch, stack))):
+            return step()
+
     def run_validation(self, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
         """Wraps ``validation_step``."""
         if self._meters_memory and not trial.is_running():
@@ -93,11 +101,14 @@ class Probe:
     def _metered(self, step: Callable[[], Any], batch: Any) -> Any:
         if not self._meters_memory:
             return step()
+        with ExitStack() as stack, self._new_meter(batch, stack):
+            return step()
+
+    def _new_meter(self, batch: Any, stack: ExitStack) -> StepMeter:
+        """Its peak is taken when ``stack`` closes."""
         meter = StepMeter(self._device, [*self._held(), *map(_own_part, tree.leaves(batch).values())])
-        with closing(meter), meter:
-            result = step()
-        self._peak = max(self._peak, meter.peak)
-        return result
+        stack.callback(lambda: setattr(self, "_peak", max(self._peak, meter.peak)))
+        return stack.enter_context(closing(meter))
 
     def _held(self) -> tuple[list[Any], list[Any], list[Any]]:
         weights = list(self._module.parameters())

@@ -91,7 +91,10 @@ class Watch:
         is_probed, step = self._probe.is_due(self._step, size, updates=updates), partial(run, *args, **kwargs)
         self._is_in_batch = True
         try:
-            result = self._probe.run_training(step, batch, self._work(size), self._is_in_model) if is_probed else step()
+            if is_probed:
+                result = self._probe.run_training(step, batch, self._work(size), self._is_in_model)
+            else:
+                result = self._probe.run_uncounted(step, batch)
         finally:
             self._is_in_batch = False
         self.timeline.end_stretch(_Batch(size, self._step > 1 and not is_probed, self._loss))

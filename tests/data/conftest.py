@@ -1,8 +1,11 @@
 import os
+import weakref
 from unittest import mock
 
 import pytest
+import torch
 
+from lit_efficient.data import callback
 from lit_efficient.measure import limits
 
 
@@ -13,3 +16,22 @@ def _four_cpus(request, monkeypatch):
         monkeypatch.setattr(limits, "usable_cpus", lambda: 4)
     with mock.patch.dict(os.environ):  # seeding leaves PL_GLOBAL_SEED behind
         yield
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu_or_its_likeness(request, monkeypatch):
+    """The accelerator's name. The CPU is made to take CUDA's way, with torch's pinning thread and a pretended pin."""
+    if request.param == "cpu":
+        pinned = weakref.WeakValueDictionary()
+
+        def pin(tensor):
+            copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)  # as torch's
+            return pinned.setdefault(id(copy), copy)
+
+        monkeypatch.setattr(callback, "_is_cuda", lambda _: True)
+        monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
+        monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: id(tensor) in pinned)
+        monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+        monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+        monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
+    return request.param

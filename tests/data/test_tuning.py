@@ -1,10 +1,12 @@
 """How many workers there are, what ends them, and the copies to the device."""
 
 import copy
+import gc
 import os
 import pickle
 import shutil
 import time
+from dataclasses import dataclass, replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -56,7 +58,7 @@ def test_no_more_workers_than_the_real_cpus_of_the_container(tmp_path, monkeypat
 @pytest.mark.parametrize(("free", "workers"), [(64 * MB, 0), (170 * MB, 2)])
 def test_little_shared_memory_means_fewer_workers_and_a_reason(free, workers, monkeypatch):
     def with_ballast(samples):
-        return {"main": torch.utils.data.default_collate(samples), "ballast": torch.empty(32 * MB, dtype=torch.uint8)}
+        return {"main": torch.utils.data.default_collate(samples), "ballast": torch.zeros(32 * MB, dtype=torch.uint8)}
 
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
     seen = read(
@@ -136,20 +138,98 @@ def test_a_copy_that_began_early_is_used_unless_its_source_changed(accelerator):
     assert moved["wide"] is batch["wide"]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("own_workers", [0, 2])
-def test_batches_reach_the_gpu_pinned_and_on_a_side_stream(own_workers, monkeypatch):
-    pinned, start = [], Transfer.start
+@dataclass
+class Packed:
+    values: torch.Tensor
+    lengths: torch.Tensor
+
+    def to(self, *args, **kwargs):
+        return replace(self, values=self.values.to(*args, **kwargs))
+
+
+def unusual(samples):
+    main = tuple(torch.utils.data.default_collate(samples))
+    return {"main": main, "positions": torch.arange(3).expand(4, 3), "packed": Packed(main[1], torch.ones(4))}
+
+
+@pytest.mark.parametrize(("own_workers", "pins_itself"), [(0, False), (1, False), (2, False), (0, True), (1, True)])
+def test_batches_are_pinned_and_copied_one_step_early(own_workers, pins_itself, gpu_or_its_likeness, monkeypatch):
+    early, arrived, start = [], [], Transfer.start
 
     def watched(self, batch):
-        pinned.extend(tensor.is_pinned() for tensor in batch or ())
+        early.extend(tensor.is_pinned() for tensor in (batch["main"] if batch else ()))
         start(self, batch)
 
+    def collate(samples):
+        return {name: part for name, part in unusual(samples).items() if name == "main" or not pins_itself}
+
+    class Noting(Reader):
+        def on_train_batch_start(self, batch, batch_idx):
+            arrived.append(batch)
+
     monkeypatch.setattr(Transfer, "start", watched)
-    plain, seen = both(slow(num_workers=own_workers), DataPreloading(num_workers=2), accelerator="cuda", max_epochs=1)
-    assert seen.module.values == plain.module.values
-    assert set(pinned) == {True}
+    options = {"num_workers": own_workers, "pin_memory": pins_itself, "collate_fn": collate}
+    plain, seen = both(
+        lambda: DataLoader(Numbers(), 4, shuffle=True, **options),
+        DataPreloading(num_workers=2),
+        module=Noting,
+        accelerator=gpu_or_its_likeness,
+        max_epochs=2,
+    )
+    assert (seen.module.values, seen.reasons) == (plain.module.values, [])
+    assert set(early) == {True}
+    assert len(early) >= 2 * 16
     assert "side stream" in seen.log
+    assert {batch["main"][1].device.type for batch in arrived} == {gpu_or_its_likeness}
+    if not pins_itself:
+        assert all(type(batch["main"]) is tuple and batch["packed"].lengths.is_cpu for batch in arrived)
+
+
+def test_a_batch_with_a_to_of_its_own_is_left_to_that():
+    batch = [Packed(torch.ones(2), torch.ones(2)), SimpleNamespace(values=torch.ones(2))]
+    assert Transfer(torch.device("cpu")).to_device(lambda batch: batch, batch) is batch
+
+
+@pytest.mark.gpu
+def test_large_copies_are_whole_and_kept_while_a_busy_gpu_reads_them():
+    class Busy(Reader):
+        def training_step(self, batch, batch_idx):
+            at_once = batch[1].mean(1)
+            for _ in range(4):
+                torch.ones(4096, 4096, device=self.device).matrix_power(2)  # the host runs ahead meanwhile
+            self.values.append(torch.stack([batch[0].float(), at_once, batch[1].mean(1)]))
+            return self.layer(at_once[:, None] / 100).mean()
+
+    images = Numbers(64, value=lambda index: torch.full([2**18], index))
+    seen = read(lambda: DataLoader(images, 2), DataPreloading(num_workers=2), module=Busy, accelerator="cuda")
+    assert not seen.reasons
+    assert torch.equal(torch.cat(seen.module.values, 1).round().cpu(), torch.arange(64.0).repeat(3, 3))
+
+
+@pytest.mark.parametrize("own_workers", [0, 1])
+def test_workers_do_not_free_the_garbage_of_the_main_process(own_workers, tmp_path):
+    main = os.getpid()
+
+    class Garbage:
+        """Like a CUDA tensor in a cycle."""
+
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            (tmp_path / ("main" if os.getpid() == main else "worker")).touch()
+
+    def value(index):
+        if os.getpid() != main:
+            assert gc.isenabled()
+            gc.collect()
+        return index
+
+    littering = partial(Reader, on_step=lambda _: Garbage())
+    loader = DataLoader(Numbers(value=value), 4, num_workers=own_workers)
+    seen = read(lambda: loader, DataPreloading(num_workers=2), module=littering, max_epochs=2)
+    gc.collect()
+    assert (seen.reasons, [file.name for file in tmp_path.iterdir()], gc.isenabled()) == ([], ["main"], True)
 
 
 @pytest.mark.parametrize(

@@ -19,10 +19,12 @@ from lit_efficient import (
     DataPreloading,
     EfficiencyMonitor,
     FlashAttention,
+    LoRA,
     MicroBatching,
+    MixtureOfExperts,
 )
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.monitor import timeline
+from lit_efficient.monitor import hardware, timeline
 from lit_efficient.monitor.counting import BatchCounter
 from lit_efficient.monitor.history import History, Point
 from tests.monitor.watched import flops_per_sample, watched
@@ -135,6 +137,31 @@ def test_counted_flops_are_a_llamas(way, accelerator):
     assert flops_per_sample(record) == pytest.approx(96 * (6 * weights + 12 * 2 * 96 * 64), rel=0.01)
 
 
+@pytest.mark.parametrize("strategy", ["auto", "efficient"])
+def test_counted_flops_of_experts_are_those_that_a_token_meets(strategy, accelerator):
+    module, experts, chosen = llama(), 4, 2
+    mixture = MixtureOfExperts(experts=experts, top_k=chosen)
+    record = watched(module, full_rows(), mixture, strategy=strategy, accelerator=accelerator)
+    dense = sum(layer.weight.numel() for layer in module.modules() if isinstance(layer, nn.Linear))
+    weights = dense + 2 * ((chosen - 1) * 3 * 64 * 160 + 64 * experts)
+    assert flops_per_sample(record) == pytest.approx(96 * (6 * weights + 12 * 2 * 96 * 64), rel=0.01)
+
+
+def test_frozen_weights_cost_no_flops_for_their_gradients():
+    module = llama()
+    weights = sum(layer.weight.numel() for layer in module.modules() if isinstance(layer, nn.Linear))
+    record = watched(module, full_rows(), LoRA(rank=1))
+    assert flops_per_sample(record) == pytest.approx(96 * (4 * weights + 12 * 2 * 96 * 64), rel=0.03)
+
+
+@pytest.mark.parametrize(("listed", "used"), [(1.25e12, 1.25e12), (2.5e12, 1e12), (0.3e12, 1e12), (None, 1e12)])
+def test_a_data_sheet_is_believed_only_near_what_the_device_does(listed, used, monkeypatch):
+    monkeypatch.setattr(hardware.private, "peak_flops_of", lambda *_: listed)
+    monkeypatch.setattr(hardware.timer, "seconds", lambda work, _: 2 * len(work()) ** 3 / 1e12)
+    summary = watched(models.mlp(), models.table_batches(2), settings={"peak_flops": None}).summary
+    assert summary.metrics["mfu"] == pytest.approx(summary.tally.flops / summary.tally.seconds / used)
+
+
 def test_counted_flops_of_a_recurrent_layer(accelerator):
     module = Task(nn.LSTM(16, 32, batch_first=True), lambda task, batch: task.net(batch)[0].square().mean())
     record = watched(module, list(torch.randn(3, 4, 10, 16)), accelerator=accelerator)
@@ -142,12 +169,15 @@ def test_counted_flops_of_a_recurrent_layer(accelerator):
 
 
 @pytest.mark.parametrize(
-    "case", ["plain", "a long batch late", "accumulated", "in pieces", "efficient", "large in validation"]
+    "case",
+    ["plain", "a long batch late", "accumulated", "in pieces", "a check late", "efficient", "large in validation"],
 )
 def test_peak_memory_agrees_with_the_allocators_events(case):
     module, batches, options = llama(), full_rows(6), {"accumulate_grad_batches": 1 + (case == "accumulated")}
     if case == "a long batch late":
         batches[4:5] = full_rows(1, length=200)
+    if case == "a check late":
+        batches[4]["input_ids"][0, -4:] = 0  # the first that looks like padding
     if case == "efficient":
         options["strategy"] = "efficient"
     if case == "large in validation":
@@ -155,7 +185,7 @@ def test_peak_memory_agrees_with_the_allocators_events(case):
         options["validation"] = full_rows(1, rows=32)
 
     def callbacks():
-        return [MicroBatching(size=2)] * (case == "in pieces")
+        return [MicroBatching(size=2)] * (case in ("in pieces", "a check late"))
 
     expected = peak_of_fit(module, batches, *callbacks(), **options)
     record = watched(module, batches, *callbacks(), **options)
@@ -166,9 +196,9 @@ def test_peak_memory_agrees_with_the_allocators_events(case):
 
 @pytest.mark.gpu
 def test_peak_memory_on_a_gpu_is_this_runs():
-    torch.empty(2**30, dtype=torch.uint8, device="cuda")
+    earlier_peak = torch.empty(2**30, dtype=torch.uint8, device="cuda").nbytes + torch.cuda.memory_allocated()
     record = watched(llama(), full_rows(), accelerator="cuda", settings={"peak_flops": None})
-    assert record.metrics["peak_memory_bytes"] == torch.cuda.max_memory_allocated() < 2**30
+    assert record.metrics["peak_memory_bytes"] == torch.cuda.max_memory_allocated() < earlier_peak
     assert 0 < record.metrics["mfu"] < 1
 
 

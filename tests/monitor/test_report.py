@@ -120,8 +120,6 @@ def test_each_finding_has_evidence_and_yaml_that_runs(change, evidence, measured
     assert evidence in given.evidence
     assert yaml.safe_load(given.yaml).keys() == {"trainer"}
     named = re.findall(r"lit_efficient\.(\w+)", given.yaml)
-    if missing := set(named) - set(lit_efficient.__all__):
-        pytest.skip(f"{missing.pop()} is not part of this release")
     (tmp_path / "advice.yaml").write_text(given.yaml)
     with torch.compiler.set_stance("force_eager"):  # the compiler has its own tests, and takes long
         command.succeeds("fit", "--config", "advice.yaml")

@@ -1,5 +1,6 @@
-"""What EfficiencyMonitor costs: time on the ragged LM, or with --steps time, memory and waits in a very long run."""
+"""What EfficiencyMonitor costs on the ragged LM and in a very long run, and how right its FLOPs and memory are."""
 
+import math
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,9 @@ from lightning.pytorch import Callback, Trainer
 from torch.utils.data import DataLoader
 
 from benchmarks import techniques
+from benchmarks.contenders.lightning_fit import LanguageModel
+from benchmarks.measuring.memory import peak_tensor_bytes
+from benchmarks.settings import Settings
 from benchmarks.techniques import WithCallbacks
 from benchmarks.workloads import ragged_lm
 from benchmarks.workloads.toy import Toy, timed_fit
@@ -22,6 +26,7 @@ SCALES = {
 }
 READINGS = 10
 STEPS_WATCHED_FOR_WAITS = 200
+BATCHES_FOR_ACCURACY = 6
 
 
 class ResidentMemory(Callback):
@@ -71,15 +76,51 @@ def long_run(steps: int, device: str) -> dict[str, Any]:
     return report
 
 
+def analytic_flops(scale: ragged_lm.Scale, rows: int, length: int) -> int:
+    """Six a weight and token, and the whole square of attention."""
+    attention = 2 * scale.width**2 * (scale.heads + scale.kv_heads) // scale.heads
+    weights = scale.layers * (attention + 3 * scale.width * scale.mlp_width) + scale.width * scale.vocabulary
+    return rows * length * (6 * weights + 12 * scale.layers * scale.width * length)
+
+
+def accuracy(workload: ragged_lm.RaggedLM, settings: Settings, strategy: str) -> dict[str, float]:
+    """The monitor's figures over the independent ones. FLOPs are of a position that the strategy computes."""
+    batches, logged = workload.batches(BATCHES_FOR_ACCURACY), {}
+    monitor = EfficiencyMonitor(report=False, peak_flops=1e12)
+
+    def fit() -> None:
+        loader = DataLoader(batches, batch_size=None, collate_fn=ragged_lm.pad_rows)
+        place = {"accelerator": settings.device, "precision": settings.precision, "strategy": strategy}
+        trainer = timed_fit(LanguageModel(workload.build_model()), loader, monitor, max_epochs=1, **place)[1]
+        logged.update({name.partition("/")[2]: float(value) for name, value in trainer.callback_metrics.items()})
+
+    peak = peak_tensor_bytes(fit, settings.device)
+    counted = 1e12 * logged["mfu"] / logged["tokens_per_second"]
+    if strategy == "efficient":
+        shapes = [(1, len(row)) for batch in batches for row in batch]
+    else:
+        shapes = [(len(batch), max(map(len, batch))) for batch in batches]
+        counted *= 1 - logged["padding_fraction"]
+    analytic = sum(analytic_flops(workload.scale, *shape) for shape in shapes) / sum(map(math.prod, shapes))
+    ratios = {"flops": counted / analytic, "memory": logged["peak_memory_bytes"] / peak}
+    print(f"{strategy}: FLOPs {ratios['flops']:.3f} of analytic, memory {ratios['memory']:.3f} of the allocator's peak")
+    return ratios
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = techniques.new_parser("monitoring", __doc__)
     parser.add_argument("--steps", type=int, help="run a toy model for this many steps in place of the ragged LM")
+    parser.add_argument("--accuracy", action="store_true", help="compare FLOPs and memory with independent figures")
     options = parser.parse_args(argv)
     scale, settings = techniques.choose(parser, options, SCALES)
     if options.steps is not None:
         if options.steps < 1:
             parser.error("--steps must be at least 1")
         techniques.save(long_run(options.steps, settings.device), options.json)
+        return
+    if options.accuracy:
+        workload = ragged_lm.load(scale)
+        techniques.save({name: accuracy(workload, settings, name) for name in ("auto", "efficient")}, options.json)
         return
     monitored = WithCallbacks("monitored", (EfficiencyMonitor(report=False),), "efficient")
     report = techniques.measure(

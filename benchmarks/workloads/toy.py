@@ -28,7 +28,9 @@ class Toy(LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
-def timed_fit(module: Toy, loader: DataLoader, *callbacks: Callback, **options: Any) -> tuple[float, Trainer]:
+def timed_fit(
+    module: LightningModule, loader: DataLoader, *callbacks: Callback, **options: Any
+) -> tuple[float, Trainer]:
     """Return the seconds of all of `fit`, and its trainer."""
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     with warnings.catch_warnings(action="ignore"), ExitStack() as stack:

@@ -19,12 +19,13 @@ _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 70rem; margin: 2rem auto;
   padding: 0 1rem; overflow-wrap: anywhere }
 h1 { font-size: 1.5rem; margin-bottom: .2rem } h2 { font-size: 1.1rem; margin: 1.2rem 0 .4rem }
-.grid { display: grid; grid-template-columns: repeat(auto-fit, minmax(19rem, 1fr)); gap: 0 1.5rem }
-.wide { grid-template-columns: repeat(auto-fit, minmax(min(26rem, 100%), 1fr)) }
+.grid { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(26rem, 100%), 1fr)); gap: 0 1.5rem }
+@media (min-width: 64rem) { .facts { grid-template-columns: 3fr 5fr 2.7fr } }
 table { border-collapse: collapse; width: 100% } img { width: 100%; margin-top: 1rem }
 th, td { text-align: left; vertical-align: top; padding: .15rem .6rem .15rem 0; border-bottom: 1px solid #e3e7ec;
   overflow-wrap: break-word }
-pre { background: #f3f5f8; padding: .6rem; overflow-x: auto; font-size: 13px } p { margin: .3rem 0 }
+pre { background: #f3f5f8; padding: .6rem; overflow-x: auto; font-size: 13px; margin: 1.2rem 0 0 }
+p { margin: .3rem 0 }
 """
 
 

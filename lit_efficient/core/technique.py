@@ -39,9 +39,7 @@ class Technique(Callback):
     def _refuse_unsupported(self, run: "Run") -> None:
         """Raise ``SettingsError`` if this trainer or module cannot be served."""
         strategy = run.trainer.strategy
-        is_single = isinstance(strategy, SingleDeviceStrategy) and not isinstance(strategy, SingleDeviceXLAStrategy)
-        is_ddp = isinstance(strategy, DDPStrategy) and not strategy.handles_gradient_accumulation
-        if not (is_single or is_ddp):
+        if not is_served(strategy):
             raise SettingsError(
                 f"{type(self).__name__} cannot work under {type(strategy).__name__}. "
                 "Use one device or `strategy: ddp`, or remove the callback."
@@ -206,6 +204,12 @@ class Run:
                 lines.append(("settings", "listed more than once; the last entry is used"))
             rows += log.rows_of(technique, lines)
         log.info(log.table(rows))
+
+
+def is_served(strategy: object) -> bool:
+    """Whether techniques that change the step can work under this strategy."""
+    is_single = isinstance(strategy, SingleDeviceStrategy) and not isinstance(strategy, SingleDeviceXLAStrategy)
+    return is_single or (isinstance(strategy, DDPStrategy) and not strategy.handles_gradient_accumulation)
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
+from torch.utils.data import IterableDataset
 
+from lit_efficient.core import tree
 from lit_efficient.core.blocks import find_blocks
 from lit_efficient.core.pages import duration
 from lit_efficient.core.sizes import show
-from lit_efficient.core.technique import Run, logging_interval
+from lit_efficient.core.technique import Run, is_served, logging_interval
 from lit_efficient.measure import limits
 from lit_efficient.monitor.summary import Summary
 
@@ -27,6 +29,7 @@ class Advice:
     change: str
     evidence: str
     yaml: str
+    """Empty for a change that only the user's code can make."""
     gain: float
     """A guess at the share of the run's time, or of scarce memory, that it saves."""
 
@@ -73,6 +76,13 @@ class _Adviser:
 
     def _for_waiting(self, wait: float) -> Advice:
         evidence = f"The step waits for data {wait:.0%} of the time"
+        loaders = tree.leaves(self._trainer.train_dataloader).values()
+        if all(isinstance(getattr(loader, "dataset", None), IterableDataset) for loader in loaders):
+            evidence += (
+                ". Only your code can split an IterableDataset: share its samples out by `get_worker_info()`, and "
+                "raise the loader's `num_workers`."
+            )
+            return Advice("Workers of your own", evidence, "", wait)
         if "DataPreloading" not in self._in_use:
             return _callback("DataPreloading", f"{evidence}.", wait)
         evidence += (
@@ -129,7 +139,7 @@ class _Adviser:
         if self._module.automatic_optimization and memory.activations > 0.5 * self._peak:
             evidence = f"Activations take {of_peak(memory.activations)}. Pieces keep to any `memory_limit`."
             yield from self._add("MicroBatching", evidence, weight * memory.activations / 3)
-        if memory.optimizer > 0.25 * self._peak and self._has_adam():
+        if memory.optimizer > 0.25 * self._peak and self._could_have_8_bits():
             evidence = f"Optimizer state takes {of_peak(memory.optimizer)}; 8 bits need a quarter. {_CHANGES_NUMBERS}."
             yield _callback("LeanOptimizer", evidence, weight * 0.7 * memory.optimizer, "name: adamw_8bit")
         is_pretrained = any(getattr(layer, "name_or_path", "") for layer in self._module.modules())
@@ -138,14 +148,13 @@ class _Adviser:
             yield from self._add("LoRA", evidence, weight * training / 2)
 
     def _add(self, name: str, evidence: str, gain: float, arguments: str = "") -> Iterator[Advice]:
-        if name not in self._in_use:
+        if name not in self._in_use and is_served(self._trainer.strategy):
             yield _callback(name, evidence, gain, arguments)
 
-    def _has_adam(self) -> bool:
-        """AdamW, or an Adam that does the same."""
-        return any(
-            type(each) is torch.optim.AdamW or (type(each) is torch.optim.Adam and not each.defaults["weight_decay"])
-            for each in self._trainer.optimizers
+    def _could_have_8_bits(self) -> bool:
+        trainer = self._trainer
+        return (
+            is_served(trainer.strategy) and trainer.precision != "64-true" and all(map(_is_adamw, trainer.optimizers))
         )
 
     def _has_unfused_adam(self) -> bool:
@@ -160,6 +169,13 @@ class _Adviser:
         if isinstance(interval, int) and (epochs is None or 2 * interval <= trainer.num_training_batches):
             return f"val_check_interval: {2 * interval}"
         return f"check_val_every_n_epoch: {2 * epochs}" if epochs and 2 * epochs <= trainer.current_epoch else None
+
+
+def _is_adamw(optimizer: torch.optim.Optimizer) -> bool:
+    """Without its variants, or an Adam that does the same."""
+    variants = ["amsgrad", "maximize", *["weight_decay"] * (type(optimizer) is torch.optim.Adam)]
+    is_plain = not any(group.get(name) for group in optimizer.param_groups for name in variants)
+    return is_plain and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
 
 
 def _callback(name: str, evidence: str, gain: float, arguments: str = "") -> Advice:

@@ -18,8 +18,8 @@ def as_text(summary: Summary, advice: list[Advice]) -> str:
         "advice": changes or [("none", _NO_ADVICE)],
     }
     rows = [("" if index else title, *row) for title, lines in sections.items() for index, row in enumerate(lines)]
-    snippets = [f"# {number}. {each.change}\n{each.yaml}" for number, each in enumerate(advice, 1)]
-    lead = ["Save one as a file, and add it to the command with another --config:"] if advice else []
+    snippets = [f"# {number}. {each.change}\n{each.yaml}" for number, each in enumerate(advice, 1) if each.yaml]
+    lead = ["Save one as a file, and add it to the command with another --config:"] if snippets else []
     return "\n\n".join([log.table(rows, ("EfficiencyMonitor", "what", "measured")), *lead, *snippets])
 
 
@@ -27,17 +27,18 @@ def as_page(summary: Summary, advice: list[Advice]) -> str:
     tables = [
         tag("div", tag("h2", title.capitalize()), pages.html_table(rows)) for title, rows in summary.sections().items()
     ]
-    changes = [
-        tag("div", tag("h2", f"{number}. {each.change}"), tag("p", each.evidence), tag("pre", each.yaml))
-        for number, each in enumerate(advice, 1)
-    ]
     return pages.page(
         f"Efficiency of {summary.name}",
         tag("p", summary.setting),
-        tag("div", *tables, css_class="grid"),
-        tag("div", *_plots(summary), css_class="grid wide"),
-        tag("div", *changes or [tag("p", _NO_ADVICE)], css_class="grid"),
+        tag("div", *tables, css_class="grid facts"),
+        tag("div", *_plots(summary), css_class="grid"),
+        *[_change(number, each) for number, each in enumerate(advice, 1)] or [tag("p", _NO_ADVICE)],
     )
+
+
+def _change(number: int, advice: Advice) -> Html:
+    reason = tag("div", tag("h2", f"{number}. {advice.change}"), tag("p", advice.evidence))
+    return tag("div", reason, advice.yaml and tag("pre", advice.yaml), css_class="grid")
 
 
 def _plots(summary: Summary) -> list[Html]:

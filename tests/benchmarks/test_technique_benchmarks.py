@@ -52,6 +52,8 @@ def test_the_monitors_benchmarks(tmp_path):
     assert json.loads(file.read_text())["results"][1]["gradient_error"] < 1e-5
     monitoring.main(["--steps", "50", *common])
     assert len(json.loads(file.read_text())["resident_bytes"]) == 10
+    monitoring.main(["--scale", "tiny", "--accuracy", *common])
+    assert json.loads(file.read_text())["auto"]["memory"] == pytest.approx(1, abs=0.05)
 
 
 def test_the_preloading_benchmark(tmp_path):

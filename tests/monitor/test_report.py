@@ -4,6 +4,7 @@ import base64
 import re
 import signal
 import sys
+import time
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 import yaml
+from torch.utils.data import DataLoader, IterableDataset
 
 import lit_efficient
 from lit_efficient import DataPreloading, EfficiencyMonitor
@@ -131,6 +133,29 @@ def test_the_largest_gain_comes_first_and_nothing_in_use_is_advised(advise):
     both = {"tally": Tally(data=3, forward=7, batches=1), "metrics": {"padding_fraction": 0.7}}
     assert list(advise(**both))[:2] == ["MicroBatching", "DataPreloading"]
     assert "MicroBatching" not in advise(**both, techniques=[lit_efficient.MicroBatching()])
+
+
+def test_a_slow_stream_is_not_sent_to_preloading(tmp_path, caplog):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            for batch in models.table_batches(5):
+                time.sleep(0.1)
+                yield batch
+
+    fit(models.mlp(), DataLoader(Stream(), None), EfficiencyMonitor(), default_root_dir=tmp_path)
+    for shown in (caplog.text, (tmp_path / "efficiency.html").read_text()):
+        assert "Workers of your own" in shown
+        assert "lit_efficient.DataPreloading" not in shown
+
+
+@pytest.mark.parametrize(
+    ("amsgrad", "precision", "is_advised"), [(False, 32, True), (True, 32, False), (False, 64, False)]
+)
+def test_8_bits_are_advised_only_where_they_would_be_accepted(amsgrad, precision, is_advised, caplog):
+    optimizer = partial(torch.optim.AdamW, amsgrad=amsgrad)
+    module = Task(torch.nn.Linear(256, 256), lambda task, batch: task.net(batch).square().mean(), optimizer)
+    watched(module, list(torch.randn(3, 2, 256)), lit_efficient.LeanOptimizer(), precision=precision)
+    assert ("adamw_8bit" in caplog.text) == is_advised
 
 
 def test_validating_alone_reports_nothing(caplog):

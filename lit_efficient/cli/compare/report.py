@@ -38,7 +38,7 @@ class Comparison:
             f"Variants of {next(iter(self._outcomes))}",
             pages.html_table(rows, header),
             *(tag("p", note) for note in self._notes),
-            tag("div", *self._plots(), css_class="grid wide"),
+            tag("div", *self._plots(), css_class="grid"),
         )
 
     def _table(self) -> tuple[list[str], list[list[str]]]:

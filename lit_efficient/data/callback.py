@@ -43,7 +43,7 @@ class DataPreloading(Technique):
 
     Args:
         num_workers: ``"auto"`` leaves a loader that keeps up alone, and gives any other as many workers as it needs
-            and the machine has CPUs for. A number is used without measuring; 0 adds none.
+            and the CPUs can serve. A number is used without measuring; 0 adds none.
         pin_memory: Whether to pin batches and copy them on a side stream. ``"auto"`` does on CUDA.
         prefetch: How many batches each added worker loads ahead, if shared memory has room.
     """
@@ -51,6 +51,8 @@ class DataPreloading(Technique):
     _stage = Stage.DATA
     _in_evaluation = True
     _loaders: "_Loaders | None" = None
+    _most_workers = 0
+    """That a training loader of the last run was to have, for the monitor's advice."""
 
     def __init__(self, *, num_workers: int | str = "auto", pin_memory: bool | str = "auto", prefetch: int = 2) -> None:
         if not _is_auto(num_workers) and (type(num_workers) is not int or num_workers < 0):
@@ -155,6 +157,7 @@ class _Loaders:
             self._settings._warn_no_effect(f"the training loader is left as it is: {obstacle}")
 
     def _release(self) -> None:
+        self._settings._most_workers = max((feed.wanted for feed in self._feeds.get("training", [])), default=0)
         for feeds in self._feeds.values():
             for feed in feeds:
                 feed.release()

@@ -103,7 +103,8 @@ class Feed:
             self.give_up("workers made the wait no shorter")
         elif reading.starves(self.length()):
             self.starved = self.starved or reading
-            wanted, self._limit = pace.within_cpus(reading.workers_needed(workers_now), self._processes)
+            busy = 1.0 if self.loader.num_workers else self.starved.computing / self.starved.wait  # not seen in workers
+            wanted, self._limit = pace.within_cpus(reading.workers_needed(workers_now), self._processes, busy)
             if wanted <= self.loader.num_workers:
                 self.give_up(self._limit)
             self.wanted = max(self.wanted, wanted)

@@ -4,7 +4,8 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from statistics import fmean
 
 from lit_efficient.core.sizes import show
 from lit_efficient.data.workers import Crew
@@ -15,6 +16,7 @@ _SHARE_WORTH_ENDING = 0.1
 # Taking a batch from a worker costs about a millisecond, and starting workers some tens of them in each pass.
 _LEAST_WAIT, _LEAST_WAIT_IN_A_PASS = 0.002, 0.1
 _HEADROOM = 1.25
+_MOST_WORKERS_A_CPU = 4
 _USABLE_SHARE_OF_SHARED_MEMORY = 0.8
 _BATCHES_IN_USE = 2
 
@@ -25,6 +27,8 @@ class Reading:
 
     wait: float
     step: float
+    computing: float
+    """This process's CPU time during the wait."""
 
     @property
     def share(self) -> float:
@@ -49,11 +53,11 @@ class Pace:
 
     @contextmanager
     def fetching(self) -> Iterator[None]:
-        start = time.perf_counter()
+        start, computed = time.perf_counter(), time.process_time()
         yield
         end = time.perf_counter()
         if self._delivered is not None:
-            self._batches.append(Reading(end - start, start - self._delivered))
+            self._batches.append(Reading(end - start, start - self._delivered, time.process_time() - computed))
         self._delivered = end
 
     def skip_batch(self) -> None:
@@ -68,14 +72,17 @@ class Pace:
         if len(self._batches) < self._window:
             return None
         batches, self._batches, self._window = self._batches, [], _WINDOW
-        waits, steps = sorted(each.wait for each in batches)[:-1], sorted(each.step for each in batches)[:-1]
-        return Reading(sum(waits) / len(waits), sum(steps) / len(steps))
+        return Reading(*(fmean(sorted(times)[:-1]) for times in zip(*map(astuple, batches), strict=True)))
 
 
-def within_cpus(workers: int, processes: int) -> tuple[int, str]:
-    """The workers that each of the machine's training ``processes`` may have, and why they are fewer."""
+def within_cpus(workers: int, processes: int, busy: float) -> tuple[int, str]:
+    """The workers that each of the machine's training ``processes`` may have, and why they are fewer.
+
+    ``busy`` is the share of its time in which a worker computes. Those that mostly wait for storage share a CPU.
+    """
     cpus = max(1, limits.usable_cpus() // processes)
-    return min(workers, cpus), f"limited by {cpus} CPU{'s' * (cpus != 1)}" if workers > cpus else ""
+    most = cpus * (_MOST_WORKERS_A_CPU if busy < 1 / _MOST_WORKERS_A_CPU else 1)
+    return min(workers, most), f"limited by {cpus} CPU{'s' * (cpus != 1)}" if workers > most else ""
 
 
 def within_shared_memory(crew: Crew, batch_bytes: int, processes: int) -> tuple[Crew, str]:

@@ -89,8 +89,7 @@ class _Adviser:
             ", even with DataPreloading; its lines above say what held it back. More workers than CPUs help if loading "
             "waits for storage. Otherwise it has to be made cheaper."
         )
-        asked = getattr(self._in_use["DataPreloading"], "num_workers", 0)
-        workers = 2 * max(limits.usable_cpus(), asked if isinstance(asked, int) else 0)
+        workers = 2 * max(limits.usable_cpus(), getattr(self._in_use["DataPreloading"], "_most_workers", 0))
         return replace(
             _callback("DataPreloading", evidence, wait / 2, f"num_workers: {workers}"), change="More workers"
         )

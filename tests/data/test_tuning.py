@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lit_efficient import DataPreloading
+from lit_efficient import DataPreloading, EfficiencyMonitor
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.data.transfer import Transfer
 from lit_efficient.measure import limits
@@ -32,10 +32,16 @@ def test_only_the_slow_dataset_gets_workers():
     _, starved = both(slow(), DataPreloading(), max_epochs=1)
     working = partial(Reader, on_step=lambda _: time.sleep(0.01))
     _, fed = both(lambda: DataLoader(Numbers(), 4, shuffle=True), DataPreloading(), module=working, max_epochs=1)
-    assert 1 < starved.workers <= 4
+    assert starved.workers > 1
     assert "the step waited" in starved.log
     assert (fed.workers, fed.reasons) == (0, [])
     assert "left alone" in fed.log
+
+
+def test_the_monitor_advises_more_workers_than_there_were(monkeypatch):
+    monkeypatch.setattr(limits, "usable_cpus", lambda: 1)
+    seen = read(slow(), EfficiencyMonitor(report=False), DataPreloading(), max_epochs=1)
+    assert f"num_workers: {2 * seen.workers}" in seen.log
 
 
 def test_one_slow_worker_gets_help_within_its_epoch():
@@ -43,15 +49,18 @@ def test_one_slow_worker_gets_help_within_its_epoch():
     assert seen.workers > 2
 
 
-def test_no_more_workers_than_the_real_cpus_of_the_container(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("loading", "workers"), [("computes", 1), ("waits", 4)])
+def test_workers_keep_to_the_real_cpus_of_the_container(loading, workers, tmp_path, monkeypatch):
+    if loading == "computes":
+        monkeypatch.setattr(time, "process_time", time.perf_counter)  # however busy this machine is
     (tmp_path / "own").write_text("0::/job\n")
     (tmp_path / "job").mkdir()
     (tmp_path / "job/cpu.max").write_text("max 100000\n")
     (tmp_path / "cpu.max").write_text("100000 100000\n")
     monkeypatch.setattr(limits, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(limits, "OWN_CGROUPS", tmp_path / "own")
-    seen = read(slow(), DataPreloading(), max_epochs=1)
-    assert seen.workers == 1
+    seen = read(lambda: DataLoader(Numbers(48, delay=0.025), 4), DataPreloading(), max_epochs=1)
+    assert seen.workers == workers
     assert "limited by 1 CPU" in seen.log
 
 

@@ -22,7 +22,7 @@ def fit_with(command, snippet, *arguments):  # noqa: F811
 
 
 def fetches_in_the_trace():
-    (trace,) = Path("trace").glob("*.pt.trace.json")
+    (trace,) = Path("trace").glob("*training_step*.pt.trace.json")
     return trace.read_text().count("train_dataloader_next")
 
 

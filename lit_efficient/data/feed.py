@@ -61,6 +61,8 @@ class Feed:
         """More than the loader's own only once there is a reason."""
         self.starved: pace.Reading | None = None
         """The reading that first called for workers."""
+        self.wait = 0.0
+        """Seconds a batch, at the last reading."""
         self._limit = ""
         self._said: set[str] = set()
 
@@ -99,6 +101,7 @@ class Feed:
         reading = self.pace.reading()
         if reading is None or self.has_given_up or self.shared.asked_workers is not None:
             return
+        self.wait = reading.wait
         if workers_now > self.loader.num_workers and self.starved is not None and reading.wait > self.starved.wait:
             self.give_up("workers made the wait no shorter")
         elif reading.starves(self.length()):

@@ -28,7 +28,7 @@ class Randomness:
     @property
     def needs_more_batches(self) -> bool:
         """Whether too few draws have been seen to tell that their number is steady."""
-        matters = (self.used - self.unsteady) & self._feed.shared.order_generators
+        matters = (self.used - self.unsteady) & self._deciding_order()
         return bool(matters) and (self._samples < _SAMPLES_TO_SEE or self._batches < _BATCHES_TO_SEE)
 
     def load(self, fetch: Callable[[Any], Any], keys: Any, seed: int | None = None) -> Any:

@@ -1,5 +1,6 @@
 """Passes over a loader that has no workers of its own: each batch is a worker's if that is safe, else loaded here."""
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from lit_efficient.data.workers import CAN_FORK, Job, Loaded, Workers
 _BASE_SEED_WORDS = 2
 _FIRST_SPOT_CHECK, _SPOT_CHECK_SPACING = 128, 4
 _LEAST_TIMEOUT, _TIMEOUT_IN_LOADS = 60.0, 100
+_PAYBACK = 3
 
 
 class Trust:
@@ -44,6 +46,7 @@ class PassWithoutWorkers(Iterator[Any]):
         entropy = [private.base_seed(self._usual) % 2**64, trainer.global_rank, trainer.global_step]
         self._seed = int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
         self._position = self._changes_in_a_row = self._wanted = 0
+        self._seconds_a_fork = 0.0
         self._workers: Workers | None = None
         self._fingerprint: Fingerprint | None = None
 
@@ -80,7 +83,7 @@ class PassWithoutWorkers(Iterator[Any]):
     def _batch(self, keys: Any) -> Any:
         if self._feed.wants_workers:
             self._look_for_changes()
-        if not self._feed.wants_workers or self._wanted != self._feed.wanted:
+        if not self._feed.wants_workers or self._pays_to_grow():
             self.stop()
         if not self._feed.wants_workers:
             return self._pinned(self._fetch(keys))
@@ -89,6 +92,12 @@ class PassWithoutWorkers(Iterator[Any]):
         if self._trust.is_steady and not self._changes_in_a_row and not self._feed.shared.trainer.sanity_checking:
             self._start_workers(keys)
         return self._load_here(keys)
+
+    def _pays_to_grow(self) -> bool:
+        """To fork a large process is slow, so late in a pass more workers are left to the next."""
+        feed = self._feed
+        waiting = feed.wait * (feed.length() - self._position)
+        return self._wanted != feed.wanted and waiting > _PAYBACK * self._seconds_a_fork * feed.wanted
 
     def _load_here(self, keys: Any) -> Any:
         batch = self._randomness.load(self._fetch, keys)
@@ -127,6 +136,7 @@ class PassWithoutWorkers(Iterator[Any]):
             job = Job(self._indices, self._fetch, self._seed + self._position, randomness.unsteady)
             timeout = max(_LEAST_TIMEOUT, _TIMEOUT_IN_LOADS * feed.starved.wait if feed.starved else 0)
             pin = private.pinned if feed.pins_itself else transfer.pinned if feed.shared.pins else None
+            start = time.perf_counter()
             try:
                 self._workers = Workers(job, crew, pin=pin, timeout=timeout, on_ready=feed.on_ready)
             except (OSError, AssertionError) as error:  # no room for a process, or this one may have no children
@@ -134,7 +144,7 @@ class PassWithoutWorkers(Iterator[Any]):
             else:
                 if self._trust.next_check:  # the first workers are announced once they have passed their check
                     feed.announce(crew, is_random=bool(randomness.used))
-            self._wanted = feed.wanted
+            self._wanted, self._seconds_a_fork = feed.wanted, (time.perf_counter() - start) / crew.workers
             feed.pace.start_anew()
 
     def _from_workers(self, keys: Any, workers: Workers) -> Any:

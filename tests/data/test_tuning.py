@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import os
 import pickle
 import shutil
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader
 
 from lit_efficient import DataPreloading, EfficiencyMonitor
 from lit_efficient.core.errors import SettingsError
+from lit_efficient.data import pace, without_workers
 from lit_efficient.data.transfer import Transfer
 from lit_efficient.measure import limits
 from tests.data.loaders import Numbers, Reader, both, children, read
@@ -42,6 +44,18 @@ def test_the_monitor_advises_more_workers_than_there_were(monkeypatch):
     monkeypatch.setattr(limits, "usable_cpus", lambda: 1)
     seen = read(slow(), EfficiencyMonitor(report=False), DataPreloading(), max_epochs=1)
     assert f"num_workers: {2 * seen.workers}" in seen.log
+
+
+@pytest.mark.parametrize(("seconds_to_start", "late_in_the_first_epoch"), [(0, 3), (100, 2)])
+def test_workers_grow_in_mid_epoch_only_if_starting_them_pays(seconds_to_start, late_in_the_first_epoch, monkeypatch):
+    needs = itertools.chain([2], itertools.repeat(3))
+    monkeypatch.setattr(pace.Reading, "workers_needed", lambda *_: next(needs))
+    monkeypatch.setattr(pace.Pace, "reading", lambda _: pace.Reading(1, 1, 1) if asked.pop() else None)
+    asked = [False] * 99 + [True] + [False] * 5 + [True]  # taken from the end
+    clock = itertools.count(0, seconds_to_start)
+    monkeypatch.setattr(without_workers, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    _, seen = both(lambda: DataLoader(Numbers(), 4, shuffle=True), DataPreloading(), max_epochs=2)
+    assert (seen.module.workers[10], seen.module.workers[-2]) == (late_in_the_first_epoch, 3)
 
 
 def test_one_slow_worker_gets_help_within_its_epoch():

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lit_efficient.core import tree
+from lit_efficient.core.sharding import is_shard, lockstep_of
 from lit_efficient.measure import trial
 from lit_efficient.measure.budget import Footprint
 from lit_efficient.measure.flops import FlopCounter
@@ -43,6 +44,7 @@ class Probe:
         self._due, self._training, self._validation = 2, _Largest(), _Largest()
         self._peak = self._flops = self._gradients = self._runs = 0
         self._work = 0.0
+        self._engine = lockstep_of(trainer)
         self.score_bytes = self.most_cells = 0
         if not self._meters_memory:
             torch.cuda.reset_peak_memory_stats(self._device)
@@ -94,8 +96,12 @@ class Probe:
 
     def footprint(self, peak: float) -> Footprint:
         """Activations are what the other categories leave of the peak, so they include the batch and any scratch."""
-        weights, _, state = (bytes_of(group, self._device) for group in self._held())
-        gradients = min(self._gradients, max(0.0, peak - weights - state))
+        if self._engine is not None:  # which has made the module whole again by now
+            weights, gradients, state = self._engine.bytes_on_device()
+        else:
+            weights, _, state = (bytes_of(group, self._device) for group in self._held())
+            gradients = self._gradients
+        gradients = min(gradients, max(0.0, peak - weights - state))
         return Footprint(weights, gradients, state, max(0.0, peak - weights - gradients - state))
 
     def _metered(self, step: Callable[[], Any], batch: Any) -> Any:
@@ -110,10 +116,12 @@ class Probe:
         stack.callback(lambda: setattr(self, "_peak", max(self._peak, meter.peak)))
         return stack.enter_context(closing(meter))
 
-    def _held(self) -> tuple[list[Any], list[Any], list[Any]]:
+    @torch.no_grad()
+    def _held(self) -> list[list[Any]]:
         weights = list(self._module.parameters())
         state = [tensor for optimizer in self._trainer.optimizers for tensor in state_tensors(optimizer)]
-        return [*weights, *self._module.buffers()], [weight.grad for weight in weights], state
+        groups: list[list[Any]] = [[*weights, *self._module.buffers()], [weight.grad for weight in weights], state]
+        return [[each.to_local() if is_shard(each) else each for each in group] for group in groups]
 
 
 def _own_part(leaf: Any) -> Any:

@@ -59,7 +59,8 @@ def test_workers_grow_in_mid_epoch_only_if_starting_them_pays(seconds_to_start, 
 
 
 def test_one_slow_worker_gets_help_within_its_epoch():
-    _, seen = both(slow(num_workers=1), DataPreloading(), max_epochs=1)
+    long_enough = Numbers(112, delay=0.01)  # for a second reading, if a slow first step lets the worker get ahead
+    _, seen = both(lambda: DataLoader(long_enough, 4, shuffle=True, num_workers=1), DataPreloading(), max_epochs=1)
     assert seen.workers > 2
 
 

@@ -118,7 +118,7 @@ class Watch:
     def _add(self, seconds: dict[Phase, float], batch: _Batch) -> None:
         size = batch.size
         amounts: dict[Any, float] = {"batches": 1, "samples": size.samples, "tokens": size.tokens, "cells": size.cells}
-        amounts.update(seconds, work=self._work(size))
+        amounts.update(seconds.items(), work=self._work(size))
         for tallies in (self._whole, self._recent):
             (tallies.steady if batch.is_steady else tallies.rough).add(amounts)
         point = Point(self._clock, batches=1)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -42,7 +43,7 @@ class DataPreloading(Technique):
 
     Args:
         num_workers: ``"auto"`` leaves a loader that keeps up alone, and gives any other as many workers as it needs
-            and the machine has CPUs for. A number is used without measuring; 0 adds none.
+            and the CPUs can serve. A number is used without measuring; 0 adds none.
         pin_memory: Whether to pin batches and copy them on a side stream. ``"auto"`` does on CUDA.
         prefetch: How many batches each added worker loads ahead, if shared memory has room.
     """
@@ -50,6 +51,8 @@ class DataPreloading(Technique):
     _stage = Stage.DATA
     _in_evaluation = True
     _loaders: "_Loaders | None" = None
+    _most_workers = 0
+    """That a training loader of the last run was to have, for the monitor's advice."""
 
     def __init__(self, *, num_workers: int | str = "auto", pin_memory: bool | str = "auto", prefetch: int = 2) -> None:
         if not _is_auto(num_workers) and (type(num_workers) is not int or num_workers < 0):
@@ -86,11 +89,12 @@ class _Loaders:
     def __init__(self, settings: DataPreloading, run: Run) -> None:
         self._settings, self._run = settings, run
         strategy = run.trainer.strategy
-        pins = bool(settings.pin_memory) and strategy.root_device.type == "cuda"
+        on_cuda = _is_cuda(strategy.root_device)
+        pins = bool(settings.pin_memory) and on_cuda
         self._own_hook = next(_own_transfer_hooks(run), None)
         transfer = Transfer(strategy.root_device) if pins and self._own_hook is None else None
         asked = None if settings.num_workers == "auto" else settings.num_workers
-        self._shared = Shared(run.trainer, asked, settings.prefetch, pins, transfer, settings._warn_no_effect)
+        self._shared = Shared(run.trainer, asked, settings.prefetch, on_cuda, pins, transfer, settings._warn_no_effect)
         self._feeds: dict[str, list[Feed]] = {}
         self._obstacles: dict[str, None] = {}
         if transfer is not None:
@@ -153,6 +157,7 @@ class _Loaders:
             self._settings._warn_no_effect(f"the training loader is left as it is: {obstacle}")
 
     def _release(self) -> None:
+        self._settings._most_workers = max((feed.wanted for feed in self._feeds.get("training", [])), default=0)
         for feeds in self._feeds.values():
             for feed in feeds:
                 feed.release()
@@ -172,6 +177,10 @@ def _own_transfer_hooks(run: Run) -> Iterator[str]:
     """They expect to find the batch on the host."""
     owners = ((run.module, LightningModule), (getattr(run.trainer, "datamodule", None), LightningDataModule))
     return (name for name in _TRANSFER_HOOKS for owner, base in owners if is_overridden(name, owner, base))
+
+
+def _is_cuda(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def _is_auto(setting: object) -> bool:

@@ -41,6 +41,11 @@ stage checkpointing 100 -m benchmarks.checkpointing --fractions 1 --json "$out/c
 stage compiling 200 -m benchmarks.compiling --json "$out/compiling.json"
 stage optimizers 240 -m benchmarks.optimizers --processes 12 --json "$out/optimizers.json"
 stage experts 120 -m benchmarks.experts --json "$out/experts.json"
+stage planning 600 -m benchmarks.planning --rounds 1 --json "$out/planning.json"
+stage preloading 90 -m benchmarks.preloading --rounds 2 --json "$out/preloading.json"
+stage monitoring 150 -m benchmarks.monitoring --json "$out/monitoring.json"
+stage monitor-syncs 60 -m benchmarks.monitoring --steps 4000 --json "$out/monitor-syncs.json"
+stage monitor-accuracy 90 -m benchmarks.monitoring --accuracy --json "$out/monitor-accuracy.json"
 
 if ((${#failed[@]})); then
     echo "Failed: ${failed[*]}. Exit 124 means out of time. The logs are in $out." >&2

@@ -25,7 +25,7 @@ def weights(command):
     return command.last_checkpoint()["state_dict"]
 
 
-def test_tune_trains_nothing_and_its_overlay_replays_the_plan(deep, monkeypatch):
+def test_tune_trains_nothing_and_its_overlay_replays_the_plan(deep, monkeypatch, caplog):
     before = set(Path().iterdir())
     out = deep.succeeds("tune", "--memory-limit", "2.6 MiB").out
     assert {path.name for path in set(Path().iterdir()) - before} - {"__pycache__"} == {"tuned.yaml"}
@@ -42,8 +42,10 @@ def test_tune_trains_nothing_and_its_overlay_replays_the_plan(deep, monkeypatch)
     assert (trainer["strategy"], trainer["precision"]) == ("auto", "32-true")
     assert len(names) == len(set(names))
     assert {"ModelCheckpoint", "ActivationCheckpointing", "MicroBatching"} <= set(names)
-    err = deep.succeeds("fit", *overlays).err
-    assert "Planner" not in err
+    caplog.clear()
+    deep.succeeds("fit", *overlays)
+    assert "full: keeps" in caplog.text
+    assert "Plann" not in caplog.text
     torch.testing.assert_close(weights(deep), plain)
 
 
@@ -83,16 +85,18 @@ def test_mistakes(command, arguments, message):
     assert message in command.fails("tune", *arguments)
 
 
-def test_a_run_whose_plan_swapped_the_optimizer_resumes(command):
+def test_a_run_whose_plan_swapped_the_optimizer_resumes(command, caplog):
     strategy = "{class_path: EfficientStrategy, init_args: {memory_limit: 5MiB, allow: [lean_optimizer]}}"
     run = ("--model.width", "65536", "--trainer.strategy", strategy)
     Path("project.py").write_text(Path("project.py").read_text().replace("batch_size: int = 4", "batch_size: int = 1"))
-    assert "adafactor" in command.succeeds("fit", *run).err
+    command.succeeds("fit", *run)
+    assert "adafactor" in caplog.text
     command.succeeds("fit", *run, "--ckpt_path", "saved/last.ckpt", "--trainer.max_epochs", "2")
     assert command.last_checkpoint()["global_step"] == 16
 
 
 @pytest.mark.parametrize(("name", "acted"), [("fastest", "Planner"), ("least-memory", "full: keeps")])
-def test_the_overlays_work_on_any_module(deep, name, acted):
-    assert acted in deep.succeeds("fit", "--config", str(CONFIGS / f"{name}.yaml")).err
+def test_the_overlays_work_on_any_module(deep, name, acted, caplog):
+    deep.succeeds("fit", "--config", str(CONFIGS / f"{name}.yaml"))
+    assert acted in caplog.text
     assert deep.last_checkpoint()["global_step"] == 2

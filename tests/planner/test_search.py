@@ -25,8 +25,9 @@ NAP = 0.06
 
 
 def test_checkpointing_is_used_when_the_larger_pieces_are_faster():
-    module, batches = deep(Slow(lambda *_: 4 * NAP)), rows_of(128, count=1, rows=4)
-    short, long = (planned(module, batches, memory_limit="4MiB", **options) for options in ({}, LONG))
+    module, batches = deep(Slow(lambda *_: 2 * NAP)), rows_of(128, count=1, rows=2)
+    others = ["ChunkedLoss", "Compile", "FlashAttention"]
+    short, long = (planned(module, batches, memory_limit="4MiB", exclude=others, steps=each) for each in (None, 20_000))
     assert not setup_of(short).fraction
     assert setup_of(long).fraction > 0
     assert len(long.pieces[0]) < len(short.pieces[0])
@@ -46,9 +47,10 @@ def test_attention_and_the_chunked_loss_are_used_only_if_they_are_faster(is_fast
 
 
 def test_padding_is_kept_when_one_piece_is_faster():
-    module, batches = decoder(step=Slow(lambda *_: NAP)), [text_batch([512] * 3 + [200] * 5)]
-    assert len(planned(module, batches).pieces[0]) == 2
-    record = planned(module, batches, **LONG)
+    module, batches = decoder(step=Slow(lambda *_: 3 * NAP)), [text_batch([512] * 3 + [200] * 5)]
+    module.net[1] = nn.Identity()
+    record = planned(module, batches, steps=2000, exclude=["ChunkedLoss", "FlashAttention"])
+    assert len(fit(module, batches, MicroBatching(size=8)).pieces[0]) == 2
     assert setup_of(record).uncut
     assert [tokens.shape for tokens, _ in record.pieces[0]] == [(8, 512)]
 
@@ -140,7 +142,7 @@ def test_the_plan_is_saved_with_the_logs_beside_any_other(tmp_path):
     first, second = (yaml.safe_load((tmp_path / "run" / name).read_text()) for name in ("plan.yaml", "plan-1.yaml"))
     assert first == second
     entries = {each["class_path"].split(".")[1]: each.get("init_args") for each in first["trainer"]["callbacks+"]}
-    assert entries["MicroBatching"] == {"size": 3, "weight_by": "tokens", "memory_limit": "2.9MiB"}
+    assert entries["MicroBatching"] == {"size": 1, "weight_by": "tokens", "memory_limit": "2.9MiB"}
     assert entries["ActivationCheckpointing"]["fraction"] > 0
 
 

@@ -1,8 +1,12 @@
 """The hardware and versions that a result belongs to."""
 
 import importlib.metadata
+import logging
 import platform
 import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -26,6 +30,17 @@ def versions() -> dict[str, str]:
         except importlib.metadata.PackageNotFoundError:
             found[package] = "not installed"
     return found
+
+
+@contextmanager
+def silence() -> Iterator[None]:
+    """No warnings, and no greetings or tables in the log."""
+    logging.disable(logging.INFO)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _processor_name() -> str:

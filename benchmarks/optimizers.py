@@ -38,7 +38,6 @@ VARIANTS = (
     Variant(None),
     Variant("fused"),
     Variant("adamw_8bit"),
-    Variant("lion_8bit"),
     Variant("lion_8bit", options={"lr": 6e-4, "weight_decay": 0.05}),
     Variant("adafactor"),
     Variant(None, "bf16-true"),

@@ -1,12 +1,10 @@
 """The plan of `strategy: efficient` beside the best of a grid over the same switches, and beside stock Lightning."""
 
 import itertools
-import logging
 import math
 import statistics
 import sys
 import time
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks import techniques
 from benchmarks.contenders.lightning_fit import LanguageModel
-from benchmarks.environment import describe_hardware, versions
+from benchmarks.environment import describe_hardware, silence, versions
 from benchmarks.reporting import markdown
 from benchmarks.workloads.unlike import WORKLOADS, Workload
 from lit_efficient import (
@@ -96,7 +94,9 @@ class Runs:
     def __init__(self, workload: Workload, device: str, precision: str) -> None:
         self._workload, self._place = workload, {"accelerator": device, "devices": 1, "precision": precision}
 
-    def __call__(self, callbacks: list[Callback], repeats: int, *, meters: bool, **options: Any) -> tuple[Watch, Trainer]:
+    def __call__(
+        self, callbacks: list[Callback], repeats: int, *, meters: bool, **options: Any
+    ) -> tuple[Watch, Trainer]:
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
         watch = Watch(repeats, meters=meters)
         trainer = Trainer(callbacks=[watch, *callbacks], max_epochs=1, **self._place, **quiet, **options)
@@ -158,13 +158,16 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", default=2)
     options = parser.parse_args(argv)
     on_gpu = options.device == "cuda"
-    scale, precision = options.scale or ("gpu" if on_gpu else "cpu"), options.precision or ("bf16-mixed" if on_gpu else "32-true")
+    scale, precision = (
+        options.scale or ("gpu" if on_gpu else "cpu"),
+        options.precision or ("bf16-mixed" if on_gpu else "32-true"),
+    )
     report: dict[str, Any] = {"hardware": describe_hardware(options.device), "versions": versions()}
     rows = []
     for name in options.workloads:
         workload = WORKLOADS[name](scale)
         run, report[name] = Runs(workload, options.device, precision), []
-        with warnings.catch_warnings(action="ignore"):
+        with silence():
             stock, points = run([], 1, meters=True)[0], grid(workload, run)
             for limit in limits(points, stock):
                 report[name].append(final(run, points, limit, options.rounds, with_stock=stock.peak <= limit))
@@ -176,6 +179,4 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    for logger in ("lit_efficient", "lightning.pytorch.utilities.rank_zero"):
-        logging.getLogger(logger).setLevel(logging.WARNING)
     main()

@@ -1,8 +1,6 @@
-"""The run of `configs/quickstart.yaml` without its strategy, for the benchmarks that judge what a model learns."""
+"""The run of `configs/quickstart.yaml` without the planner, for the benchmarks that judge what a model learns."""
 
 import argparse
-import logging
-import warnings
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,7 +9,9 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer, seed_everything
 
+from benchmarks.environment import silence
 from examples.quickstart import DocstringData, SmallGPT
+from lit_efficient import ChunkedLoss, MicroBatching
 
 
 @cache
@@ -28,12 +28,13 @@ class Run:
     tiny: bool = False
 
     def fit(self, *callbacks: Callback, **settings: Any) -> Trainer:
-        logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
         data = _data(self.tiny)
         seed_everything(self.seed, verbose=False)
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
         length = {"max_epochs": 2, "limit_train_batches": 2 if self.tiny else None, "num_sanity_val_steps": 0}
-        with warnings.catch_warnings(action="ignore"):
+        if self.device == "cpu":  # exact, and several times as fast there
+            callbacks += (MicroBatching(size=data.batch_size), ChunkedLoss())
+        with silence():
             trainer = Trainer(accelerator=self.device, devices=1, callbacks=[*callbacks], **quiet, **length, **settings)
             model = SmallGPT(width=64, layers=1) if self.tiny else SmallGPT()
             trainer.fit(model, data.train_dataloader(), data.val_dataloader())

@@ -1,15 +1,14 @@
 """A model that costs next to nothing, for timing what goes on around a step."""
 
-import logging
 import time
-import warnings
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
+
+from benchmarks.environment import silence
 
 
 class Toy(LightningModule):
@@ -33,9 +32,7 @@ def timed_fit(
 ) -> tuple[float, Trainer]:
     """Return the seconds of all of `fit`, and its trainer."""
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    with warnings.catch_warnings(action="ignore"), ExitStack() as stack:
-        logging.disable(logging.INFO)
-        stack.callback(logging.disable, logging.NOTSET)
+    with silence():
         trainer = Trainer(callbacks=list(callbacks), devices=1, **quiet, **options)
         start = time.perf_counter()
         trainer.fit(module, loader)

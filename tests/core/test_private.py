@@ -16,9 +16,10 @@ from torchmetrics import SumMetric
 import lit_efficient
 from lit_efficient.batching.denominators import read_loss
 from lit_efficient.core import private
+from lit_efficient.core.attach import Attachments
 from lit_efficient.measure.randomness import NoRandomness
 from tests.support.models import mlp, table_batches, transformer
-from tests.support.training import fit
+from tests.support.training import fit, make_trainer
 
 
 def test_compiling_is_not_exporting():
@@ -276,3 +277,32 @@ def test_the_compilers_settings_counters_and_backends():
     assert sum(private.compiler_counters()[1].values()) > breaks
     assert private.compiler_backend("inductor", "reduce-overhead").keywords["config_patches"]["triton.cudagraphs"]
     assert private.is_compiler_signal(torch._dynamo.exc.TensorifyScalarRestartAnalysis())
+
+
+def test_an_optimizer_becomes_another_under_its_scheduler():
+    weights = [nn.Parameter(torch.ones(2))]
+    optimizer = torch.optim.AdamW(weights, fused=True)
+    steps = [torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0) for _ in range(2)]
+    scheduler = torch.optim.lr_scheduler.SequentialLR(optimizer, steps, [1])
+    with Attachments() as attachments:
+        assert optimizer._step_supports_amp_scaling
+        private.leave_unscaling_to_the_scaler(optimizer, attachments)
+        assert not optimizer._step_supports_amp_scaling
+    assert private.inner_schedulers(scheduler) == steps
+    private.scale_last_rates(scheduler, 2)
+    assert scheduler.get_last_lr() == [2e-3]
+    private.become(optimizer, torch.optim.SGD(weights, 1.0))
+    weights[0].grad = torch.ones(2)
+    optimizer.step()
+    assert not weights[0].any()
+    assert optimizer._opt_called
+
+
+def test_what_a_node_keeps():
+    weight = torch.ones(3, requires_grad=True)
+    assert [each.data_ptr() for each in private.kept_for_backward(weight.sin().grad_fn)] == [weight.data_ptr()]
+
+
+def test_a_precision_plugin_is_told_from_the_flag():
+    assert private.has_users_precision_plugin(make_trainer(plugins=[lit_efficient.AutoPrecision()]))
+    assert not private.has_users_precision_plugin(make_trainer(precision="bf16-mixed"))

@@ -559,7 +559,16 @@ def forget_fsdp_state(layer: nn.Module) -> None:
 def deepspeed_without_inference_kernels() -> Iterator[None]:
     """On a CPU DeepSpeed would start by compiling, for a minute, collectives that only its inference uses."""
     with Attachments() as attachments:
-        attachments.set(import_module("deepspeed.comm.torch"), "build_shm_op", lambda: None)
+        attachments.wrap(import_module("deepspeed.comm.torch"), "build_shm_op", lambda _: None)
+        yield
+
+
+@contextmanager
+def deepspeed_with_a_hook_for_each_weight() -> Iterator[None]:
+    """It would reduce a block's gradients in a hook that fires before they exist if no input of the block needs one."""
+    with Attachments() as attachments:
+        stage_3 = import_module("deepspeed.runtime.zero.stage3")
+        attachments.wrap(stage_3, "z3_leaf_parameter", lambda *_: False)
         yield
 
 

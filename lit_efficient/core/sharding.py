@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
+from torch.optim import Optimizer
 
 
 class Lockstep(ABC):
@@ -39,6 +40,14 @@ class Sharding(ABC):
     def rows(self) -> list[tuple[str, str]]:
         """Its (subject, outcome) rows of the table."""
 
+    @abstractmethod
+    def updater_of(self, optimizer: Optimizer) -> Optimizer:
+        """The optimizer that does the arithmetic of ``optimizer``'s step, which may be the engine's own."""
+
+    @abstractmethod
+    def replacing_optimizers(self) -> AbstractContextManager[None]:
+        """Inside, the optimizers may change their classes. Not under a ``Lockstep`` engine."""
+
     @property
     @abstractmethod
     def lockstep(self) -> Lockstep | None:
@@ -49,10 +58,18 @@ def lockstep_of(trainer: Trainer) -> Lockstep | None:
     return trainer.strategy.lockstep if isinstance(trainer.strategy, Sharding) else None
 
 
-def whole_weights(trainer: Trainer) -> AbstractContextManager[Any]:
-    """For reading weights under any strategy."""
+def whole_weights(trainer: Trainer, device: torch.device | None = None) -> AbstractContextManager[Any]:
+    """``Lockstep.whole_weights`` under any strategy."""
     lockstep = lockstep_of(trainer)
-    return nullcontext() if lockstep is None else lockstep.whole_weights()
+    return nullcontext(True) if lockstep is None else lockstep.whole_weights(device)
+
+
+def updater_of(trainer: Trainer, optimizer: Optimizer) -> Optimizer:
+    return trainer.strategy.updater_of(optimizer) if isinstance(trainer.strategy, Sharding) else optimizer
+
+
+def replacing_optimizers(trainer: Trainer) -> AbstractContextManager[None]:
+    return trainer.strategy.replacing_optimizers() if isinstance(trainer.strategy, Sharding) else nullcontext()
 
 
 def is_shard(tensor: Tensor) -> bool:

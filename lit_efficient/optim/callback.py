@@ -1,6 +1,7 @@
 """``LeanOptimizer``."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lit_efficient.core import log
+from lit_efficient.core import log, sharding
 from lit_efficient.core.errors import SettingsError, one_of
 from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Report, Run, Technique
@@ -46,9 +47,10 @@ class LeanOptimizer(Technique):
     @override
     def _apply(self, run: Run) -> Report:
         trainer, rows = run.trainer, []
-        for outer in trainer.optimizers:
-            for optimizer in [outer] if self.name == FUSED else swap.innermost(outer):
-                rows += self._make_lean(optimizer, run)
+        with nullcontext() if self.name == FUSED else sharding.replacing_optimizers(trainer):
+            for outer in trainer.optimizers:
+                for optimizer in [outer] if self.name == FUSED else swap.innermost(outer):
+                    rows += self._make_lean(optimizer, run)
         trainer.strategy.optimizers = trainer.optimizers  # Lightning's wrappers derive from each one's class
         if self.name != FUSED:
             run.stored[_STORED_AS] = asdict(resuming.Choice(self.name, self._options))
@@ -62,7 +64,10 @@ class LeanOptimizer(Technique):
         if swap.has_sparse_gradients(optimizer, run.module) and self.name != FUSED:
             self._warn_no_effect(f"{kind} gets sparse gradients, which {self.name!r} cannot take")
             return [(kind, "unchanged: it gets sparse gradients")]
-        rows = [(kind, fuse(optimizer, run.attachments))] if self.name == FUSED else self._replace(optimizer, run)
+        if self.name == FUSED:
+            rows = [(kind, fuse(sharding.updater_of(run.trainer, optimizer), run.attachments))]
+        else:
+            rows = self._replace(optimizer, run)
         if run.trainer.ckpt_path is not None and not swap.has_sparse_gradients(optimizer, run.module):
             run.attachments.wrap(optimizer, "load_state_dict", partial(self._load, optimizer, run))
         return rows
@@ -100,6 +105,11 @@ class LeanOptimizer(Technique):
 
     def _load(self, optimizer: Optimizer, run: Run, load: Callable[[Any], None], saved: dict[str, Any]) -> None:
         was = resuming.Choice(**run.restored.get(_STORED_AS, {}))
+        if was.name not in (FUSED, "adamw_torch_fused") and sharding.lockstep_of(run.trainer) is not None:
+            raise SettingsError(
+                f"The checkpoint holds the state of {was.name!r}, which cannot be cut into shares. Resume with "
+                "ZeroStrategy's `stage: 1` and `engine: torch`, or load only the weights and start a new run."
+            )
         resuming.load(load, saved, optimizer, was, resuming.Choice(self.name, self._options))
         rate = self._options.get("lr")
         if rate is not None and rate != (was.options or {}).get("lr"):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_efficient.core.attach import Attachments
+from lit_efficient.core.sharding import is_shard
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)
 
@@ -35,7 +36,9 @@ def _why_not_fusable(optimizer: Optimizer) -> str | None:
     if any(group.get("differentiable") or group.get("capturable") for group in groups):
         return "it is differentiable or capturable"
     weights = [weight for group in groups for weight in group["params"] if weight.requires_grad]
-    if any(type(weight) is not nn.Parameter or not weight.is_floating_point() for weight in weights):
+    if any(map(is_shard, weights)) and not isinstance(optimizer, torch.optim.Adam):
+        return "torch has no fused kernel for its shards"
+    if not all((type(each) in (nn.Parameter, Tensor) or is_shard(each)) and each.is_floating_point() for each in weights):
         return "some parameters are lazy, complex or of a special kind"
     if not all(_has_kernel(type(optimizer), *kind) for kind in {(weight.device, weight.dtype) for weight in weights}):
         return "torch has no fused kernel for this device"

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lit_efficient.core import log, private
+from lit_efficient.core import log, private, sharding
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.order import Stage
@@ -59,7 +59,7 @@ def is_checked_by_a_callback(trainer: Trainer) -> bool:
 def check_half_weights(trainer: Trainer, module: LightningModule) -> None:
     """Say before training if 16-bit weights cannot take their updates."""
     names = {weight: name for name, weight in module.named_parameters()}
-    for optimizer in trainer.optimizers:
+    for optimizer in (sharding.updater_of(trainer, each) for each in trainer.optimizers):  # DeepSpeed's has 32 bits
         rates = {
             weight: peak_rate(group)
             for group in optimizer.param_groups

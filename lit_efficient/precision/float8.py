@@ -103,14 +103,18 @@ class _Product:
 
 def _obstacles(module: nn.Module) -> dict[nn.Linear, str | None]:
     """For each linear layer, why it cannot be in float8, if it cannot."""
-    linear = {name: layer for name, layer in module.named_modules() if isinstance(layer, nn.Linear)}
+    linear = {
+        name.removesuffix(".base_layer"): layer  # a layer with an adapter counts as itself, and the adapter not at all
+        for name, layer in module.named_modules()
+        if isinstance(layer, nn.Linear) and ".lora_" not in name
+    }
     tables = [layer for layer in module.modules() if isinstance(layer, nn.Embedding)]
     embeddings, vocabularies = {table.weight for table in tables}, {table.num_embeddings for table in tables}
     widths = Counter(width for layer in linear.values() for width in (layer.in_features, layer.out_features))
     last = next(reversed(linear), None)
 
     def obstacle(name: str, layer: nn.Linear) -> str | None:
-        if type(layer) is not nn.Linear or "forward" in vars(layer) or ".lora_" in name:
+        if type(layer) is not nn.Linear or "forward" in vars(layer):
             return "not a plain nn.Linear"
         gives_tokens = layer.out_features in vocabularies and widths[layer.out_features] == 1
         if name == last or name.endswith(("head", "classifier")) or gives_tokens or layer.weight in embeddings:

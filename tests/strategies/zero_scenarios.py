@@ -1,55 +1,59 @@
-"""Run by two processes for test_zero_ranks.py: fits each scenario on each engine, and saves what each rank saw."""
+"""Small runs for ZeroStrategy, and how one process or one of several does each."""
 
 import copy
-import logging
 import os
-import pickle
-import sys
+import warnings
 from dataclasses import dataclass, field
 from functools import partial
-from logging.handlers import BufferingHandler
-from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
 import torchmetrics as tm
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.zero import held_bytes
 from lit_efficient import (
     ActivationCheckpointing,
+    AutoPrecision,
     AveragedAccumulation,
-    BatchScaling,
     ChunkedLoss,
     Compile,
+    DataPreloading,
+    EfficiencyMonitor,
     FlashAttention,
+    Float8Precision,
+    LeanOptimizer,
     LoRA,
     MicroBatching,
+    MixtureOfExperts,
     ZeroStrategy,
 )
-from lit_efficient.core.errors import SettingsError
 from tests.batching.ddp_scenarios import gathered_negatives, llama_loss, logging_step
 from tests.support import models
 from tests.support.models import class_loss, in_batches, rows_of, table_batches, text_batch, text_batches, token_loss
-from tests.support.training import Evaluated, Task, fit, flat, loader_of, make_trainer
+from tests.support.optimizers import wide
+from tests.support.training import Evaluated, Task, error, flat, loader_of, make_trainer
 
-ENGINES = [(engine, stage) for engine in ("torch", "deepspeed") for stage in (1, 2, 3)]
-DDP = ("ddp", 0)
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+ENGINES = [f"{engine} {stage}" for engine in ("torch", "deepspeed") for stage in (1, 2, 3)]
+
+
+def strategy_for(engine, offload=False):
+    name, _, stage = engine.partition(" ")
+    return ZeroStrategy(engine=name, stage=int(stage), offload=offload) if stage else name
 
 
 def momentum(parameters):
     return torch.optim.SGD(parameters, lr=0.3, momentum=0.9)
 
 
-def scheduled_adamw(parameters):
+def adamw(parameters, **settings):
     """Two groups and a schedule. The large ``eps`` keeps rounding in a gradient of zero from becoming a full step."""
     parameters = list(parameters)
-    groups = [[weight for weight in parameters if (weight.ndim > 1) == is_matrix] for is_matrix in (True, False)]
-    optimizer = torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}], 0.05, eps=1e-2)
+    matrices, rest = ([each for each in parameters if (each.ndim > 1) == is_matrix] for is_matrix in (True, False))
+    groups = [{"params": matrices}, {"params": rest, "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups, 0.05, eps=1e-2, **settings)
     return [optimizer], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8), "interval": "step"}]
 
 
@@ -58,11 +62,18 @@ def logged_loss(task, batch):
 
 
 def gpt(step=token_loss, optimizer=momentum, **attributes):
+    """Its head is tied to its embedding."""
     return Evaluated(models.GPT(layers=2), step, optimizer, evaluate=logged_loss, **attributes)
 
 
 def llama(optimizer=momentum):
     return Task(models.transformer("llama").net, llama_loss, optimizer)
+
+
+def stack(optimizer=momentum, width=16, depth=3):
+    """Its first block gets the data itself, which needs no gradient, and its last one's output is changed in place."""
+    blocks = (nn.Sequential(nn.Linear(width if index else 6, width), nn.LayerNorm(width)) for index in range(depth))
+    return Task(nn.Sequential(nn.Sequential(*blocks), nn.ReLU(True), nn.Linear(width, 4)), class_loss, optimizer)
 
 
 class Odd(nn.Module):
@@ -79,9 +90,29 @@ class Odd(nn.Module):
         return self.last(hidden) * self.gate(hidden).sigmoid() * self.temperature
 
 
+class ByHand(Task):
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(F.cross_entropy(self.net(batch[0]), batch[1]))
+        self.optimizers().step()
+
+
+class Passes(Callback):
+    """Counts the backward passes of each batch that are not fillers."""
+
+    def __init__(self):
+        self.counts = []
+
+    def on_train_batch_start(self, *_):
+        self.counts.append(0)
+
+    def on_before_backward(self, *_):
+        self.counts[-1] += 1
+
+
 @dataclass
 class Scenario:
-    """Rank 0 gets the first ``first`` rows of each batch. One process gets ``changing``, but no ``exact`` callbacks."""
+    """Rank 0 gets the first ``first`` rows of each batch. The plain run gets ``changing``, but nothing ``exact``."""
 
     module: object
     batches: list
@@ -92,222 +123,110 @@ class Scenario:
     options: dict = field(default_factory=dict)
     offload: bool = False
 
-    def share(self, rank, batches=None):
-        shares = [rows_of(each, *((self.first, None) if rank else (0, self.first))) for each in batches or self.batches]
+    @property
+    def share(self):
+        bounds = (self.first, None) if RANK else (0, self.first if RANKS > 1 else None)
+        shares = [rows_of(batch, *bounds) for batch in self.batches]
         return [part for share in shares for part in in_batches(share, len(share[0]) // self.accumulate)]
 
-    def in_one_process(self, **options):
-        return fit(self.module, self.batches, *self.changing, **(self.options | options))
+    def plainly(self, *callbacks, **options):
+        return self._fit(self.batches, *callbacks, **options)
 
-    def on_this_rank(self, engine, *callbacks, **options):
-        strategy = "ddp" if engine == DDP else ZeroStrategy(engine=engine[0], stage=engine[1], offload=self.offload)
-        options |= {"strategy": strategy, "accumulate_grad_batches": self.accumulate, **ON_RANKS, **self.options}
-        return fit(self.module, self.share(RANK), *self.exact, *self.changing, *callbacks, **options)
+    def under(self, engine, *callbacks, **options):
+        options |= {"strategy": strategy_for(engine, self.offload), "accumulate_grad_batches": self.accumulate}
+        return self._fit(self.share, *self.exact, *callbacks, devices=RANKS, use_distributed_sampler=False, **options)
+
+    def _fit(self, batches, *callbacks, validation=None, ckpt_path=None, **options):
+        module, passes = copy.deepcopy(self.module), Passes()
+        trainer = make_trainer(passes, *self.changing, *callbacks, **(self.options | options))
+        torch.manual_seed(0)
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            trainer.fit(module, loader_of(batches), validation and loader_of(validation), ckpt_path=ckpt_path)
+        text = "\n".join(str(each.message) for each in warned)
+        return SimpleNamespace(module=module, trainer=trainer, passes=passes.counts, warned=text)
+
+    def error_of_movement(self, found, expected):
+        """Against how far the weights have moved, which is far less than their size."""
+        start = weights(self.plainly(limit_train_batches=0).module)
+        return error(found - start, expected - start)
 
 
-def pieces(**settings):
-    return [MicroBatching(size=2, **settings)]
+def weights(module):
+    """Merged, if it has adapters."""
+    return flat(value for _, value in sorted(module.state_dict().items()))
 
 
-def summed_metric():
-    return gpt(logging_step, total=tm.SumMetric(dist_sync_on_step=True))
+def pieces():
+    return [MicroBatching(size=2)]
+
+
+def even_batches(count=2):
+    return text_batches(count, lengths=[9] * 8)
 
 
 CLIPPED = {"gradient_clip_val": 0.3}
+BY_VALUE = {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"}
 SCENARIOS = {
-    "alone": lambda: Scenario(gpt(), text_batches(3, lengths=[9] * 8), [], first=4, options=CLIPPED),
-    "stock accumulation": lambda: Scenario(gpt(), text_batches(lengths=[9] * 8), [], first=4, accumulate=2),
-    "uneven rows and pieces": lambda: Scenario(summed_metric(), text_batches(3), pieces()),
+    "alone": lambda: Scenario(stack(), table_batches(4), [], first=5, options=CLIPPED),
+    "stock accumulation": lambda: Scenario(stack(), table_batches(2, 8), [], first=4, accumulate=2),
+    "uneven rows and pieces": lambda: Scenario(
+        gpt(logging_step, total=tm.SumMetric(dist_sync_on_step=True)), text_batches(), pieces()
+    ),
     "automatic size": lambda: Scenario(gpt(), text_batches(), [MicroBatching()]),
     "accumulated pieces, clipped": lambda: Scenario(gpt(), text_batches(), pieces(), accumulate=2, options=CLIPPED),
     "averaged accumulation": lambda: Scenario(
-        gpt(optimizer=scheduled_adamw), text_batches(3), [AveragedAccumulation()], accumulate=2
+        gpt(optimizer=adamw), text_batches(), [AveragedAccumulation()], accumulate=2
     ),
-    "clipped by value": lambda: Scenario(
-        gpt(), text_batches(), pieces(), options={"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"}
-    ),
+    "clipped by value": lambda: Scenario(Task(Odd(), class_loss), table_batches(), pieces(), options=BY_VALUE),
     "sum": lambda: Scenario(gpt(partial(token_loss, reduction="sum")), text_batches(1), pieces()),
     "a rank without labels": lambda: Scenario(gpt(), text_batches(prompts=[5, 23, 0, 0, 0, 0, 0, 0]), pieces()),
     "one rank meets padding later": lambda: Scenario(
         gpt(), [text_batch([9] * 8), text_batch([9, 9, 9, 9, 9, 2, 5, 3], 1)], pieces(), first=4
     ),
     "a step that gathers": lambda: Scenario(models.mlp(gathered_negatives), table_batches(), pieces(), first=5),
+    # `foreach` is what torch chooses on a GPU.
     "odd weights": lambda: Scenario(
-        Task(Odd(), class_loss, scheduled_adamw), table_batches(), pieces(), options=CLIPPED
+        Task(Odd(), class_loss, partial(adamw, foreach=True)), table_batches(), pieces(), options=CLIPPED
     ),
-    "selective checkpointing": lambda: Scenario(gpt(), text_batches(), [*pieces(), ActivationCheckpointing()]),
+    "checkpointed": lambda: Scenario(stack(), table_batches(3), [*pieces(), ActivationCheckpointing()]),
     "llama with everything": lambda: Scenario(
         llama(), text_batches(), [*pieces(), ChunkedLoss(), FlashAttention(), ActivationCheckpointing(policy="full")]
     ),
-    "compiled": lambda: Scenario(llama(), text_batches(lengths=[9] * 8), [Compile(backend="aot_eager")], first=4),
+    "compiled": lambda: Scenario(stack(), table_batches(), [Compile(backend="aot_eager")], first=5),
     "lora": lambda: Scenario(gpt(), text_batches(3), pieces(), [LoRA(also_train="norm1")], options=CLIPPED),
     "qlora": lambda: Scenario(
-        llama(), text_batches(3), [*pieces(), ActivationCheckpointing(policy="full")], [LoRA(quantize="nf4")]
+        llama(), text_batches(), [*pieces(), ActivationCheckpointing(policy="full")], [LoRA(quantize="nf4")]
     ),
-    "offloaded": lambda: Scenario(
-        gpt(optimizer=scheduled_adamw), text_batches(), pieces(), options=CLIPPED, offload=True
+    "offloaded": lambda: Scenario(stack(adamw), table_batches(), pieces(), options=CLIPPED, offload=True),
+    "fused": lambda: Scenario(Task(Odd(), class_loss, adamw), table_batches(), [LeanOptimizer()], first=5),
+    "fused sgd": lambda: Scenario(stack(), table_batches(), [LeanOptimizer()], first=5),
+    "watched and preloaded": lambda: Scenario(
+        stack(), table_batches(3), [*pieces(), EfficiencyMonitor(report=False), DataPreloading(num_workers=1)]
     ),
-}
-RESUMED = {
-    "adamw": lambda: Scenario(gpt(optimizer=scheduled_adamw), text_batches(), pieces()),
-    "odd weights": SCENARIOS["odd weights"],
-    "qlora": lambda: Scenario(gpt(optimizer=scheduled_adamw), text_batches(), pieces(), [LoRA(quantize="int8")]),
-}
-RANK = int(os.environ.get("RANK", 0))
-ON_RANKS = {"devices": 2, "use_distributed_sampler": False}
-
-
-def build(table, name):
-    torch.manual_seed(0)
-    return table[name]()
-
-
-def engines_for(name):
-    """torch's stage 1 does not offload, and LoRA is also tried under plain DDP."""
-    return [each for each in ENGINES if name != "offloaded" or each != ("torch", 1)] + [DDP] * ("lora" in name)
-
-
-def weights(module):
-    """Merged, if it has adapters."""
-    return flat(module.state_dict().values())
-
-
-def trains(name, engine, folder):
-    handler = BufferingHandler(100)
-    logging.getLogger("lit_efficient").addHandler(handler)
-    record = build(SCENARIOS, name).on_this_rank(engine)
-    logging.getLogger("lit_efficient").removeHandler(handler)
-    table = "".join(each.getMessage() for each in handler.buffer)
-    passes = [len(each) for each in record.pieces]
-    return {"weights": weights(record.module), "pieces": passes, "logged": record.logged, "table": table}
-
-
-def saves_and_resumes(name, engine, folder):
-    """Saves in mid-run and at the end, and resumes from the checkpoint of one process."""
-    saver = ModelCheckpoint(folder / f"{name}-{engine}", "running")
-    first = build(RESUMED, name).on_this_rank(engine, saver, enable_checkpointing=True)
-    first.trainer.save_checkpoint(folder / f"{name}-{engine}" / "final.ckpt")
-    second = build(RESUMED, name).on_this_rank(engine, ckpt_path=folder / f"{name}.ckpt", max_epochs=2)
-    return {"weights": weights(second.module)}
-
-
-def validates_and_fits_again(_, engine, folder):
-    """With ranks that were seeded differently, and an optimizer that outlives the first fit."""
-    scenario = build(RESUMED, "adamw")
-    module, early = scenario.module, scheduled_adamw(scenario.module.parameters())
-    module.make_optimizer = lambda _: early
-    module.net.head.weight.data += RANK
-    seen = {}
-    module.on_train_end = lambda: seen.update(at_end=weights(module) if RANK == 0 else None)
-    for _ in range(2):
-        strategy = ZeroStrategy(engine=engine[0], stage=engine[1])
-        trainer = make_trainer(*pieces(), strategy=strategy, val_check_interval=1, num_sanity_val_steps=1, **ON_RANKS)
-        trainer.fit(module, *[loader_of(scenario.share(RANK))] * 2)
-    seen["validated"] = trainer.callback_metrics["loss"].item()
-    seen["tested"] = trainer.test(module, loader_of(scenario.share(RANK)), verbose=False)[0]["loss"]
-    del module.on_train_end, module.make_optimizer
-    return {**seen, "weights": weights(pickle.loads(pickle.dumps(copy.deepcopy(module)))), "traces": traces(module)}
-
-
-def traces(module):
-    """Classes, attributes and hooks that the module lacked before."""
-
-    def described(net):
-        layers = [
-            (type(each), sorted(vars(each)), len(each._forward_hooks | each._forward_pre_hooks))
-            for each in net.modules()
-        ]
-        return layers + [(type(each), sorted(vars(each))) for each in net.parameters()]
-
-    return [
-        str(found) for found, plain in zip(described(module.net), described(gpt().net), strict=True) if found != plain
-    ]
-
-
-def in_low_precision(precision, engine, folder):
-    def run(**options):
-        scenario = build(RESUMED, "adamw")
-        scaler = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256.0))
-        scenario.options = CLIPPED | ({"plugins": scaler} if precision == "16-mixed" else {"precision": precision})
-        return scenario.on_this_rank(engine, **options)
-
-    try:
-        first = run()
-    except SettingsError as error:
-        return {"refusal": str(error)}
-    first.trainer.save_checkpoint(folder / "low.ckpt")
-    resumed, unbroken = run(max_epochs=2, ckpt_path=folder / "low.ckpt"), run(max_epochs=2)
-    return {"weights": weights(first.module), "resumed": weights(resumed.module), "unbroken": weights(unbroken.module)}
-
-
-class Holdings(Callback):
-    def on_before_optimizer_step(self, trainer, *_):
-        self.bytes = held_bytes()
-
-
-def holds(_, engine, folder):
-    """All tensors before the second update, in multiples of the weights."""
-    before, holdings = held_bytes(), Holdings()
-    blocks = [nn.Sequential(nn.Linear(128, 128), nn.Tanh()) for _ in range(24)]
-    module = Task(nn.Sequential(nn.Linear(6, 128), nn.Sequential(*blocks), nn.Linear(128, 4)), class_loss, models.adamw)
-    size = sum(each.nbytes for each in module.parameters())
-    strategy = ZeroStrategy(engine=engine[0], stage=engine[1])
-    make_trainer(holdings, strategy=strategy, **ON_RANKS).fit(module, loader_of(table_batches()))
-    return {"copies": (holdings.bytes - before) / size}
-
-
-def with_whole_tensors(name, engine, folder):
-    """What only torch's stage 1 serves."""
-    scenario = build(WHOLE_TENSORS, name)
-    if name != "scaled":
-        record = scenario.on_this_rank(engine)
-    else:
-        options = {"strategy": ZeroStrategy(stage=1), "devices": 2}
-        record = fit(
-            scenario.module, DataLoader(TensorDataset(*scenario.batches[0]), 1), BatchScaling(max_size=8), **options
-        )
-    return {"weights": weights(record.module), "states": len(record.trainer.optimizers[0].state)}
-
-
-class ByHand(Task):
-    def training_step(self, batch, batch_idx):
-        self.optimizers().zero_grad()
-        self.manual_backward(F.cross_entropy(self.net(batch[0]), batch[1]))
-        self.optimizers().step()
-
-
-WHOLE_TENSORS = {
+    "experts": lambda: Scenario(gpt(), text_batches(), pieces(), [MixtureOfExperts(experts=3, aux_weight=0)]),
+    # These need whole tensors.
+    "8 bits": lambda: Scenario(wide(adamw), table_batches(), pieces(), [LeanOptimizer(name="adamw_8bit")]),
     "adafactor": lambda: Scenario(
-        models.mlp(optimizer=partial(torch.optim.Adafactor, lr=0.1)), table_batches(), pieces()
+        wide(adamw), table_batches(), [MicroBatching()], [LeanOptimizer(name="adafactor", options={"lr": 0.05})]
     ),
     "manual": lambda: Scenario(
         ByHand(models.mlp().net, None, momentum, automatic_optimization=False), table_batches(), [], first=5
     ),
-    "scaled": lambda: Scenario(models.mlp(optimizer=momentum), table_batches(1, 16), []),
+    # These depend on which rows are together, so that DDP is the run to match.
+    "balanced experts": lambda: Scenario(gpt(), even_batches(), [], [MixtureOfExperts(aux_weight=1.0)], first=4),
+    "float8": lambda: Scenario(stack(), table_batches(), [], first=5, options={"plugins": Float8Precision(emulate=True)}),
+    "auto precision": lambda: Scenario(stack(), table_batches(), [], first=5, options={"plugins": AutoPrecision()}),
+    # These are for resuming.
+    "tied": lambda: Scenario(gpt(optimizer=adamw), even_batches(), [], first=4),
+    "int8 adapters": lambda: Scenario(stack(adamw), table_batches(), [], [LoRA(quantize="int8")], first=5),
+    "experts with state": lambda: Scenario(
+        gpt(optimizer=adamw), even_batches(), [], [MixtureOfExperts(experts=3, aux_weight=0)], first=4
+    ),
 }
 
 
-def evaluates_unevenly(_, engine, folder):
-    try:
-        build(RESUMED, "adamw").on_this_rank(engine, validation=text_batches(1 + RANK))
-    except SettingsError as error:
-        return {"refusal": str(error)}
-    return {"refusal": ""}
-
-
-PRECISIONS = ("bf16-mixed", "bf16-true", "16-mixed")
-JOBS = [
-    *((holds, "", engine) for engine in ENGINES),
-    *((trains, name, engine) for name in SCENARIOS for engine in engines_for(name)),
-    *((saves_and_resumes, name, engine) for name in RESUMED for engine in ENGINES),
-    *((validates_and_fits_again, "", engine) for engine in ENGINES),
-    *((in_low_precision, name, engine) for name in PRECISIONS for engine in ENGINES),
-    *((with_whole_tensors, name, ("torch", 1)) for name in WHOLE_TENSORS),
-    *((evaluates_unevenly, "", engine) for engine in ENGINES),
-]
-
-if __name__ == "__main__":
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    folder = Path(sys.argv[1])
-    results = {(job.__name__, name, engine): job(name, engine, folder) for job, name, engine in JOBS}
-    torch.save(results, folder / f"{RANK}.pt")
+def build(name, **changes):
+    torch.manual_seed(0)
+    scenario = SCENARIOS[name]()
+    vars(scenario).update(changes)
+    return scenario

@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from lit_efficient.core import layers, log
+from lit_efficient.core import layers, log, sharding
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Report, Run, Technique
@@ -77,11 +77,12 @@ class MixtureOfExperts(Technique):
 
     @override
     def _apply(self, run: Run) -> Report:
-        mixture = converting.mixture_in(run.module)
+        with sharding.whole_weights(run.trainer):
+            mixture = converting.mixture_in(run.module)
+            rows = [] if mixture is None else _describe(run.module, mixture)
         if mixture is None:
             self._warn_no_effect(_NONE_FOUND)
             return lambda: [("MLPs", f"unchanged: {_NONE_FOUND}")]
-        rows = _describe(run.module, mixture)
         if run.fitting:
             routers = converting.routers_in(run.module)
             if not any(router.weight.requires_grad for router in routers.values()):
@@ -121,9 +122,11 @@ def _check_on_first_batch(run: Run, rows: list[tuple[str, str]]) -> None:
     def on_train_batch_start(hook: Callable[..., Any], batch: Any, *args: Any) -> Any:
         if unchecked:
             arguments = index_arguments(module.training_step)
-            rows.append(
-                ("routing", check_routing(module, unchecked.pop(), lambda piece: step(piece, *arguments), batch))
-            )
+            found, outcome = unchecked.pop(), "not checked: the gathered weights do not fit on one device"
+            with sharding.whole_weights(run.trainer, module.device) as fit:
+                if fit:
+                    outcome = check_routing(module, found, lambda piece: step(piece, *arguments), batch)
+            rows.append(("routing", outcome))
         return hook(batch, *args)
 
     run.attachments.wrap(run.trainer.strategy, "on_train_batch_start", on_train_batch_start)

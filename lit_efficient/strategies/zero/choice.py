@@ -3,31 +3,17 @@
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
-from lit_efficient.batching.callbacks import AveragedAccumulation, MicroBatching
 from lit_efficient.batching.scaling import BatchScaling
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.sharding import Lockstep
-from lit_efficient.core.technique import Technique, callbacks_of
-from lit_efficient.model.attention.callback import FlashAttention
-from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
-from lit_efficient.model.chunked_loss import ChunkedLoss
-from lit_efficient.model.compiling.callback import Compile
-from lit_efficient.model.lora.callback import LoRA
+from lit_efficient.core.technique import callbacks_of
+from lit_efficient.optim.callback import LeanOptimizer
+from lit_efficient.optim.recipes import FUSED
 from lit_efficient.strategies.zero.deepspeed_engine import DeepSpeedEngine
 from lit_efficient.strategies.zero.engine import Engine, Setting
 from lit_efficient.strategies.zero.fsdp import FsdpEngine
 from lit_efficient.strategies.zero.redundancy import RedundancyEngine
 
-# A technique joins one of these with a scenario in tests/strategies/zero_scenarios.py.
-_UNDER_EVERY_ENGINE = (
-    MicroBatching,
-    AveragedAccumulation,
-    ActivationCheckpointing,
-    ChunkedLoss,
-    FlashAttention,
-    Compile,
-    LoRA,
-)
 _ONLY_WITH_WHOLE_WEIGHTS: dict[type[Callback], str] = {
     BatchScaling: "tries sizes on each rank alone",
     StochasticWeightAveraging: "averages whole weights",
@@ -62,12 +48,14 @@ def choose_engine(setting: Setting, asked: str) -> Engine | None:
 
 
 def _unsupported_callback(setting: Setting, engine: Engine) -> str | None:
-    for callback in callbacks_of(setting.trainer):
-        if setting.trainer.state.fn != "fit" and not getattr(callback, "_in_evaluation", False):
-            continue
-        reason = next((why for kind, why in _ONLY_WITH_WHOLE_WEIGHTS.items() if isinstance(callback, kind)), None)
-        if reason is not None and isinstance(engine, Lockstep):
-            return f"{type(callback).__name__} {reason}"
-        if reason is None and isinstance(callback, Technique) and not isinstance(callback, _UNDER_EVERY_ENGINE):
-            return f"{type(callback).__name__} is not known to work with sharded state"
+    if setting.trainer.state.fn != "fit" or not isinstance(engine, Lockstep):
+        return None
+    callbacks = callbacks_of(setting.trainer)
+    for callback in callbacks:
+        for kind, reason in _ONLY_WITH_WHOLE_WEIGHTS.items():
+            if isinstance(callback, kind):
+                return f"{type(callback).__name__} {reason}"
+    lean = next((each for each in reversed(callbacks) if isinstance(each, LeanOptimizer)), None)  # the last one wins
+    if lean is not None and lean.name != FUSED:
+        return f"LeanOptimizer's {lean.name!r} needs whole tensors, and only `name: {FUSED}` works on shares"
     return None

@@ -64,7 +64,8 @@ def starting(deepspeed: ModuleType, device: torch.device) -> Iterator[None]:
         stack.callback(deepspeed.utils.logger.removeFilter, is_news)
         with private.deepspeed_without_inference_kernels():
             deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
-        yield
+        with private.deepspeed_with_a_hook_for_each_weight():
+            yield
 
 
 @contextmanager

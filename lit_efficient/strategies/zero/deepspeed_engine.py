@@ -33,8 +33,8 @@ class DeepSpeedEngine(LockstepEngine):
 
     @override
     def obstacle(self) -> str | None:
-        if self._trainer.precision not in ("32-true", "bf16-mixed", "bf16-true"):
-            return f"it runs here in 32-true, bf16-mixed or bf16-true, not in {self._trainer.precision}"
+        if self._precision not in ("32-true", "bf16-mixed", "bf16-true"):
+            return f"it runs here in 32-true, bf16-mixed or bf16-true, not in {self._precision}"
         if is_overridden("configure_gradient_clipping", self._module, LightningModule):
             return "the module's `configure_gradient_clipping` would find no gradients; use `gradient_clip_val`"
         try:
@@ -49,13 +49,12 @@ class DeepSpeedEngine(LockstepEngine):
         self._optimizer = optimizer
         stepped = set(weights_of(optimizer))
         for weight in self._skeleton.weights:
-            self._attachments.callback(_drop_attributes_but, weight, set(vars(weight)))
             if weight.requires_grad and weight not in stepped:  # nothing would reduce or clear its gradient
                 self._attachments.callback(weight.requires_grad_, True)
                 weight.requires_grad_(False)
         self._root = self._engine = self._initialize(self._twin())
         self._attachments.callback(self._engine.destroy)
-        self._engine.optimizer.optimizer.register_step_pre_hook(self._finish_gradients)
+        self.updater_of(optimizer).register_step_pre_hook(self._finish_gradients)
         replace_step(self._attachments, optimizer, self._update)
         for method, attribute in (("clip_grad_by_norm", "_most_norm"), ("clip_grad_by_value", "_most_value")):
             self._attachments.set(self._trainer.precision_plugin, method, self._setter(attribute))
@@ -65,6 +64,10 @@ class DeepSpeedEngine(LockstepEngine):
                     f"DeepSpeed keeps the gradients to itself, so the module's `{hook}` cannot read or change them. If "
                     "it has to, use `engine: torch`."
                 )
+
+    @override
+    def updater_of(self, optimizer: Optimizer) -> Optimizer:
+        return self._engine.optimizer.optimizer
 
     def _setter(self, attribute: str) -> Callable[[Optimizer, float], None]:
         return lambda _, value: setattr(self, attribute, value)
@@ -164,8 +167,3 @@ class DeepSpeedEngine(LockstepEngine):
         from lit_efficient.strategies.zero import deepspeed_state
 
         deepspeed_state.scatter(self._engine, optimizer, whole)
-
-
-def _drop_attributes_but(weight: Tensor, kept: set[str]) -> None:
-    for name in vars(weight).keys() - kept:
-        del vars(weight)[name]

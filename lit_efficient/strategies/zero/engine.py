@@ -35,6 +35,10 @@ class Engine(ABC):
     def start(self, optimizers: list[Optimizer]) -> None:
         """Shard the module and the optimizers, which have no state."""
 
+    def updater_of(self, optimizer: Optimizer) -> Optimizer:
+        """The optimizer that does the arithmetic of ``optimizer``'s step."""
+        return optimizer
+
     def run(self, step: Callable[[], Any], *, trains: bool) -> Any:
         """Call one of the module's steps."""
         return step()

@@ -20,6 +20,12 @@ class FsdpEngine(LockstepEngine):
     gathers_in_forward = True
 
     @override
+    def obstacle(self) -> str | None:
+        if self._offload and self._precision == "16-mixed":
+            return "the gradient scaler of 16-mixed cannot check gradients in host memory; use bf16-mixed or 32-true"
+        return super().obstacle()
+
+    @override
     def _shard(self, optimizer: Optimizer | None) -> None:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard

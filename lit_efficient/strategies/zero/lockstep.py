@@ -17,6 +17,8 @@ from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.sharding import Lockstep
 from lit_efficient.measure.steps import loss_of, release_memory
+from lit_efficient.precision.auto import AutoPrecision
+from lit_efficient.precision.hardware import inspect_hardware
 from lit_efficient.strategies.zero.engine import Engine, Setting
 from lit_efficient.strategies.zero.optimizers import refuse_inseparable, weights_of
 from lit_efficient.strategies.zero.skeleton import Skeleton
@@ -63,6 +65,12 @@ class LockstepEngine(Engine, Lockstep):
     def _estimate(self, weights: float, trained: float, gathered: float) -> tuple[float, float, float]:
         """Bytes on the device, from those of all weights, the trained ones, and those that are gathered at once."""
 
+    @property
+    def _precision(self) -> str:
+        """``AutoPrecision`` settles only after the engine has been chosen."""
+        is_open = isinstance(self._trainer.precision_plugin, AutoPrecision)
+        return inspect_hardware(self._device).mode if is_open else self._trainer.precision
+
     @override
     def obstacle(self) -> str | None:
         if self._trainer.state.fn == "fit" and not self._module.automatic_optimization:
@@ -83,6 +91,8 @@ class LockstepEngine(Engine, Lockstep):
         self._held = self._estimate(
             _bytes(skeleton.weights), trained, _bytes(skeleton.outside_blocks) + sum(blocks[-2:])
         )
+        for weight in skeleton.weights:
+            self._attachments.callback(_drop_attributes_but, weight, set(vars(weight)))
         self._move_all_but_weights()
         self._shard(optimizers[0] if optimizers else None)
         skeleton.note_engines_attributes()
@@ -167,14 +177,20 @@ class LockstepEngine(Engine, Lockstep):
 
     @override
     def stop(self) -> None:
-        values = [self._gathered(weight) for weight in self._skeleton.weights]
+        """The module ends on the host, where its optimizer's whole state is about to join it."""
+        values = [self._gathered(weight).to(CPU) for weight in self._skeleton.weights]
         self._attachments.close()
         for weight, value in zip(self._skeleton.weights, values, strict=True):
             weight.grad, weight.data = None, value.clone() if value.untyped_storage().nbytes() > value.nbytes else value
         with Attachments() as attachments:
             self._skeleton.make_plain(attachments, {weight: weight for weight in self._skeleton.weights})
             attachments.pop_all()
-        self._module.to(self._skeleton.weights[0].device)
+        self._module.to(CPU)
+
+
+def _drop_attributes_but(weight: Tensor, kept: set[str]) -> None:
+    for name in vars(weight).keys() - kept:
+        del vars(weight)[name]
 
 
 def _bytes(weights: Iterable[Tensor]) -> int:

@@ -62,6 +62,7 @@ class RedundancyEngine(Engine):
     @override
     def stop(self) -> None:
         self._attachments.close()
+        self._shares.clear()
 
 
 class _Share:

@@ -1,6 +1,7 @@
 """``ZeroStrategy``."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,10 +16,12 @@ from lit_efficient.core import log, private, sharding
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import NoEffectWarning, SettingsError, one_of
 from lit_efficient.core.technique import Technique, callbacks_of
+from lit_efficient.monitor.callback import EfficiencyMonitor
 from lit_efficient.strategies.zero.choice import choose_engine
 from lit_efficient.strategies.zero.engine import Engine, Setting, StateDict
 from lit_efficient.strategies.zero.lockstep import LockstepEngine
 from lit_efficient.strategies.zero.optimizers import weights_of
+from lit_efficient.strategies.zero.redundancy import RedundancyEngine
 
 _SHARDED = {1: "optimizer state", 2: "optimizer state and gradients", 3: "optimizer state, gradients and weights"}
 
@@ -70,6 +73,18 @@ class ZeroStrategy(DDPStrategy, sharding.Sharding):
         assert self._engine is not None
         place = ", in host memory" if self.offload else ""
         return [(_SHARDED[self.stage], f"shared out over {self.world_size} rank(s) by {self._engine.name}{place}")]
+
+    @override
+    def updater_of(self, optimizer: Optimizer) -> Optimizer:
+        return optimizer if self._engine is None or not self._is_sharded else self._engine.updater_of(optimizer)
+
+    @override
+    @contextmanager
+    def replacing_optimizers(self) -> Iterator[None]:
+        assert isinstance(self._engine, RedundancyEngine)
+        self._engine.stop()
+        yield
+        self._engine.start(self.optimizers)
 
     @override
     def setup_environment(self) -> None:
@@ -133,6 +148,12 @@ class ZeroStrategy(DDPStrategy, sharding.Sharding):
             log.warn("ZeroStrategy's `offload` has no effect: the model is on the CPU anyway.", NoEffectWarning)
         elif self.world_size == 1 and not self.offload:
             log.warn("ZeroStrategy has no effect on one device, unless `offload` is true.", NoEffectWarning)
+        if self.lockstep is not None and any(isinstance(each, EfficiencyMonitor) for each in callbacks_of(trainer)):
+            unseen = "split of the memory" if self.root_device.type == "cuda" else "figures for memory"
+            log.warn(
+                f"EfficiencyMonitor does not see the shares that {self.lockstep.name} keeps, so leave its {unseen} "
+                "aside. Its other figures hold."
+            )
         if not any(isinstance(each, Technique) for each in callbacks_of(trainer)):  # else it is part of their table
             log.info(log.table((type(self).__name__, *row) for row in self.rows()))
 

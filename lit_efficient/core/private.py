@@ -572,6 +572,17 @@ def deepspeed_with_a_hook_for_each_weight() -> Iterator[None]:
         yield
 
 
+def deepspeed_release_linear_weights(attachments: Attachments) -> None:
+    """``F.linear`` saves a view of a gathered weight, which keeps it whole. DeepSpeed's own saves the parameter."""
+    saving_the_parameter = import_module("deepspeed.runtime.zero.linear").zero3_linear_wrap
+    plain = torch.nn.functional.linear
+
+    def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return (plain if getattr(weight, "ds_persist", True) else saving_the_parameter)(input, weight, bias)
+
+    attachments.set(torch.nn.functional, "linear", linear)
+
+
 def deepspeed_keep_until_update(weight: Tensor) -> None:
     """Once gathered at stage 3, ``weight`` stays so until the optimizer steps."""
     weight.ds_persist = True  # type: ignore[attr-defined]

@@ -38,7 +38,9 @@ def _why_not_fusable(optimizer: Optimizer) -> str | None:
     weights = [weight for group in groups for weight in group["params"] if weight.requires_grad]
     if any(map(is_shard, weights)) and not isinstance(optimizer, torch.optim.Adam):
         return "torch has no fused kernel for its shards"
-    if not all((type(each) in (nn.Parameter, Tensor) or is_shard(each)) and each.is_floating_point() for each in weights):
+    if not all(
+        (type(each) in (nn.Parameter, Tensor) or is_shard(each)) and each.is_floating_point() for each in weights
+    ):
         return "some parameters are lazy, complex or of a special kind"
     if not all(_has_kernel(type(optimizer), *kind) for kind in {(weight.device, weight.dtype) for weight in weights}):
         return "torch has no fused kernel for this device"

@@ -25,6 +25,8 @@ from tests.strategies.zero_on_two_ranks import (
 from tests.strategies.zero_scenarios import CLIPPED, ENGINES, build, weights
 from tests.support.training import EXACT, error
 
+ACTIVATIONS = 0.17
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -86,17 +88,19 @@ def test_deepspeed_needs_no_compiler(ranks, folder):
     ("engine", "after_forward", "before_update"),
     [
         ("torch 1", 3, 3),
-        ("torch 2", 3, 2),
-        ("torch 3", 2, 2),
+        ("torch 2", 2.5, 2),
+        ("torch 3", 1.5, 2),
         ("deepspeed 1", 2.5, 3.5),
         ("deepspeed 2", 2.5, 3),
-        ("deepspeed 3", 2, 2),
+        ("deepspeed 3", 2.1, 2),  # it has fetched the last blocks for backward
     ],
 )
 def test_each_rank_holds_only_its_share(ranks, engine, after_forward, before_update):
     assert ranks["holds", "", "ddp"][0].before_update >= 4
     for rank in ranks["holds", "", engine]:
-        assert (rank.after_forward, rank.before_update) == pytest.approx((after_forward, before_update), abs=0.2)
+        assert (rank.after_forward, rank.before_update) == pytest.approx(
+            (after_forward + ACTIVATIONS, before_update), abs=0.1
+        )
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
@@ -23,6 +24,8 @@ from tests.strategies.zero_scenarios import CLIPPED, ENGINES, RANK, adamw, build
 from tests.support import models
 from tests.support.models import table_batches
 from tests.support.training import loader_of, make_trainer
+
+LINEAR = F.linear
 
 # DeepSpeed's first two stages share their code, and so do FSDP2's.
 LOCKSTEP = ["torch 3", "deepspeed 2", "deepspeed 3"]
@@ -108,7 +111,9 @@ def fit_twice(scenario, make_options):
 def validates_and_fits_again(_, engine, folder):
     scenario = build("tied")
     scenario.module.net.head.weight.data += RANK  # as if the ranks had been seeded differently
-    return fit_twice(scenario, lambda: {"strategy": strategy_for(engine), "devices": 2, "use_distributed_sampler": False})
+    return fit_twice(
+        scenario, lambda: {"strategy": strategy_for(engine), "devices": 2, "use_distributed_sampler": False}
+    )
 
 
 def traces(module):
@@ -120,7 +125,7 @@ def traces(module):
         return layers + [(type(each), sorted(vars(each))) for each in net.parameters()]
 
     both = zip(described(module.net), described(gpt().net), strict=True)
-    return [str(found) for found, plain in both if found != plain]
+    return [str(found) for found, plain in both if found != plain] + ["F.linear"] * (F.linear is not LINEAR)
 
 
 def in_low_precision(precision, engine, folder):

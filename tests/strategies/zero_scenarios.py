@@ -214,7 +214,9 @@ SCENARIOS = {
     ),
     # These depend on which rows are together, so that DDP is the run to match.
     "balanced experts": lambda: Scenario(gpt(), even_batches(), [], [MixtureOfExperts(aux_weight=1.0)], first=4),
-    "float8": lambda: Scenario(stack(), table_batches(), [], first=5, options={"plugins": Float8Precision(emulate=True)}),
+    "float8": lambda: Scenario(
+        stack(), table_batches(), [], first=5, options={"plugins": Float8Precision(emulate=True)}
+    ),
     "auto precision": lambda: Scenario(stack(), table_batches(), [], first=5, options={"plugins": AutoPrecision()}),
     # These are for resuming.
     "tied": lambda: Scenario(gpt(optimizer=adamw), even_batches(), [], first=4),

@@ -37,6 +37,10 @@ def config(skeleton: Skeleton, stage: int, dtype: torch.dtype, *, offload: bool,
     if stage == 3:
         zero |= {"stage3_prefetch_bucket_size": bucket, "stage3_max_reuse_distance": 0}
         zero["stage3_param_persistence_threshold"] = 0
+        # Or its fetching would run further ahead with every block, until all are gathered.
+        outside = sum(weight.numel() for weight in skeleton.outside_blocks)
+        zero["stage3_max_live_parameters"] = outside + 2 * max(sizes, default=0)
+        zero["memory_efficient_linear"] = False  # it would replace `F.linear` for good; the engine does so for a run
     if offload:
         host = {"device": "cpu", "pin_memory": pin}
         zero |= {"offload_optimizer": host, "offload_param": host} if stage == 3 else {"offload_optimizer": host}

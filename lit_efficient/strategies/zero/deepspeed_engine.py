@@ -93,8 +93,10 @@ class DeepSpeedEngine(LockstepEngine):
                 # Tensor by tensor, so that the device never holds the whole model.
                 deepspeed.zero.Init(module=shell, config_dict_or_path=config, dtype=dtype, pin_memory=pins)
             engine = deepspeed.initialize(model=shell, optimizer=optimizer, config=config, dist_init_required=False)[0]
-        for weight in skeleton.outside_blocks if self._stage == 3 else ():
-            private.deepspeed_keep_until_update(weight)
+        if self._stage == 3:
+            private.deepspeed_release_linear_weights(self._attachments)
+            for weight in skeleton.outside_blocks:
+                private.deepspeed_keep_until_update(weight)
         return engine
 
     def _trained_dtype(self) -> torch.dtype:

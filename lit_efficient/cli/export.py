@@ -15,6 +15,7 @@ from lit_efficient.cli import checkpoint
 from lit_efficient.core import log
 from lit_efficient.core.errors import SettingsError, suggestion
 from lit_efficient.core.sizes import show
+from lit_efficient.model.experts.converting import mixture_of
 from lit_efficient.model.lora import peft_folder, record
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
@@ -66,13 +67,21 @@ def _write_weights(saved: dict[str, Any], submodule: str | None, path: Path) -> 
         raise SettingsError(f"output: safetensors cannot hold {others[0]}, which is no dense tensor. Use a .pt file.")
     else:
         peft_folder.save_tensors(state, path)
-    return f"the weights, for `{_expression(submodule or '')}.load_state_dict`."
+    what = f"the weights, for `{_expression(submodule or '')}.load_state_dict`."
+    if mixture_of(state) is not None:
+        what += " They have experts, which only a LightningModule with `EfficientMixin` rebuilds when it loads them."
+    return what
 
 
 def _write_adapters(saved: dict[str, Any], submodule: str | None, folder: Path) -> str:
     adapters = record.read(saved)
     if adapters is None:
         raise SettingsError("ckpt_path: the checkpoint has no LoRA adapters. Leave `--format` out for its weights.")
+    if mixture_of(saved["state_dict"]) is not None:
+        raise SettingsError(
+            "ckpt_path: the model has experts, which peft cannot add to the original. Leave `--format` out for its "
+            "merged weights."
+        )
     root = peft_folder.default_root(adapters) if submodule is None else submodule
     _below(root, saved["state_dict"])
     folder.mkdir()

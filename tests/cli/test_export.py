@@ -1,13 +1,17 @@
 """``export``, and LoRA from a config."""
 
+import copy
 from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
-from lit_efficient import LoRA
-from tests.support.adapters import build, outputs
-from tests.support.training import error, fit
+from lit_efficient import LoRA, MixtureOfExperts
+from tests.support.adapters import Served, build, outputs
+from tests.support.training import error, fit, loader_of, make_trainer
+
+pytest.importorskip("peft")
 
 
 def trained(name, **settings):
@@ -110,3 +114,43 @@ def test_a_missing_adapter_key_is_an_error(command):
     torch.save(saved, "a.ckpt")
     assert "has no LoRA adapters" in export(command, "out", "--format", "adapter").err
     assert export(command, "out.pt").code == 0
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "nf4"])
+def test_format_1_opens_as_the_docs_describe_it(command, quantize):
+    """Written out by hand, so that no change to the writer can change it."""
+    from peft import PeftModel
+    from safetensors import safe_open
+
+    down, up, scales = torch.tensor([[1.0, 2, 3, 4]]), torch.tensor([[0.5], [-1]]), torch.tensor([2.0, 4])
+    base = torch.tensor([[2.0, -2, 0, 2], [0, 4, -4, 4]]) if quantize == "int8" else torch.tensor([[2.0, -2, 0, 2]] * 2)
+    nibbles = torch.tensor([[0xF0, 0x7F] * 2 + [0x77] * 28], dtype=torch.uint8)
+    frozen = {
+        None: {"weight": base},
+        "int8": {"codes": (127 * base / scales[:, None]).to(torch.int8), "scales": scales},
+        "nf4": {"codes": nibbles, "scales": scales[:1]},
+    }[quantize]
+    settings = {"rank": 1, "alpha": 3, "dropout": 0.0, "targets": None, "also_train": None, "quantize": quantize}
+    record = {"version": 1, "settings": settings, "also_changed": [], "attention": [], "transposed": False}
+    record |= {"pretrained": {}, "layers": {"net.0": {**frozen, "lora_A.weight": down, "lora_B.weight": up}}}
+    merged = base + 3 * up @ down
+    saved = {"pytorch-lightning_version": "2.6.6", "state_dict": {"net.0.weight": merged}, "lit_efficient_lora": record}
+    torch.save(saved, "a.ckpt")
+
+    module, batch = Served(nn.Sequential(nn.Linear(4, 2, bias=False)), None), (torch.eye(4),)
+    trainer = make_trainer(LoRA(rank=1, alpha=3, quantize=quantize))
+    (found,) = trainer.predict(copy.deepcopy(module), loader_of([batch]), ckpt_path="a.ckpt")
+    torch.testing.assert_close(found, merged.T)
+    export(command, "adapter", "--format", "adapter")
+    module.net[0].weight.data = base
+    PeftModel.from_pretrained(module, "adapter")
+    torch.testing.assert_close(outputs(module, batch), merged.T)
+    with safe_open("adapter/adapter_model.safetensors", "pt") as file:
+        assert file.metadata()["lit_efficient_export"] == "1"
+
+
+def test_experts_go_only_into_merged_weights_which_say_what_they_need(command):
+    module, batches = build("llama")
+    fit(module, batches, LoRA(also_train="mlp"), MixtureOfExperts()).trainer.save_checkpoint("a.ckpt")
+    assert "has experts" in export(command, "out", "--format", "adapter").err
+    assert "EfficientMixin" in export(command, "out.safetensors").out

@@ -106,3 +106,13 @@ def test_ddp_relaunches_the_command(command, program):
 def test_importing_the_library_leaves_the_command_alone():
     code = "import sys, lit_efficient; sys.exit(bool({'jsonargparse', 'lit_efficient.cli'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_zero_strategy_has_a_short_name(command):
+    Path("more.yaml").write_text("trainer:\n  strategy: zero\n  devices: 2")
+    os.environ.pop("MASTER_PORT", None)
+    arguments = [sys.executable, "-m", "lit_efficient", "fit", "--config=base.yaml", "--config=more.yaml"]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=180)
+    assert done.returncode == 0, done.stderr
+    assert "shared out over 2 rank(s)" in done.stdout + done.stderr
+    assert command.last_checkpoint()["state_dict"]["layers.0.weight"].shape == (4, 3)

@@ -10,6 +10,7 @@ from torch import Tensor
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.extras import require
 
+_VERSION = "1"
 _MERGED_INSTEAD = "Export the merged weights instead."
 _PAIRS = ({"lora_A.weight", "lora_B.weight"}, {"lora_embedding_A", "lora_embedding_B"})
 
@@ -59,7 +60,7 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
         address = tensor.untyped_storage().data_ptr()
         separate[key] = (tensor.clone() if address in seen else tensor).contiguous()
         seen.add(address)
-    safetensors.save_file(separate, path, metadata={"format": "pt"})
+    safetensors.save_file(separate, path, metadata={"format": "pt", "lit_efficient_export": _VERSION})
 
 
 def _adapters(record: dict[str, Any]) -> dict[str, dict[str, Tensor]]:

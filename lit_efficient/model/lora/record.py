@@ -14,6 +14,7 @@ from lit_efficient.model.lora.targets import is_transposed
 
 KEY = "lit_efficient_lora"
 _VERSION = 1
+_FIELDS = ("version", "settings", "layers", "also_changed", "attention", "transposed", "pretrained")
 _START_ANEW = "To go on with other settings, start a new run from the merged weights (`lightning export`)."
 
 
@@ -47,11 +48,19 @@ def make(module: nn.Module, settings: Settings) -> dict[str, Any]:
 
 def read(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
     record = checkpoint.get(KEY)
-    if record is not None and record.get("version") != _VERSION:
+    if record is None:
+        return None
+    if isinstance(record, dict) and record.get("version", _VERSION) != _VERSION:
         raise SettingsError(
             f"This checkpoint's adapters are in format {record.get('version')!r}, and this release of lit_efficient "
             f"reads format {_VERSION}. Upgrade lit_efficient to load them."
         )
+    for field in _FIELDS:
+        if not isinstance(record, dict) or field not in record:
+            raise SettingsError(
+                f"The checkpoint is damaged: its key {KEY!r} lacks {field!r}. Its merged weights still load without "
+                "the LoRA callback."
+            )
     return record
 
 

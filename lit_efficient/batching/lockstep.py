@@ -53,7 +53,7 @@ class LockstepStepper(Stepper):
         self._engine = engine
         self._window = _ReducedWindow(run.trainer, run.module, self._ranks, engine)
         self._context = replace(self._context, window=self._window, embeddings=[])
-        self.tuner = None if sizer is None else LockstepTuner(run, engine, sizer, self._proof, self.narrator, limit)
+        self.tuner = None if sizer is None else LockstepTuner(run, engine, sizer, self.proof, self.narrator, limit)
         self._has_room_for_trials = True
 
     @override
@@ -71,7 +71,7 @@ class LockstepStepper(Stepper):
         return attempt
 
     def _checked_plan(self, layout: Layout, step: Step) -> Plan:
-        wants_check = self._proof.is_due(layout) or self._proof.is_stale(layout)
+        wants_check = self.proof.is_due(layout) or self.proof.is_stale(layout)
         wants_trials = wants_check or (self.tuner is not None and self.tuner.wants_trials(layout))
         if self._has_room_for_trials and self._ranks.any(wants_trials):
             with self._trials() as can_try:
@@ -90,13 +90,13 @@ class LockstepStepper(Stepper):
                 if can_try and self._ranks.any(bool(attempt.novelty)):
                     self._check(layout, step, attempt.novelty)
                 if can_try and pairs:
-                    self._proof.learn_joins(layout, self._replayer(step), pairs)
+                    self.proof.learn_joins(layout, self.replayer(step), pairs)
                     self.narrator.after_check()
 
     def _check(self, layout: Layout, step: Step, met: set[Hashable]) -> None:
-        if not self._proof.verdict.is_inexact:
+        if not self.proof.verdict.is_inexact:
             room = Room() if self.tuner is None else self.tuner.room_for_checks(layout)
-            self._proof.update(layout, self._replayer(step), room, met)
+            self.proof.update(layout, self.replayer(step), room, met)
             self.narrator.after_check()
 
     @contextmanager
@@ -104,14 +104,14 @@ class LockstepStepper(Stepper):
         with self._engine.whole_weights(self._trainer.strategy.root_device) as fit:
             self._has_room_for_trials = not self._ranks.any(not fit)
             if not self._has_room_for_trials:
-                self._proof.do_without_checks(_NO_ROOM)
+                self.proof.do_without_checks(_NO_ROOM)
                 if self.tuner is not None:
                     self.tuner.do_without_trials(_NO_ROOM)
             yield self._has_room_for_trials
 
     def _run_for_nothing(self, step: Step, batch: Any) -> None:
         module = self._context.module
-        snapshot = Snapshot(module, self._trainer.strategy.root_device, self._proof.changing_buffers)
+        snapshot = Snapshot(module, self._trainer.strategy.root_device, self.proof.changing_buffers)
         with self._context.recorder.record(split=True):
             loss = loss_of(step(batch))
         assert loss is not None

@@ -31,7 +31,7 @@ class LockstepTuner(Tuner):
     ) -> None:
         super().__init__(run, sizer, proof, narrator, asked)
         self.budget = _ShardedBudget(run, engine, asked)
-        self._gauge = Gauge(sizer, self.budget)
+        self.gauge = Gauge(sizer, self.budget)
         self._longest = 0
 
     def wants_trials(self, layout: Layout) -> bool:
@@ -48,7 +48,7 @@ class LockstepTuner(Tuner):
         return self._plan(layout)
 
     def do_without_trials(self, reason: str) -> None:
-        if self.measures and not self._gauge.has_measured:
+        if self.measures and not self.gauge.has_measured:
             self._narrator.set_row("memory", f"not measured: {reason}")
             self._narrator.warn("unmeasured", f"MicroBatching cannot size pieces by memory: {reason}. Set `size`.")
 

@@ -19,9 +19,9 @@ from lit_efficient import ActivationCheckpointing, ChunkedLoss, LoRA
 
 VARIANTS: dict[str, dict[str, Any] | None] = {
     "full": None,
-    "LoRA": {},
-    "QLoRA, int8": {"quantize": "int8"},
-    "QLoRA, nf4": {"quantize": "nf4"},
+    "lora": {},
+    "int8": {"quantize": "int8"},
+    "nf4": {"quantize": "nf4"},
 }
 _STEPS = 2  # the second has the optimizer's state
 
@@ -54,6 +54,7 @@ def measure(settings: dict[str, Any] | None, options: argparse.Namespace) -> dic
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.lora", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="on the Hub, or a folder")
+    parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--rows", type=int, default=2)
     parser.add_argument("--length", type=int, default=256)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
@@ -61,7 +62,7 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_args(argv)
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     with warnings.catch_warnings(action="ignore"):
-        results = {name: measure(settings, options) for name, settings in VARIANTS.items()}
+        results = {name: measure(VARIANTS[name], options) for name in options.only}
     rows = [
         [name, f"{trained:,}", *(f"{size / 2**20:,.0f} MiB" for size in sizes)]
         for name, (trained, *sizes) in ((name, each.values()) for name, each in results.items())

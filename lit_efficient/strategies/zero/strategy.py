@@ -131,9 +131,7 @@ class ZeroStrategy(DDPStrategy, sharding.Sharding):
 
     def _start(self, engine: Engine) -> None:
         optimizers = self.optimizers if self._trainer.state.fn == "fit" else []
-        # An optimizer may have state already: Adagrad, or one that outlived an earlier fit, whose state is on rank 0.
-        own = [move_data_to_device(each.state_dict(), "cpu") if each.state else None for each in optimizers]
-        earlier = [self.broadcast(state) for state in own]
+        earlier = [self._earlier_state(optimizer) for optimizer in optimizers]
         for optimizer in optimizers:
             optimizer.state.clear()
             self._final_states.clear()
@@ -142,6 +140,13 @@ class ZeroStrategy(DDPStrategy, sharding.Sharding):
         for optimizer, state in zip(optimizers, earlier, strict=True):
             if state is not None:
                 engine.load_state(optimizer, state)
+
+    def _earlier_state(self, optimizer: Optimizer) -> StateDict | None:
+        """Adagrad starts with state, and an earlier fit leaves it on rank 0 or spread over the ranks."""
+        own, merged = move_data_to_device(optimizer.state_dict(), "cpu"), {}
+        for rank in range(self.world_size):
+            merged |= self.broadcast({key: state for key, state in own["state"].items() if key not in merged}, rank)
+        return {**own, "state": merged} if merged else None
 
     def _tell(self, trainer: Trainer) -> None:
         if self.offload and self.root_device.type == "cpu":

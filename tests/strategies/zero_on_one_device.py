@@ -1,5 +1,6 @@
 """Run by test_zero.py in a process of its own, since DeepSpeed and the process group keep to their first device."""
 
+import gc
 import json
 import logging
 import sys
@@ -36,6 +37,7 @@ def share_of_peak(engine):
     scenario = build("alone", module=stack(models.adamw, width=2048, depth=24), options={}, offload=True)
     peaks = []
     for run in (lambda **options: scenario.under(engine, **options), scenario.plainly):
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         run(accelerator="cuda")

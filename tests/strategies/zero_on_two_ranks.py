@@ -76,10 +76,9 @@ def pairs(table):
 
 
 def trains(name, engine, folder):
-    handler = BufferingHandler(100)
-    with mock.patch.object(logging.getLogger("lit_efficient"), "handlers", [handler]):
-        with mock.patch("torch._fused_adamw_", wraps=torch._fused_adamw_) as kernel:
-            run = build(name).under(engine)
+    handler, spy = BufferingHandler(100), mock.patch("torch._fused_adamw_", wraps=torch._fused_adamw_)
+    with mock.patch.object(logging.getLogger("lit_efficient"), "handlers", [handler]), spy as kernel:
+        run = build(name).under(engine)
     seen = {"passes": run.passes, "logged": run.trainer.logger.rows, "warned": run.warned, "fused": kernel.called}
     seen |= {"table": " ".join(each.getMessage() for each in handler.buffer)}
     return seen | {"weights": weights(run.module), "states": len(run.trainer.optimizers[0].state)}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_efficient.core import private
+from lit_efficient.core.tf32 import without_tf32
 
 
 class StandIn(nn.Module):
@@ -34,9 +35,9 @@ class StandIn(nn.Module):
         raise NotImplementedError
 
     def plain_weight(self) -> Tensor:
-        """On the host, since the device may not have room for the plain model."""
+        """On the host, since the device may not have room for the plain model. With all bits, as any machine merges it."""
         device = next(self.parameters()).device
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(device.type, enabled=False), without_tf32():
             return self.weight.to("cpu").contiguous()
 
     def use_plain_keys(self) -> None:

@@ -93,6 +93,9 @@ class LockstepEngine(Engine, Lockstep):
         )
         for weight in skeleton.weights:
             self._attachments.callback(_drop_attributes_but, weight, set(vars(weight)))
+        for layer in self._module.modules():
+            if isinstance(layer, nn.RNNBase):  # for cuDNN it would move its weights out of the memory that engines fill
+                self._attachments.set(layer, "flatten_parameters", lambda: None)
         self._move_all_but_weights()
         self._shard(optimizers[0] if optimizers else None)
         skeleton.note_engines_attributes()

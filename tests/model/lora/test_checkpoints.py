@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
-from lit_efficient import LoRA
+from lit_efficient import AutoPrecision, LoRA
 from lit_efficient.core.errors import SettingsError
 from tests.support.adapters import assert_same_bits, build, outputs
 from tests.support.models import class_loss, table_batches
@@ -64,6 +64,20 @@ def test_a_resumed_run_equals_an_unbroken_one_whatever_weights_it_starts_with(
     if accelerator == "cpu":
         assert_same_bits(resumed.module, unbroken.module)
     assert error(resumed.weights, unbroken.weights) < 1e-5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "targets"), [("llama", None), ("convolutional", ["Conv2d", "Linear"])], ids=str)
+def test_a_run_with_tf32_and_large_adapters_resumes(name, targets, tmp_path):
+    """Its merged weights are checked against a merge on the host."""
+    module, batches = build(name)
+
+    def run(**options):
+        lora = LoRA(targets=targets, alpha=256)
+        return fit(module, batches, lora, plugins=AutoPrecision(), accelerator="cuda", **options)
+
+    first = run()
+    assert_same_bits(run(ckpt_path=saved(first, tmp_path)).module, first.module)
 
 
 @pytest.mark.parametrize("with_lora", [True, False])

@@ -4,7 +4,7 @@ All ranks run as many passes, so a rank with fewer pieces adds passes that count
 back, and trials run at agreed moments on gathered weights.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -20,7 +20,6 @@ from lit_efficient.batching.denominators import LossReading, read_loss
 from lit_efficient.batching.layout import Layout, OpaqueLayout, RowLayout
 from lit_efficient.batching.lockstep_tuner import LockstepTuner
 from lit_efficient.batching.ranks import Ranks
-from lit_efficient.batching.sampling import Room
 from lit_efficient.batching.sizing import Plan, Sizer
 from lit_efficient.batching.stepper import Stepper
 from lit_efficient.batching.window import Window
@@ -93,11 +92,9 @@ class LockstepStepper(Stepper):
                     self.proof.learn_joins(layout, self.replayer(step), pairs)
                     self.narrator.after_check()
 
-    def _check(self, layout: Layout, step: Step, met: set[Hashable]) -> None:
+    def _check(self, layout: Layout, step: Step, met: Iterable[Hashable]) -> None:
         if not self.proof.verdict.is_inexact:
-            room = Room() if self.tuner is None else self.tuner.room_for_checks(layout)
-            self.proof.update(layout, self.replayer(step), room, met)
-            self.narrator.after_check()
+            self.check(layout, step, met)
 
     @contextmanager
     def _trials(self) -> Iterator[bool]:

@@ -514,7 +514,12 @@ def swap_call_hooks(first: nn.Module, second: nn.Module) -> None:
 
 def before_train_end(trainer: Trainer, attachments: Attachments, action: Callable[[], None]) -> None:
     """Call ``action`` ahead of every ``on_train_end`` hook, until the attachments close."""
-    attachments.wrap(trainer.fit_loop, "on_run_end", lambda end: (action(), end())[1])
+
+    def on_run_end(end: Callable[[], None]) -> None:
+        action()
+        end()
+
+    attachments.wrap(trainer.fit_loop, "on_run_end", on_run_end)
 
 
 TORCHS_OWN_WEIGHT_LISTS = ("_parameters", "_flat_weights")

@@ -73,9 +73,10 @@ def test_peft_loads_the_adapters_onto_the_base(command, name, settings, root, re
     assert not [each for each in recwarn if "missing" in str(each.message)]
 
 
-def test_the_adapter_folder_is_small(command):
+def test_the_adapter_folder_is_small_and_as_readable_as_any_file(command):
     module, *_ = trained("llama", rank=1, targets="q_proj")
     export(command, "adapter", "--format", "adapter")
+    assert {each.stat().st_mode for each in Path("adapter").iterdir()} == {Path("base.yaml").stat().st_mode}
     assert Path("adapter/adapter_model.safetensors").stat().st_size < sum(w.nbytes for w in module.parameters()) / 20
 
 

@@ -66,7 +66,7 @@ class AdaptedLinear(Adapted, lora.Linear):
     @property
     def cast_input_dtype_enabled(self) -> bool:  # type: ignore[override]
         """Under autocast peft's cast to 32 bits is undone at once, and leaves a copy of the input for each adapter."""
-        return not torch.is_autocast_enabled(self.lora_A[_NAME].weight.device.type)
+        return not torch.is_autocast_enabled(self.matrices["lora_A.weight"].device.type)
 
 
 class AdaptedConv1d(Adapted, lora.Conv1d):

@@ -60,7 +60,10 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
         address = tensor.untyped_storage().data_ptr()
         separate[key] = (tensor.clone() if address in seen else tensor).contiguous()
         seen.add(address)
+    path.touch()
+    usual_mode = path.stat().st_mode  # safetensors would let only the owner read it
     safetensors.save_file(separate, path, metadata={"format": "pt", "lit_efficient_export": _VERSION})
+    path.chmod(usual_mode)
 
 
 def _adapters(record: dict[str, Any]) -> dict[str, dict[str, Tensor]]:

@@ -119,7 +119,8 @@ class FsdpEngine(LockstepEngine):
 
     @override
     def whole_state(self, optimizer: Optimizer) -> StateDict:
-        whole, merged = optimizer.state_dict(), {}
+        whole = optimizer.state_dict()
+        merged: dict[int, StateDict] = {}
         for index, state in sorted(whole["state"].items()):
             gathered = {key: self._whole(value) for key, value in state.items()}
             merged |= {index: gathered} if self._trainer.is_global_zero else {}

@@ -36,7 +36,7 @@ class RedundancyEngine(Engine):
         for optimizer in optimizers:
             if optimizer not in self._shares:
                 refuse_inseparable(optimizer, self._device, cuts_tensors=False)
-                trained = {weight for weight in self._module.parameters() if weight.requires_grad}
+                trained: set[Tensor] = {weight for weight in self._module.parameters() if weight.requires_grad}
                 self._shares[optimizer] = _Share(optimizer, trained)
                 replace_step(self._attachments, optimizer, self._shares[optimizer].update)
 

@@ -143,7 +143,8 @@ class ZeroStrategy(DDPStrategy, sharding.Sharding):
 
     def _earlier_state(self, optimizer: Optimizer) -> StateDict | None:
         """Adagrad starts with state, and an earlier fit leaves it on rank 0 or spread over the ranks."""
-        own, merged = move_data_to_device(optimizer.state_dict(), "cpu"), {}
+        own = move_data_to_device(optimizer.state_dict(), "cpu")
+        merged: dict[int, StateDict] = {}
         for rank in range(self.world_size):
             merged |= self.broadcast({key: state for key, state in own["state"].items() if key not in merged}, rank)
         return {**own, "state": merged} if merged else None

@@ -35,7 +35,7 @@ class StandIn(nn.Module):
         raise NotImplementedError
 
     def plain_weight(self) -> Tensor:
-        """On the host, since the device may not have room for the plain model. With all bits, as any machine merges it."""
+        """On the host, since the device may not have room for the plain model. Without TF32, as any host merges."""
         device = next(self.parameters()).device
         with torch.no_grad(), torch.autocast(device.type, enabled=False), without_tf32():
             return self.weight.to("cpu").contiguous()

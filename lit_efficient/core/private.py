@@ -514,7 +514,12 @@ def swap_call_hooks(first: nn.Module, second: nn.Module) -> None:
 
 def before_train_end(trainer: Trainer, attachments: Attachments, action: Callable[[], None]) -> None:
     """Call ``action`` ahead of every ``on_train_end`` hook, until the attachments close."""
-    attachments.wrap(trainer.fit_loop, "on_run_end", lambda end: (action(), end())[1])
+
+    def on_run_end(end: Callable[[], None]) -> None:
+        action()
+        end()
+
+    attachments.wrap(trainer.fit_loop, "on_run_end", on_run_end)
 
 
 TORCHS_OWN_WEIGHT_LISTS = ("_parameters", "_flat_weights")
@@ -564,8 +569,28 @@ def forget_fsdp_state(layer: nn.Module) -> None:
 def deepspeed_without_inference_kernels() -> Iterator[None]:
     """On a CPU DeepSpeed would start by compiling, for a minute, collectives that only its inference uses."""
     with Attachments() as attachments:
-        attachments.set(import_module("deepspeed.comm.torch"), "build_shm_op", lambda: None)
+        attachments.wrap(import_module("deepspeed.comm.torch"), "build_shm_op", lambda _: None)
         yield
+
+
+@contextmanager
+def deepspeed_with_a_hook_for_each_weight() -> Iterator[None]:
+    """It would reduce a block's gradients in a hook that fires before they exist if no input of the block needs one."""
+    with Attachments() as attachments:
+        stage_3 = import_module("deepspeed.runtime.zero.stage3")
+        attachments.wrap(stage_3, "z3_leaf_parameter", lambda *_: False)
+        yield
+
+
+def deepspeed_release_linear_weights(attachments: Attachments) -> None:
+    """``F.linear`` saves a view of a gathered weight, which keeps it whole. DeepSpeed's own saves the parameter."""
+    saving_the_parameter = import_module("deepspeed.runtime.zero.linear").zero3_linear_wrap
+    plain = torch.nn.functional.linear
+
+    def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return (plain if getattr(weight, "ds_persist", True) else saving_the_parameter)(input, weight, bias)
+
+    attachments.set(torch.nn.functional, "linear", linear)
 
 
 def deepspeed_keep_until_update(weight: Tensor) -> None:

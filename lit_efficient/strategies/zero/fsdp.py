@@ -20,6 +20,12 @@ class FsdpEngine(LockstepEngine):
     gathers_in_forward = True
 
     @override
+    def obstacle(self) -> str | None:
+        if self._offload and self._precision == "16-mixed":
+            return "the gradient scaler of 16-mixed cannot check gradients in host memory; use bf16-mixed or 32-true"
+        return super().obstacle()
+
+    @override
     def _shard(self, optimizer: Optimizer | None) -> None:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
@@ -113,7 +119,8 @@ class FsdpEngine(LockstepEngine):
 
     @override
     def whole_state(self, optimizer: Optimizer) -> StateDict:
-        whole, merged = optimizer.state_dict(), {}
+        whole = optimizer.state_dict()
+        merged: dict[int, StateDict] = {}
         for index, state in sorted(whole["state"].items()):
             gathered = {key: self._whole(value) for key, value in state.items()}
             merged |= {index: gathered} if self._trainer.is_global_zero else {}

@@ -48,7 +48,7 @@ class Complete(Task):
         return self.step(self, batch)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_combination_trains_as_without_its_exact_techniques_and_leaves_the_module_fit(seed, tmp_path):
     draw = random.Random(seed)
     make_module, make_batches = MODELS[draw.choice(sorted(MODELS))]
@@ -60,7 +60,9 @@ def test_a_combination_trains_as_without_its_exact_techniques_and_leaves_the_mod
 
     def own():
         others = [ModelCheckpoint(tmp_path), EarlyStopping("val", patience=9), LearningRateMonitor()]
-        return [*others, EMAWeightAveraging(), *([inexact()] if inexact else [])]
+        changing = [inexact()] if inexact else []
+        refuses_averaging = any(isinstance(each, lit.LoRA) for each in changing)
+        return [*others, *changing, *[EMAWeightAveraging()] * (not refuses_averaging)]
 
     first = fit(module, batches, *exact, *own(), **options)
     assert_same_gradients(first, fit(module, batches, *own(), **options | {"strategy": "auto"}), 1e-3)

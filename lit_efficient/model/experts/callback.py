@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from typing_extensions import override
 
 from lit_efficient.core import layers, log, sharding
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.order import Stage
-from lit_efficient.core.technique import Report, Run, Technique
+from lit_efficient.core.technique import Report, Run, Technique, callbacks_of
 from lit_efficient.measure.steps import index_arguments
 from lit_efficient.model.experts import converting
 from lit_efficient.model.experts.balancing import Balancer
@@ -71,6 +72,9 @@ class MixtureOfExperts(Technique):
         if present is None:
             mixture = saved or Mixture(find_mlps(run.module, self._patterns), self.experts, self.top_k)
             converting.convert(run.module, mixture)
+            for other in callbacks_of(run.trainer) if run.fitting else ():
+                if isinstance(other, StochasticWeightAveraging | WeightAveraging):  # it has copied the dense module
+                    other.setup(run.trainer, run.module, "fit")
         if run.checkpoint is not None and saved is None and converting.routers_in(run.module):
             converting.spread_dense_weights(run.checkpoint["state_dict"], run.module)
             run.attachments.set(run.trainer.strategy, "load_optimizer_state_dict", partial(_restore_rates, run.trainer))

@@ -35,6 +35,7 @@ class Stepper:
     ) -> None:
         self._trainer, self._attachments = run.trainer, run.attachments
         self._shapes_vary = False
+        self._stayed_whole_in: object = None
         self._ranks = Ranks(run.trainer, run.module)
         self.proof = Proof(run.module, self._ranks, weight_by, cut=cut)
         self._window = Window(run.trainer, run.module, self._ranks)
@@ -79,9 +80,15 @@ class Stepper:
 
     def _run_proven(self, layout: Layout, step: Step) -> Attempt:
         """Run the batch, after a check if this or any other rank needs one."""
-        if self.tuner is not None:
+        situation = self._situation(layout)
+        is_as_before = situation is not None and situation == self._stayed_whole_in
+        if self.tuner is not None and not is_as_before:
             self.tuner.prepare(layout, step)
-        plan = None if self.proof.is_due(layout) else self._plan(layout, step)
+        if self.proof.is_due(layout):
+            plan = None
+        else:
+            plan = sizing.whole(layout) if is_as_before else self._plan(layout, step)
+            self._stayed_whole_in = situation if plan.is_whole else None
         if plan is not None and self._relies_on_proof(plan) and self.proof.is_stale(layout):
             plan = None
         while True:
@@ -94,6 +101,14 @@ class Stepper:
                 attempt.undo()
             self.check(layout, step, unmet)
             plan = self._plan(layout, step)
+
+    def _situation(self, layout: Layout) -> object:
+        """All that the plan of an unpadded batch depends on. To plan again would slow small models."""
+        if not isinstance(layout, RowLayout) or self.tuner is None or self.proof.padding(layout) is not None:
+            return None
+        shapes = [(tensor.shape, tensor.dtype) for tensor in layout.rows.tensors.values()]
+        trained = [weight.requires_grad for weight in self._window.parameters]
+        return layout.structure, layout.count, shapes, trained, self.proof.verdict, self.tuner.sizer.ceiling.cells
 
     def replayer(self, step: Step) -> Replayer:
         return Replayer(self._trainer, self._context.module, self._context.recorder, step)

@@ -29,15 +29,16 @@ class Snapshot:
         self._undo: list[Undo] = remember_generators(device)
         self._buffers: dict[str, tuple[nn.Module, str, Tensor, Tensor | None]] = {}
         changing = set(changing)
-        for prefix, layer in module.named_modules():
-            for name, buffer in layer.named_buffers(recurse=False):
+        layers = dict(module.named_modules())
+        for prefix, layer in layers.items():
+            for name, buffer in private.own_buffers(layer):
                 full_name = f"{prefix}.{name}" if prefix else name
                 self._undo.append(partial(setattr, layer, name, buffer))
                 is_copied = not nn.parameter.is_lazy(buffer) and (
                     full_name in changing or buffer.numel() <= _SMALL_TENSOR
                 )
                 self._buffers[full_name] = (layer, name, buffer, self._remember_values(buffer) if is_copied else None)
-        self._remember_attributes(module)
+        self._remember_attributes(module, layers.values())
 
     def restore(self) -> None:
         """Put everything back. Can be called again later."""
@@ -45,17 +46,18 @@ class Snapshot:
             for undo in self._undo:
                 undo()
 
-    def _remember_attributes(self, module: nn.Module) -> None:
+    def _remember_attributes(self, module: nn.Module, layers: Iterable[nn.Module]) -> None:
         self._undo.append(
             partial(_truncate_nested, module, {id(each): len(each) for each in lists_of(module).values()})
         )
-        for layer in module.modules():
+        for layer in layers:
             values = [value for _, value in own_values(layer)] if layer is module else list(vars(layer).values())
-            for metric in (each for each in (layer, *values) if isinstance(each, Metric)):
+            # `isinstance` of an abstract class is slow, and a layer has a dozen tables of hooks.
+            for metric in [each for each in (layer, *values) if Metric in type(each).__mro__]:
                 self._undo += Holdings().add(metric).undo
                 for state in (each for each in vars(metric).values() if isinstance(each, Tensor)):
                     self._remember_values(state)
-            if layer is not module and not isinstance(layer, Metric):
+            if layer is not module and Metric not in type(layer).__mro__:
                 self._undo += [partial(_truncate, items, len(items)) for items in values if type(items) is list]
 
     def _remember_values(self, tensor: Tensor) -> Tensor:
@@ -78,9 +80,9 @@ class FullSnapshot(Snapshot):
         super().__init__(module, device)
         self.uncopied = self._holdings.tensors
 
-    def _remember_attributes(self, module: nn.Module) -> None:
+    def _remember_attributes(self, module: nn.Module, layers: Iterable[nn.Module]) -> None:
         self._undo += self._holdings.undo
-        for layer in module.modules():  # kernels such as `batch_norm` write to small tensors unseen
+        for layer in layers:  # kernels such as `batch_norm` write to small tensors unseen
             for value in vars(layer).values():
                 if isinstance(value, Tensor) and value.numel() <= _SMALL_TENSOR:
                     self._remember_values(value)

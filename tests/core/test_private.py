@@ -306,3 +306,9 @@ def test_what_a_node_keeps():
 def test_a_precision_plugin_is_told_from_the_flag():
     assert private.has_users_precision_plugin(make_trainer(plugins=[lit_efficient.AutoPrecision()]))
     assert not private.has_users_precision_plugin(make_trainer(precision="bf16-mixed"))
+
+
+def test_a_layers_own_buffers():
+    layer = nn.BatchNorm1d(2)
+    assert private.own_buffers(layer) == list(layer.named_buffers(recurse=False))
+    assert not private.own_buffers(nn.BatchNorm1d(2, track_running_stats=False))

@@ -15,7 +15,7 @@ from lit_efficient.core import log, private
 from lit_efficient.core.attach import Attachments
 from lit_efficient.data import pace
 from lit_efficient.data.fingerprint import Fingerprint, fingerprint
-from lit_efficient.data.transfer import Transfer
+from lit_efficient.data.transfer import ToPin, Transfer
 from lit_efficient.data.workers import Crew
 
 _FIXED_AT_START = (
@@ -35,15 +35,12 @@ class Shared:
     trainer: Trainer
     asked_workers: int | None
     prefetch: int
+    has_accelerator: bool
     pins: bool
     transfer: Transfer | None
     warn_no_effect: Callable[[str], None]
     order_generators: set[str] = field(default_factory=set)
     """The global generators that decide which samples come when."""
-
-    @property
-    def has_accelerator(self) -> bool:
-        return self.trainer.strategy.root_device.type == "cuda"
 
 
 class Pass(Protocol):
@@ -64,6 +61,8 @@ class Feed:
         """More than the loader's own only once there is a reason."""
         self.starved: pace.Reading | None = None
         """The reading that first called for workers."""
+        self.wait = 0.0
+        """Seconds a batch, at the last reading."""
         self._limit = ""
         self._said: set[str] = set()
 
@@ -84,6 +83,16 @@ class Feed:
         is_final = type(self.loader).__iter__ is DataLoader.__iter__
         return self.shared.transfer.start if self.shared.transfer is not None and is_final else None
 
+    @property
+    def pins_itself(self) -> bool:
+        return self.loader.pin_memory and self.shared.has_accelerator
+
+    def pinning(self) -> dict[str, Any]:
+        """The settings with which workers like the loader's own give pinned batches, if they should."""
+        if self.loader.pin_memory or not self.shared.pins:
+            return {"pin_memory": self.loader.pin_memory}
+        return {"pin_memory": True, "collate_fn": partial(ToPin, self.loader.collate_fn)}
+
     def fingerprint(self) -> Fingerprint:
         return fingerprint(self.loader.dataset, self.loader.collate_fn)
 
@@ -92,11 +101,13 @@ class Feed:
         reading = self.pace.reading()
         if reading is None or self.has_given_up or self.shared.asked_workers is not None:
             return
+        self.wait = reading.wait
         if workers_now > self.loader.num_workers and self.starved is not None and reading.wait > self.starved.wait:
             self.give_up("workers made the wait no shorter")
         elif reading.starves(self.length()):
             self.starved = self.starved or reading
-            wanted, self._limit = pace.within_cpus(reading.workers_needed(workers_now), self._processes)
+            busy = 1.0 if self.loader.num_workers else self.starved.computing / self.starved.wait  # not seen in workers
+            wanted, self._limit = pace.within_cpus(reading.workers_needed(workers_now), self._processes, busy)
             if wanted <= self.loader.num_workers:
                 self.give_up(self._limit)
             self.wanted = max(self.wanted, wanted)

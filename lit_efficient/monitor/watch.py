@@ -91,7 +91,10 @@ class Watch:
         is_probed, step = self._probe.is_due(self._step, size, updates=updates), partial(run, *args, **kwargs)
         self._is_in_batch = True
         try:
-            result = self._probe.run_training(step, batch, self._work(size), self._is_in_model) if is_probed else step()
+            if is_probed:
+                result = self._probe.run_training(step, batch, self._work(size), self._is_in_model)
+            else:
+                result = self._probe.run_uncounted(step, batch)
         finally:
             self._is_in_batch = False
         self.timeline.end_stretch(_Batch(size, self._step > 1 and not is_probed, self._loss))
@@ -115,7 +118,7 @@ class Watch:
     def _add(self, seconds: dict[Phase, float], batch: _Batch) -> None:
         size = batch.size
         amounts: dict[Any, float] = {"batches": 1, "samples": size.samples, "tokens": size.tokens, "cells": size.cells}
-        amounts.update(seconds, work=self._work(size))
+        amounts.update(seconds.items(), work=self._work(size))
         for tallies in (self._whole, self._recent):
             (tallies.steady if batch.is_steady else tallies.rough).add(amounts)
         point = Point(self._clock, batches=1)

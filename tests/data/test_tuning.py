@@ -1,10 +1,13 @@
 """How many workers there are, what ends them, and the copies to the device."""
 
 import copy
+import gc
+import itertools
 import os
 import pickle
 import shutil
 import time
+from dataclasses import dataclass, replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -12,8 +15,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lit_efficient import DataPreloading
+from lit_efficient import DataPreloading, EfficiencyMonitor
 from lit_efficient.core.errors import SettingsError
+from lit_efficient.data import pace, without_workers
 from lit_efficient.data.transfer import Transfer
 from lit_efficient.measure import limits
 from tests.data.loaders import Numbers, Reader, both, children, read
@@ -30,33 +34,55 @@ def test_only_the_slow_dataset_gets_workers():
     _, starved = both(slow(), DataPreloading(), max_epochs=1)
     working = partial(Reader, on_step=lambda _: time.sleep(0.01))
     _, fed = both(lambda: DataLoader(Numbers(), 4, shuffle=True), DataPreloading(), module=working, max_epochs=1)
-    assert 1 < starved.workers <= 4
+    assert starved.workers > 1
     assert "the step waited" in starved.log
     assert (fed.workers, fed.reasons) == (0, [])
     assert "left alone" in fed.log
 
 
+def test_the_monitor_advises_more_workers_than_there_were(monkeypatch):
+    monkeypatch.setattr(limits, "usable_cpus", lambda: 1)
+    seen = read(slow(), EfficiencyMonitor(report=False), DataPreloading(), max_epochs=1)
+    assert f"num_workers: {2 * seen.workers}" in seen.log
+
+
+@pytest.mark.parametrize(("seconds_to_start", "late_in_the_first_epoch"), [(0, 3), (100, 2)])
+def test_workers_grow_in_mid_epoch_only_if_starting_them_pays(seconds_to_start, late_in_the_first_epoch, monkeypatch):
+    needs = itertools.chain([2], itertools.repeat(3))
+    monkeypatch.setattr(pace.Reading, "workers_needed", lambda *_: next(needs))
+    monkeypatch.setattr(pace.Pace, "reading", lambda _: pace.Reading(1, 1, 1) if asked.pop() else None)
+    asked = [False] * 99 + [True] + [False] * 5 + [True]  # taken from the end
+    clock = itertools.count(0, seconds_to_start)
+    monkeypatch.setattr(without_workers, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    _, seen = both(lambda: DataLoader(Numbers(), 4, shuffle=True), DataPreloading(), max_epochs=2)
+    assert (seen.module.workers[10], seen.module.workers[-2]) == (late_in_the_first_epoch, 3)
+
+
 def test_one_slow_worker_gets_help_within_its_epoch():
-    _, seen = both(slow(num_workers=1), DataPreloading(), max_epochs=1)
+    long_enough = Numbers(112, delay=0.01)  # for a second reading, if a slow first step lets the worker get ahead
+    _, seen = both(lambda: DataLoader(long_enough, 4, shuffle=True, num_workers=1), DataPreloading(), max_epochs=1)
     assert seen.workers > 2
 
 
-def test_no_more_workers_than_the_real_cpus_of_the_container(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("loading", "workers"), [("computes", 1), ("waits", 4)])
+def test_workers_keep_to_the_real_cpus_of_the_container(loading, workers, tmp_path, monkeypatch):
+    if loading == "computes":
+        monkeypatch.setattr(time, "process_time", time.perf_counter)  # however busy this machine is
     (tmp_path / "own").write_text("0::/job\n")
     (tmp_path / "job").mkdir()
     (tmp_path / "job/cpu.max").write_text("max 100000\n")
     (tmp_path / "cpu.max").write_text("100000 100000\n")
     monkeypatch.setattr(limits, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(limits, "OWN_CGROUPS", tmp_path / "own")
-    seen = read(slow(), DataPreloading(), max_epochs=1)
-    assert seen.workers == 1
+    seen = read(lambda: DataLoader(Numbers(48, delay=0.025), 4), DataPreloading(), max_epochs=1)
+    assert seen.workers == workers
     assert "limited by 1 CPU" in seen.log
 
 
 @pytest.mark.parametrize(("free", "workers"), [(64 * MB, 0), (170 * MB, 2)])
 def test_little_shared_memory_means_fewer_workers_and_a_reason(free, workers, monkeypatch):
     def with_ballast(samples):
-        return {"main": torch.utils.data.default_collate(samples), "ballast": torch.empty(32 * MB, dtype=torch.uint8)}
+        return {"main": torch.utils.data.default_collate(samples), "ballast": torch.zeros(32 * MB, dtype=torch.uint8)}
 
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
     seen = read(
@@ -136,20 +162,98 @@ def test_a_copy_that_began_early_is_used_unless_its_source_changed(accelerator):
     assert moved["wide"] is batch["wide"]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("own_workers", [0, 2])
-def test_batches_reach_the_gpu_pinned_and_on_a_side_stream(own_workers, monkeypatch):
-    pinned, start = [], Transfer.start
+@dataclass
+class Packed:
+    values: torch.Tensor
+    lengths: torch.Tensor
+
+    def to(self, *args, **kwargs):
+        return replace(self, values=self.values.to(*args, **kwargs))
+
+
+def unusual(samples):
+    main = tuple(torch.utils.data.default_collate(samples))
+    return {"main": main, "positions": torch.arange(3).expand(4, 3), "packed": Packed(main[1], torch.ones(4))}
+
+
+@pytest.mark.parametrize(("own_workers", "pins_itself"), [(0, False), (1, False), (2, False), (0, True), (1, True)])
+def test_batches_are_pinned_and_copied_one_step_early(own_workers, pins_itself, gpu_or_its_likeness, monkeypatch):
+    early, arrived, start = [], [], Transfer.start
 
     def watched(self, batch):
-        pinned.extend(tensor.is_pinned() for tensor in batch or ())
+        early.extend(tensor.is_pinned() for tensor in (batch["main"] if batch else ()))
         start(self, batch)
 
+    def collate(samples):
+        return {name: part for name, part in unusual(samples).items() if name == "main" or not pins_itself}
+
+    class Noting(Reader):
+        def on_train_batch_start(self, batch, batch_idx):
+            arrived.append(batch)
+
     monkeypatch.setattr(Transfer, "start", watched)
-    plain, seen = both(slow(num_workers=own_workers), DataPreloading(num_workers=2), accelerator="cuda", max_epochs=1)
-    assert seen.module.values == plain.module.values
-    assert set(pinned) == {True}
+    options = {"num_workers": own_workers, "pin_memory": pins_itself, "collate_fn": collate}
+    plain, seen = both(
+        lambda: DataLoader(Numbers(), 4, shuffle=True, **options),
+        DataPreloading(num_workers=2),
+        module=Noting,
+        accelerator=gpu_or_its_likeness,
+        max_epochs=2,
+    )
+    assert (seen.module.values, seen.reasons) == (plain.module.values, [])
+    assert set(early) == {True}
+    assert len(early) >= 2 * 16
     assert "side stream" in seen.log
+    assert {batch["main"][1].device.type for batch in arrived} == {gpu_or_its_likeness}
+    if not pins_itself:
+        assert all(type(batch["main"]) is tuple and batch["packed"].lengths.is_cpu for batch in arrived)
+
+
+def test_a_batch_with_a_to_of_its_own_is_left_to_that():
+    batch = [Packed(torch.ones(2), torch.ones(2)), SimpleNamespace(values=torch.ones(2))]
+    assert Transfer(torch.device("cpu")).to_device(lambda batch: batch, batch) is batch
+
+
+@pytest.mark.gpu
+def test_large_copies_are_whole_and_kept_while_a_busy_gpu_reads_them():
+    class Busy(Reader):
+        def training_step(self, batch, batch_idx):
+            at_once = batch[1].mean(1)
+            for _ in range(4):
+                torch.ones(4096, 4096, device=self.device).matrix_power(2)  # the host runs ahead meanwhile
+            self.values.append(torch.stack([batch[0].float(), at_once, batch[1].mean(1)]))
+            return self.layer(at_once[:, None] / 100).mean()
+
+    images = Numbers(64, value=lambda index: torch.full([2**18], index))
+    seen = read(lambda: DataLoader(images, 2), DataPreloading(num_workers=2), module=Busy, accelerator="cuda")
+    assert not seen.reasons
+    assert torch.equal(torch.cat(seen.module.values, 1).round().cpu(), torch.arange(64.0).repeat(3, 3))
+
+
+@pytest.mark.parametrize("own_workers", [0, 1])
+def test_workers_do_not_free_the_garbage_of_the_main_process(own_workers, tmp_path):
+    main = os.getpid()
+
+    class Garbage:
+        """Like a CUDA tensor in a cycle."""
+
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            (tmp_path / ("main" if os.getpid() == main else "worker")).touch()
+
+    def value(index):
+        if os.getpid() != main:
+            assert gc.isenabled()
+            gc.collect()
+        return index
+
+    littering = partial(Reader, on_step=lambda _: Garbage())
+    loader = DataLoader(Numbers(value=value), 4, num_workers=own_workers)
+    seen = read(lambda: loader, DataPreloading(num_workers=2), module=littering, max_epochs=2)
+    gc.collect()
+    assert (seen.reasons, [file.name for file in tmp_path.iterdir()], gc.isenabled()) == ([], ["main"], True)
 
 
 @pytest.mark.parametrize(

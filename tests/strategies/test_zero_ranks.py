@@ -135,7 +135,7 @@ def test_the_table_counts_whole_experts(ranks, engine):
 def test_the_monitor_reports_and_says_what_it_cannot_see(ranks, engine):
     first, _ = ranks["trains", "watched and preloaded", engine]
     assert first.logged[-1]["efficiency/samples_per_second"] > 0
-    assert ("does not see the shares" in first.warned) == (engine != "torch 1")
+    assert ("leaves out the buffers" in first.warned) == (engine != "torch 1")
 
 
 @pytest.mark.parametrize(("name", "engine"), pairs(RESUMED))

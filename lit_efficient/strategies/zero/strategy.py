@@ -154,12 +154,9 @@ class ZeroStrategy(DDPStrategy, sharding.Sharding):
             log.warn("ZeroStrategy's `offload` has no effect: the model is on the CPU anyway.", NoEffectWarning)
         elif self.world_size == 1 and not self.offload:
             log.warn("ZeroStrategy has no effect on one device, unless `offload` is true.", NoEffectWarning)
-        if self.lockstep is not None and any(isinstance(each, EfficiencyMonitor) for each in callbacks_of(trainer)):
-            unseen = "split of the memory" if self.root_device.type == "cuda" else "figures for memory"
-            log.warn(
-                f"EfficiencyMonitor does not see the shares that {self.lockstep.name} keeps, so leave its {unseen} "
-                "aside. Its other figures hold."
-            )
+        is_watched = any(isinstance(each, EfficiencyMonitor) for each in callbacks_of(trainer))
+        if is_watched and self.lockstep is not None and self.root_device.type == "cpu":
+            log.warn(f"On a CPU, EfficiencyMonitor's peak memory leaves out the buffers of {self.lockstep.name}.")
         if not any(isinstance(each, Technique) for each in callbacks_of(trainer)):  # else it is part of their table
             log.info(log.table((type(self).__name__, *row) for row in self.rows()))
 

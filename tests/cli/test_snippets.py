@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,7 +22,7 @@ SNIPPETS = [
 def test_a_snippet_trains(snippet, command):
     Path("snippet.yaml").write_text(snippet.replace("my_model.", "project."))
     command.succeeds("fit", "--config", "snippet.yaml")
-    assert command.last_checkpoint()["global_step"] > 0
+    assert torch.load(next(Path().rglob("*.ckpt")), weights_only=True)["global_step"] > 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

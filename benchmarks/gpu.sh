@@ -32,7 +32,7 @@ stage() {
     echo "== $name took $((SECONDS - start)) s"
 }
 
-stage tests 200 -m pytest -q -m gpu -n 8 --tb=short
+stage tests 400 -m pytest -q -m gpu -n 8 --tb=short
 stage ragged-lm-bf16 200 -m benchmarks --scale gpu --precision bf16-mixed --json "$out/ragged-lm-bf16.json"
 stage ragged-lm-fp32 150 -m benchmarks --scale gpu --rounds 3 --steps 3 --json "$out/ragged-lm-fp32.json" \
     --contenders stock flattened hand-written efficient

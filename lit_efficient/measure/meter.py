@@ -50,8 +50,8 @@ class Shape:
 class MemoryMeter(private.DispatchMode):
     """``timeline`` holds the live bytes by kind at each moment when they stopped rising.
 
-    Work that holds more than ``most`` bytes is stopped as if an allocation had failed. That is one tensor late, so it is
-    also stopped when another activation like its largest would take it more than ``leeway`` past that.
+    Work that holds more than ``most`` bytes is stopped as if an allocation had failed. That is one tensor late, so it
+    is also stopped when another activation like its largest would take it more than ``leeway`` past that.
     """
 
     def __init__(

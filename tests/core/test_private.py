@@ -168,11 +168,11 @@ def test_compiled_code_stays_compiled_under_a_bystander():
 def test_no_other_file_reaches_into_torch():
     package = Path(lit_efficient.__file__).parent
     reaching = [
-        path.name
+        path.relative_to(package).as_posix()
         for path in package.rglob("*.py")
         if re.search(r"\b(torch|trainer|Tensor)\._[a-zA-Z]", path.read_text())
     ]
-    assert set(reaching) <= {"private.py", "internals.py"}
+    assert not [path for path in reaching if not path.startswith(("core/private/", "cli/internals.py"))]
 
 
 def test_work_that_modes_do_not_see():

@@ -1,0 +1,129 @@
+"""Lightning's loops and connectors, and torchmetrics."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.throughput import get_available_flops
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource, _request_dataloader
+from torchmetrics import Metric
+
+from lit_efficient.core.attach import Attachments
+
+
+def batch_index(trainer: Trainer) -> int:
+    """The index of the running batch in its epoch; ``training_step`` need not take it."""
+    return trainer.fit_loop.epoch_loop.batch_idx
+
+
+def optimizer_steps_now(trainer: Trainer) -> bool:
+    """Whether the running batch is the last of its accumulation window."""
+    return not trainer.fit_loop._should_accumulate()
+
+
+def training_source(trainer: Trainer) -> _DataLoaderSource:
+    """Its ``dataloader()`` gives the training loader; its ``instance`` is the module, datamodule or loader."""
+    return trainer.fit_loop._data_source
+
+
+def validation_source(trainer: Trainer) -> _DataLoaderSource:
+    return trainer.fit_loop.epoch_loop.val_loop._data_source
+
+
+def request_loader(source: _DataLoaderSource) -> Any:
+    """Ask as Lightning does, so that it can rebuild the loader with a distributed sampler."""
+    return _request_dataloader(source)
+
+
+def forget_training_loader(trainer: Trainer) -> None:
+    """Make Lightning ask for the loader again, and count its batches anew."""
+    trainer.fit_loop._combined_loader = trainer.fit_loop._data_fetcher = None
+
+
+def keep_samplers(trainer: Trainer, attachments: Attachments) -> None:
+    """Stop Lightning from rebuilding loaders with a distributed sampler, until the attachments close."""
+    attachments.set(trainer._accelerator_connector, "use_distributed_sampler", False)
+
+
+def around_fetching(trainer: Trainer, attachments: Attachments, wrapper: Callable[..., Any]) -> None:
+    """Send the start of each epoch's iterator, and each fetch of a training batch, to ``wrapper(call, *args)``."""
+
+    def start(on_run_start: Callable[[Any], None], data_fetcher: Any) -> None:
+        wrapper(on_run_start, data_fetcher)
+        if not isinstance(data_fetcher.iterator, _Wrapped):
+            data_fetcher.iterator = _Wrapped(data_fetcher.iterator, wrapper)
+
+    attachments.wrap(trainer.fit_loop.epoch_loop, "on_run_start", start)
+
+
+class _Wrapped:
+    def __init__(self, iterator: Iterator[Any], wrapper: Callable[..., Any]) -> None:
+        self._iterator, self._wrapper = iterator, wrapper
+
+    def __next__(self) -> Any:
+        return self._wrapper(next, self._iterator)
+
+
+def around_batches(trainer: Trainer, attachments: Attachments, wrapper: Callable[..., Any]) -> None:
+    """Send the forward, backward and update of each training batch, as one call, to ``wrapper(call, *args)``."""
+    loop = trainer.fit_loop.epoch_loop
+    for optimization in (loop.automatic_optimization, loop.manual_optimization):
+        attachments.wrap(optimization, "run", wrapper)
+
+
+def has_users_precision_plugin(trainer: Trainer) -> bool:
+    """Whether the precision came as a plugin, beside which Lightning refuses ``precision``."""
+    return trainer._accelerator_connector._precision_plugin_flag is not None
+
+
+def logger_step(trainer: Trainer) -> int:
+    """The step under which Lightning logs the running batch."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def peak_flops_of(device: torch.device, dtype: torch.dtype) -> int | None:
+    """The figure in Lightning's table of data sheets, if the device is in it."""
+    with warnings.catch_warnings(action="ignore"):
+        return get_available_flops(device, dtype)
+
+
+def transferred(trainer: Trainer, batch: Any, loader_index: int = 0) -> Any:
+    """A loader's batch as a step gets it: converted, and through the three transfer hooks."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=loader_index)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=loader_index)
+
+
+def hold_step_schedules(trainer: Trainer, attachments: Attachments, should_hold: Callable[[], bool]) -> None:
+    """Schedulers with ``interval: step`` stand still after a batch for which ``should_hold()``."""
+
+    def update(update_schedulers: Callable[..., None], interval: str, *args: Any, **kwargs: Any) -> None:
+        if interval != "step" or not should_hold():
+            update_schedulers(interval, *args, **kwargs)
+
+    attachments.wrap(trainer.fit_loop.epoch_loop, "update_lr_schedulers", update)
+
+
+def set_step_value(metric: Metric, value: Any) -> None:
+    """Set what Lightning reports for ``metric`` when it is logged on step."""
+    metric._forward_cache = value
+
+
+def compute(metric: Metric, *, across_ranks: bool) -> Any:
+    """``metric.compute()``, which by itself would always wait for the other ranks. ``metric`` keeps the choice."""
+    for part in metric.modules():
+        if isinstance(part, Metric):
+            part._to_sync = across_ranks
+    return metric.compute()
+
+
+def before_train_end(trainer: Trainer, attachments: Attachments, action: Callable[[], None]) -> None:
+    """Call ``action`` ahead of every ``on_train_end`` hook, until the attachments close."""
+
+    def on_run_end(end: Callable[[], None]) -> None:
+        action()
+        end()
+
+    attachments.wrap(trainer.fit_loop, "on_run_end", on_run_end)

@@ -1,0 +1,68 @@
+"""What ``nn.Module`` and transformers' models keep to themselves."""
+
+from torch import Tensor, nn
+
+from lit_efficient.core.attach import Attachments
+
+
+def own_buffers(layer: nn.Module) -> list[tuple[str, Tensor]]:
+    """``named_buffers(recurse=False)`` at a tenth of its cost."""
+    return [(name, buffer) for name, buffer in layer._buffers.items() if buffer is not None]
+
+
+def is_persistent(module: nn.Module, buffer_name: str) -> bool:
+    """Whether a buffer of ``module`` itself is part of its ``state_dict``."""
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def parametrizations_are_cached() -> bool:
+    """Whether the running code is inside ``parametrize.cached()``."""
+    return bool(nn.utils.parametrize._cache_enabled)
+
+
+def has_forward_hooks(layer: nn.Module) -> bool:
+    return bool(layer._forward_hooks)
+
+
+def attention_implementation(model: nn.Module) -> str | None:
+    """What a transformers model has set as ``attn_implementation``."""
+    return getattr(model.config, "_attn_implementation", None)
+
+
+def works_without_attention_weights(model: nn.Module) -> bool:
+    """Whether a transformers model can do with SDPA, and collects attention weights only through forward hooks."""
+    return bool(getattr(model, "_supports_sdpa", False) and getattr(model, "can_record_outputs", None))
+
+
+CALL_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+)
+
+
+def children_under_every_name(layer: nn.Module) -> list[tuple[str, nn.Module]]:
+    """``named_children`` names a child that is held twice only once."""
+    return [(name, child) for name, child in layer._modules.items() if child is not None]
+
+
+def swap_call_hooks(first: nn.Module, second: nn.Module) -> None:
+    """Exchange the forward and backward hooks of two layers. Their handles still remove them."""
+    for name in (*CALL_HOOKS, "_is_full_backward_hook"):
+        vars(first)[name], vars(second)[name] = vars(second)[name], vars(first)[name]
+
+
+TORCHS_OWN_WEIGHT_LISTS = ("_parameters", "_flat_weights")
+
+
+def weight_slots(layer: nn.Module) -> dict[str, nn.Parameter | None]:
+    return dict(layer._parameters.items())
+
+
+def set_weight_slots(layer: nn.Module, slots: dict[str, nn.Parameter | None], attachments: Attachments) -> None:
+    """Replaces the table itself, which DeepSpeed has swapped for one that gathers when it is read."""
+    attachments.set(layer, "_parameters", slots)

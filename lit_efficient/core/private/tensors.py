@@ -1,0 +1,157 @@
+"""Tensors, autograd, modes and the choice of kernels."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.nn.attention import SDPBackend
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+DispatchMode = TorchDispatchMode
+
+
+class Bystander(TorchDispatchMode):
+    """A dispatch mode under which compiled code still runs compiled. Of that code it sees only library calls."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def without_dispatch_modes() -> Any:
+    """A context manager inside which no dispatch mode is active."""
+    return _disable_current_modes()
+
+
+def is_higher_order(operator: Any) -> bool:
+    """Whether a dispatch mode was given control flow or a compiled kernel, which have no schema."""
+    return isinstance(operator, torch._ops.HigherOrderOperator)
+
+
+def call_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run an operator through the others that it is made of; ``NotImplemented`` if it has a kernel of its own."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    is_composite = operator.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+    return operator._op_dk(key, *args, **kwargs) if is_composite else NotImplemented
+
+
+def sparse_bytes(tensor: Tensor) -> int:
+    """What a sparse tensor holds as it is, without merging repeated rows; 0 for a dense one."""
+    return tensor._values().nbytes + tensor._indices().nbytes if tensor.is_sparse else 0
+
+
+def kept_for_backward(node: Node) -> Iterator[Tensor]:
+    """The tensors that a node holds as they are. Nothing is recomputed or fetched."""
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            kept = getattr(node, name)
+            for each in kept if isinstance(kept, tuple | list) else [kept]:
+                if each is not None and each.unpack_hook is None and isinstance(each.data, Tensor):
+                    yield each.data
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def saved(node: Node, name: str) -> Any:
+    """What an autograd node keeps under ``name`` for its backward, or ``None``."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+def has_gradient_hooks(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
+def saved_tensors_are_hooked() -> bool:
+    """Whether the running code is inside ``saved_tensors_hooks``, as under non-reentrant checkpointing."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def inside_custom_function() -> bool:
+    """Whether this is the ``forward`` of an autograd function, which unlike ``no_grad`` turns forward mode off too."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def scale_all(tensors: list[Tensor], factor: float | Tensor) -> None:
+    """Multiply tensors in place with few kernel launches."""
+    dense = [tensor for tensor in tensors if not tensor.is_sparse]
+    if dense:
+        torch._foreach_mul_(dense, factor)
+    for tensor in tensors:
+        if tensor.is_sparse:
+            tensor.mul_(factor)
+
+
+def tensor_without_storage(cls: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a tensor subclass that has a shape and no data."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def call_as_plain_tensor(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a torch function without going through a subclass's ``__torch_function__`` again."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def unseen_by_modes() -> Iterator[None]:
+    """Hide the operations inside from torch function modes and dispatch modes, on this thread."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def sdpa_backend(*args: Any, **kwargs: Any) -> SDPBackend:
+    """The kernel that ``F.scaled_dot_product_attention`` would run for these arguments."""
+    with unseen_by_modes():
+        return SDPBackend(torch._fused_sdp_choice(*args, **kwargs))
+
+
+def inside_function_transform() -> bool:
+    """Whether the running code is under ``vmap``, ``grad`` or another transform of ``torch.func``."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def version(tensor: Tensor) -> int:
+    """Goes up with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def inside_torch_checkpoint() -> bool:
+    """Whether the running code is inside a non-reentrant ``torch.utils.checkpoint``."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    """Make ``modes`` the active torch function modes, without running their ``__enter__`` or ``__exit__``."""
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def attention_priority() -> list[int]:
+    """The order in which SDPA tries its kernels."""
+    return torch._C._get_sdp_priority_order()
+
+
+def set_attention_priority(order: list[int]) -> None:
+    torch._C._set_sdp_priority_order(order)
+
+
+def writes_to_arguments(operator: Any) -> bool:
+    return operator._schema.is_mutable

@@ -18,6 +18,7 @@ from lit_efficient.model.experts.finding import find_mlps
 from lit_efficient.model.experts.routing import Balance
 
 EXPERTS, TOP_K = 8, 2
+IDLE = 0.05
 # (tokens, width); an expert is four times as wide inside.
 SHAPES = {"cpu": [(2048, 128), (2048, 384), (2048, 768)], "cuda": [(16384, 1024), (16384, 2048), (16384, 4096)]}
 
@@ -68,14 +69,16 @@ class Loads(Callback):
 
 
 def training(run: quickstart.Run) -> dict[str, float]:
-    interval = 1 if run.tiny else 10
-    trainer = run.fit(MixtureOfExperts(experts=EXPERTS, top_k=TOP_K), loads := Loads(), log_every_n_steps=interval)
+    """Each step's load is that of the least, or the most, used expert of any layer."""
+    trainer = run.fit(MixtureOfExperts(experts=EXPERTS, top_k=TOP_K), loads := Loads())
+    least, most = zip(*loads.seen[len(loads.seen) // 2 :], strict=True)
     return {
         "loss": trainer.callback_metrics["val_loss"].item(),
         "dense_loss": run.fit().callback_metrics["val_loss"].item(),
-        "least_load": min(least for least, _ in loads.seen),
-        "last_least_load": loads.seen[-1][0],
-        "last_most_load": loads.seen[-1][1],
+        "last_step_with_an_idle_expert": max((i for i, (low, _) in enumerate(loads.seen) if low < IDLE), default=-1),
+        "least_load_in_second_half": min(least),
+        "median_least_load_in_second_half": statistics.median(least),
+        "most_load_in_second_half": max(most),
     }
 
 

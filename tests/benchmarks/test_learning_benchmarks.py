@@ -16,4 +16,4 @@ def test_the_experts_benchmark(tmp_path):
     experts.main(["--tiny", "--device", "cpu", "--seeds", "1", "--json", str(file := tmp_path / "results.json")])
     report = json.loads(file.read_text())
     assert len(report["speed"][0]["ratios"]) == 2
-    assert report["training"][0]["last_least_load"] < report["training"][0]["last_most_load"]
+    assert report["training"][0]["least_load_in_second_half"] < report["training"][0]["most_load_in_second_half"]

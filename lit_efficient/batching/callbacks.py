@@ -89,7 +89,7 @@ class MicroBatching(Technique):
             if engine is None:
                 Evaluator(run, Budget(run.trainer, run.module, limit, copies_of_gradients=0), None)
             return list
-        obstacle = _own_loop(run)
+        obstacle = own_loop(run)
         if obstacle is not None:
             if limit is not None:
                 log.warn(f"MicroBatching cannot keep to `memory_limit`: {obstacle}.")
@@ -166,7 +166,7 @@ class AveragedAccumulation(Technique):
         return Stepper(run, self, self.weight_by, None, cut=False).narrator.rows
 
 
-def _own_loop(run: Run) -> str | None:
+def own_loop(run: Run) -> str | None:
     """How the module takes over the loop that these callbacks work in, if it does."""
     if not run.module.automatic_optimization:
         return "the module uses manual optimization, and so calls backward and the optimizer itself"
@@ -176,7 +176,7 @@ def _own_loop(run: Run) -> str | None:
 
 
 def refuse_own_loops(technique: Technique, run: Run) -> None:
-    obstacle = _own_loop(run)
+    obstacle = own_loop(run)
     if obstacle is not None:
         raise SettingsError(
             f"{type(technique).__name__} cannot work here: {obstacle}. Use automatic optimization with a "

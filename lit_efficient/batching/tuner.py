@@ -58,6 +58,8 @@ class Tuner:
         if not self.measures or isinstance(layout, OpaqueLayout):
             return
         self.gauge.see(layout, self._run.module)
+        if self._has_searched and not self.gauge.has_measured and self.gauge.obstacle is None:
+            self.tighten(layout, step)  # layers were unfrozen, so not even the smallest piece is known to fit
         if not self.gauge.has_measured and not any(map(nn.parameter.is_lazy, self._run.module.parameters())):
             try:
                 self.gauge.start(layout, self._trials(step), may_cut=self._proof.may_cut)
@@ -177,7 +179,9 @@ class Tuner:
         how = (
             f"the fastest of {', '.join(map(str, choice.timed))}" if len(choice.timed) > 1 else "others were not timed"
         )
-        return None if is_natural and choice.size == len(rows) else choice.size, how
+        # Where only memory has set the size, later batches of shorter sequences have room for more rows.
+        may_grow = verdict.is_exact and layout.width is not None and failure is None and choice.size == sizes[0]
+        return None if may_grow or (is_natural and choice.size == len(rows)) else choice.size, how
 
     def batches_left(self) -> float:
         trainer = self._run.trainer

@@ -103,7 +103,7 @@ class _Loaders:
         run.attachments.wrap(strategy, "process_dataloader", self._processed)
         run.attachments.callback(self._release)
         for early in tree.leaves(run.trainer.train_dataloader if run.fitting else ()).values():
-            if _obstacle(early) is None:  # started by a `setup` hook, so served from its second pass on
+            if why_left_alone(early) is None:  # started by a `setup` hook, so served from its second pass on
                 self._join(early, "training")
 
     def rows(self) -> list[tuple[str, str]]:
@@ -127,7 +127,7 @@ class _Loaders:
     def _processed(self, process: Callable[[Any], Any], loader: Any) -> Any:
         loader, trainer = process(loader), self._run.trainer
         role = _ROLES.get(trainer.state.stage, "training")
-        obstacle = _obstacle(loader)
+        obstacle = why_left_alone(loader)
         if role == "training" and (obstacle is not None or loader.num_workers):
             self._shared.order_generators |= draws.NAMES  # what its shuffle draws from is not watched
         if obstacle is not None:
@@ -163,7 +163,7 @@ class _Loaders:
                 feed.release()
 
 
-def _obstacle(loader: Any) -> str | None:
+def why_left_alone(loader: Any) -> str | None:
     if not isinstance(loader, DataLoader):
         return f"a {type(loader).__name__} is not a DataLoader"
     if not private.makes_usual_iterators(loader) or hasattr(loader, "load_state_dict"):

@@ -143,9 +143,10 @@ class Budget:
         return max(0.0, self.fixed.optimizer - self.held_now().optimizer)
 
     def expect_optimizer(self, state: float) -> None:
-        """A guess at the state's bytes, until the optimizer has been measured."""
+        """A guess at the bytes of state and gradients, until the optimizer has been measured."""
         _ = self.limit
-        self._fixed, self._optimizer_step = replace(self._fixed, optimizer=state), 0
+        gradients = bytes_of(with_dense_gradients(self._module), self._device) * self._copies
+        self._fixed, self._optimizer_step = replace(self._fixed, gradients=gradients, optimizer=state), 0
 
     def need(self, activations: float) -> Footprint:
         """The higher of a step's two peaks: in forward and backward, and in the optimizer."""

@@ -41,6 +41,11 @@ class _Bound:
     def is_exceeded_by(self, rows: int, extent: int) -> bool:
         return rows > self.shape.rows or (rows == self.shape.rows > 1 and extent > self.shape.extent)
 
+    def is_refuted_by(self, shape: Shape, measured: float) -> bool:
+        """A single row has no allowance, yet a longer one may take a costlier path, such as one with a mask."""
+        is_longer = shape.rows == self.shape.rows == 1 and shape.extent > self.shape.extent
+        return is_longer and self.peak(1, shape.extent) < measured
+
 
 class MemoryModel:
     """The bytes that a piece needs on top of weights, gradients and optimizer state."""
@@ -70,6 +75,7 @@ class MemoryModel:
         for bound, (each, measured) in product(self._bounds, zip(self.shapes, self._measured, strict=True)):
             for _ in range(8 if bound.is_exceeded_by(each.rows, each.extent) else 0):  # the constant part stays
                 bound.allowance *= max(1.0, measured / max(bound.peak(each.rows, each.extent), 1.0))
+        self._bounds = [bound for bound in self._bounds if not bound.is_refuted_by(shape, self._measured[-1])]
 
     def peak(self, rows: int, extent: int, *, alone: bool = False, hopeful: bool = False) -> float:
         """``alone``: the only piece, so gradients appear during backward. ``hopeful``: nothing is quadratic."""

@@ -57,6 +57,7 @@ class Bench:
         self._has_run = False
         self._memories: dict[Setup, _Memory] = {}
         self.tuner.gauge.see(layout, run.module)
+        self.follow_the_proof()
 
     @property
     def fewest_rows(self) -> int:
@@ -95,6 +96,14 @@ class Bench:
 
     def start_again(self) -> None:
         self._smallest = smallest_pieces(self.layout, may_cut=self.stepper.proof.may_cut)
+
+    def follow_the_proof(self) -> None:
+        """A cut row may need no mask, and so says too little about rows that have to keep their padding."""
+        (rows, guess), layout = self._smallest[0], self.layout
+        is_kept = self.stepper.proof.verdict.finding is not None and self.tuner.padding(layout) is None
+        if is_kept and layout.shape(rows, guess) != layout.shape(rows, None):
+            self._smallest = [(rows, None) for rows, _ in self._smallest]
+            self._memories.clear()
 
     def room(self, setup: Setup) -> float:
         """The bytes for activations."""

@@ -15,8 +15,8 @@ from lit_efficient.measure.steps import Failure, attempt
 from lit_efficient.planner.bench import Bench
 from lit_efficient.planner.setup import Setup
 
-# No usual feature size, which the memory meter would take for the width.
-_CROPPED_WIDTH = 44
+# No usual feature sizes, which the memory meter would take for the width.
+_CROPPED_WIDTHS = (44, 11)
 _TOLERANCE_IN_32_BITS = 1e-3
 _TOLERANCE_IN_16_BITS = 5e-2
 
@@ -65,10 +65,10 @@ class Confirmer:
 
     def _fitting(self, sample: Layout, plain: Setup) -> list[Layout]:
         """The sample if a plain step on it fits, and its first columns, which also predict that."""
-        bench, cropped = self._bench, _cropped(sample)
+        bench, cropped = self._bench, [each for width in _CROPPED_WIDTHS if (each := _cropped(sample, width))]
         widening = 2 if plain.mixed or "16" in str(bench.run.trainer.precision) else 1
         room = (bench.budget.limit.usable - bench.budget.fixed.total + bench.budget.absent_state()) / widening
-        for each in [cropped, sample] if cropped else [sample]:
+        for each in [*cropped, sample]:
             shape, full = each.shape(range(each.count), None), sample.shape(range(sample.count), None)
             piece = partial(each.copy_of, range(each.count), None)
             outcome = attempt(partial(bench.trials.measure, piece, shape, with_optimizer=False, most=room / 2))
@@ -101,13 +101,13 @@ def confirm_compiled(bench: Bench, eager: Setup) -> Confirmation:
     return Confirmation(not math.isfinite(error) or error > tolerance, f"gradient error {error:.1e} against eager")
 
 
-def _cropped(sample: Layout) -> Layout | None:
-    if not isinstance(sample, RowLayout) or (sample.width or 0) <= 2 * _CROPPED_WIDTH:
+def _cropped(sample: Layout, width: int) -> Layout | None:
+    if not isinstance(sample, RowLayout) or (sample.width or 0) <= 2 * width:
         return None
 
     def crop(part: object) -> object:
         is_sequence = isinstance(part, Tensor) and part.ndim > 1 and part.shape[1] == sample.width
-        return part[:, :_CROPPED_WIDTH].contiguous() if is_sequence and isinstance(part, Tensor) else part
+        return part[:, :width].contiguous() if is_sequence and isinstance(part, Tensor) else part
 
     parts = {path: crop(part) for path, part in sample.rows.parts.items()}
     return RowLayout(sample.rows.with_parts(sample.count, parts), sample.device)

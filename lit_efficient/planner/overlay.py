@@ -6,9 +6,9 @@ from typing import Any
 
 from lit_efficient.batching.callbacks import MicroBatching
 from lit_efficient.batching.tuner import Tuner
-from lit_efficient.core import private
+from lit_efficient.core import private, tree
 from lit_efficient.core.technique import Run, Technique
-from lit_efficient.data.callback import DataPreloading
+from lit_efficient.data.callback import DataPreloading, why_left_alone
 from lit_efficient.model.attention.callback import FlashAttention
 from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.model.chunked_loss import ChunkedLoss
@@ -30,11 +30,11 @@ _REASONS: dict[type[Technique], str] = {
     MicroBatching: "each batch in pieces, with the whole batch's gradient",
     DataPreloading: "adds workers only if the step waits for data",
 }
+_AS_MANY_AS_FIT = 1_000_000
 _OF_MICRO_BATCHING = {"max_tokens": None, "weight_by": "auto", "trim_padding": True}
 
 
-def overlay(run: Run, setup: Setup, permissions: Permissions, tuner: Tuner | None, batch_rows: int) -> str:
-    """Without a ``tuner``, batches could not be tried in pieces."""
+def overlay(run: Run, setup: Setup, permissions: Permissions, tuner: Tuner) -> str:
     lines = [
         f"# A plan of lit_efficient, format {FORMAT_VERSION}. It holds for the hardware and batch that it was made on.",
         "#   lightning fit --config YOUR_CONFIG --config THIS_FILE",
@@ -43,7 +43,7 @@ def overlay(run: Run, setup: Setup, permissions: Permissions, tuner: Tuner | Non
     ]
     if not private.has_users_precision_plugin(run.trainer):
         lines.append(f"  precision: {run.trainer.precision}" + " # changes the numbers, as allowed" * setup.mixed)
-    entries = list(_entries(run, setup, permissions, tuner, batch_rows))
+    entries = list(_entries(run, setup, permissions, tuner))
     lines += ["  callbacks+:"] * bool(entries)
     for kind, arguments in entries:
         is_lean = kind is LeanOptimizer and setup.optimizer
@@ -58,24 +58,30 @@ def overlay(run: Run, setup: Setup, permissions: Permissions, tuner: Tuner | Non
 
 
 def _entries(
-    run: Run, setup: Setup, permissions: Permissions, tuner: Tuner | None, batch_rows: int
+    run: Run, setup: Setup, permissions: Permissions, tuner: Tuner
 ) -> Iterator[tuple[type[Technique], dict[str, Any]]]:
     yield from setup.arguments().items()
     if permissions.is_free(LeanOptimizer):
         yield LeanOptimizer, {"name": setup.optimizer or FUSED}
     batching = run.find(MicroBatching)
-    if tuner is not None and type(batching) is MicroBatching:
+    if type(batching) is MicroBatching:
         own = {
             key: getattr(batching, key)
             for key, default in _OF_MICRO_BATCHING.items()
             if getattr(batching, key) != default
         }
         # A size by hand would split a loss that cannot be split, where `auto` has nothing to search for.
-        size = "auto" if tuner.stays_whole else tuner.sizer.size or batch_rows
+        size = "auto" if tuner.stays_whole else tuner.sizer.size or _most_rows(run)
         arguments = {"size": size, **own, **({"trim_padding": False} if setup.uncut else {})}
         yield MicroBatching, arguments | {"memory_limit": _limit(run, tuner)}
-    if permissions.is_free(DataPreloading):
+    loaders = tree.leaves(run.trainer.train_dataloader).values()
+    if permissions.is_free(DataPreloading) and not any(map(why_left_alone, loaders)):
         yield DataPreloading, {}
+
+
+def _most_rows(run: Run) -> int:
+    """A batch sampler's later batches may have far more rows than its first."""
+    return getattr(run.trainer.train_dataloader, "batch_size", None) or _AS_MANY_AS_FIT
 
 
 def _limit(run: Run, tuner: Tuner) -> object:

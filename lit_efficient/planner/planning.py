@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import torch
 
@@ -47,6 +48,7 @@ class Planning:
         self._check(first)
         if stored is not None and bench.fits(stored, bench.fewest_rows):
             self._findings.how = "from the checkpoint"
+            self._note_idle_loss(stored)
             return self._commit(stored)
         self._allowance.show("finding what fits")
         return self._commit(self._confirmed(self._fastest(self._fit(first)), first))
@@ -69,10 +71,14 @@ class Planning:
         bench, layout = self._bench, self._bench.layout
         rows = unlike_rows(layout, bench.padding(first), min(_ROWS_OF_A_CHECK, layout.count), 0.6)
         roomy = replace(first, optimizer=self._leanest_optimizer(first))
-        bench.hand_over(first if bench.has_room_for(roomy, rows) else self._fitter.leanest(roomy))
+        setup = first if bench.has_room_for(roomy, rows) else self._fitter.leanest(roomy)
+        if not bench.has_room_for(replace(setup, optimizer=roomy.optimizer), rows[:2]):
+            setup = self._fitter.fit(setup, len(rows[:2]))
+        bench.hand_over(setup)
         if bench.stepper.proof.is_due(layout):
             self._allowance.show("checking that pieces give the batch's gradient")
             bench.stepper.check(layout, bench.step)
+            bench.follow_the_proof()
 
     def _leanest_optimizer(self, setup: Setup) -> str | None:
         """Checks run before there is any state, so they may use the room of the leanest optimizer."""
@@ -97,9 +103,12 @@ class Planning:
             raise self._nothing_fits(least, needs[least])
         return least
 
-    def _fastest(self, setup: Setup) -> Setup:
+    def _note_idle_loss(self, setup: Setup) -> None:
         if setup.chunked and (reason := self._bench.why_idle(ChunkedLoss, setup)):
             self._findings.dropped[ChunkedLoss] = reason
+
+    def _fastest(self, setup: Setup) -> Setup:
+        self._note_idle_loss(setup)
         if self._allowance.is_too_short:
             self._findings.how += ", as the run is too short to time others"
         elif torch.are_deterministic_algorithms_enabled():
@@ -146,12 +155,13 @@ class Planning:
         return setup
 
     def _nothing_fits(self, least: Setup, need: Footprint) -> MemoryLimitError:
-        bench, permissions = self._bench, self._permissions
+        bench, permissions, fitter = self._bench, self._permissions, self._fitter
         if not math.isfinite(need.total):
             return bench.budget.error("A training step on the smallest piece", bench.budget.fixed, bench.shortage or "")
         remedies: Remedies = {}
-        for name, kind in (("checkpointing", ActivationCheckpointing), ("loss", ChunkedLoss)):
-            if kind in permissions.free:
+        savers = ("checkpointing", ActivationCheckpointing, fitter.blocks), ("loss", ChunkedLoss, fitter.head)
+        for name, kind, target in savers:
+            if kind in permissions.free or not target:
                 remedies[name] = ("", 0)
             elif kind.__name__ in permissions.exclude:
                 remedies[name] = (f"taking `{kind.__name__}` out of `exclude`", 0.6 * need.activations)
@@ -163,7 +173,8 @@ class Planning:
         what = "the longest row alone"
         if bench.tuner.stays_whole:
             what = f"the whole batch, whose loss cannot be split exactly ({bench.stepper.narrator.doubt()}),"
-            piece = bench.need(least, bench.stepper.proof.verdict.fewest_rows)
+            piece = bench.need(least, bench.stepper.proof.verdict.fewest_rows, at_any_cost=True)
             remedy = f"`allow: [{INEXACT_SPLIT}]`, which accepts that error"
             remedies["split"] = (remedy, max(0, need.total - piece.total))
-        return bench.budget.error(f"Nothing fits. With {least}, {what}", need, None, remedies)
+        acting = reduce(Setup.without, [kind for kind in least.arguments() if bench.why_idle(kind, least)], least)
+        return bench.budget.error(f"Nothing fits. With {acting}, {what}", need, None, remedies)

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from lit_efficient.batching.callbacks import MicroBatching
+from lit_efficient.batching.callbacks import MicroBatching, own_loop
 from lit_efficient.batching.layout import Layout, OpaqueLayout
 from lit_efficient.batching.stepper import Stepper
 from lit_efficient.core import log
+from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.pages import free_name
 from lit_efficient.core.technique import Run
 from lit_efficient.measure.steps import Step, index_arguments
@@ -47,7 +48,8 @@ class PlannedError(BaseException):
 class RunningPlan:
     def __init__(self, run: Run, permissions: Permissions, only_plans: bool) -> None:
         self.run, self.permissions, self._only_plans = run, permissions, only_plans
-        self.findings = Findings(how="not planned: no batch can be tried in pieces")
+        self.findings = Findings()
+        self._why_unplanned: str | None = "no batch has come"
         self.stepper: Stepper | None = None
         self._rows = 0
         self._stored = run.restored.get(_STORED_AS, {})
@@ -85,6 +87,8 @@ class RunningPlan:
 
     def rows(self) -> list[tuple[str, str]]:
         findings, permissions = self.findings, self.permissions
+        if self._why_unplanned is not None:
+            return [("plan", f"not planned: {self._why_unplanned}")]
         rows = [("plan", f"{self.acting}: {findings.how}"), *findings.notes.items()]
         is_shown = {type(technique) for technique in self.run.techniques}
         rows += [(kind.__name__, f"not used: {why}") for kind, why in findings.dropped.items() if kind not in is_shown]
@@ -102,42 +106,48 @@ class RunningPlan:
         if not self._is_due or any(map(nn.parameter.is_lazy, self.run.module.parameters())):
             return
         self._is_due = False
-        if self.stepper is not None:
-            inner, arguments = (
-                self.stepper.inner_step,
-                [batch_index for _ in index_arguments(self.run.module.training_step)],
-            )
-            self._plan(self.stepper, self.stepper.read(batch), lambda piece: inner(piece, *arguments))
+        self._why_unplanned = self._plan(batch, batch_index)
         if self._only_plans:
+            if self._why_unplanned is not None:
+                raise SettingsError(f"nothing can be planned: {self._why_unplanned}.")
             raise PlannedError(
                 self.rows() + self._sizing(), self.findings.candidates, self.setup, self._rows, self._overlay()
             )
         self._save()
 
-    def _plan(self, stepper: Stepper, layout: Layout, step: Step) -> None:
-        tuner, first = stepper.tuner, self.setup
-        if tuner is None or isinstance(layout, OpaqueLayout):
-            return
+    def _plan(self, batch: Any, batch_index: int) -> str | None:
+        """Returns why there can be no plan, if so."""
+        stepper, first = self.stepper, self.setup
+        if stepper is None or (tuner := stepper.tuner) is None:
+            return own_loop(self.run) or "`exclude` has MicroBatching, which runs the trials"
+        if isinstance(layout := stepper.read(batch), OpaqueLayout):
+            return f"the batch cannot be split, since {layout.reason}"
+        arguments = [batch_index for _ in index_arguments(self.run.module.training_step)]
+
+        def step(piece: Any) -> Any:
+            return stepper.inner_step(piece, *arguments)
+
         allowance = Allowance(tuner.batches_left(), is_unlimited=self._only_plans)
         self._setting = [
             *tuner.setting(layout),
             sorted(self.permissions.allow),
             [k.__name__ for k in self.permissions.free],
         ]
-        stored = Setup(**self._stored["setup"]) if self._stored.get("setting") == self._setting else None
-        self.findings, self._rows = Findings(), layout.count
+        is_known = self._stored.get("setting") == self._setting and not self._only_plans
+        stored, self._rows = Setup(**self._stored["setup"]) if is_known else None, layout.count
         bench = Bench(self.run, stepper, self._board, layout, step)
         try:
             Planning(bench, self.permissions, allowance, self.findings).plan(first, stored)
         except (TrialError, CommunicatesError) as error:
             self._board.use(replace(first, optimizer=bench.optimizer))
-            self.findings.how = f"not planned: trial steps fail ({error})"
-            return
+            self._setting = []  # a resumed run has no plan to reuse
+            return f"trial steps fail ({error})"
         self._board.close_unused()
         allowance.show("finding the size of a piece")
         tuner.prepare(layout, step)
         tuner.plan(layout, step)
         self.findings.how += f"; planned in {allowance.spent:.1f} s"
+        return None
 
     def _tighten(self, layout: Layout, step: Step | None) -> bool:
         assert self.stepper is not None
@@ -146,6 +156,8 @@ class RunningPlan:
         if (setup := fitter.tighter(before)) == before:
             return False
         if step is not None:
+            if not bench.tuner.gauge.has_measured:  # other weights are trained now
+                bench.expect_optimizer(bench.optimizer)
             try:
                 bench.hand_over(setup := fitter.fit(before, bench.fewest_rows))
             except TrialError:
@@ -161,14 +173,15 @@ class RunningPlan:
         return [] if self.stepper is None else [row for row in self.stepper.narrator.rows() if row[0] != "first batch"]
 
     def _overlay(self) -> str:
-        tuner = self.stepper.tuner if self.stepper is not None and self._rows else None
-        return overlay(self.run, self.acting, self.permissions, tuner, self._rows)
+        assert self.stepper is not None
+        assert self.stepper.tuner is not None
+        return overlay(self.run, self.acting, self.permissions, self.stepper.tuner)
 
     def _save(self) -> None:
         self.run.stored[_STORED_AS] = {"setting": self._setting, "setup": asdict(self.setup)}
         trainer = self.run.trainer
         folder = trainer.log_dir if trainer.logger is not None and trainer.logger.log_dir is not None else None
-        if folder is None or "://" in str(folder):
+        if folder is None or "://" in str(folder) or self._why_unplanned is not None:
             return
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)

@@ -94,6 +94,7 @@ class _PlanningCommand(TrainerCommand):
         strategy._only_plans = True
         devices = settings["devices"]
         silent = dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+        silent["barebones"] = False  # it refuses even the stand-in for a logger
         listed = settings["callbacks"] or []
         kept = [
             each

@@ -180,7 +180,7 @@ class Tuner:
             f"the fastest of {', '.join(map(str, choice.timed))}" if len(choice.timed) > 1 else "others were not timed"
         )
         # Where only memory has set the size, later batches of shorter sequences have room for more rows.
-        may_grow = verdict.is_exact and layout.width is not None and failure is None and choice.size == sizes[0]
+        may_grow = bool(layout.width) and not verdict.is_inexact and failure is None and choice.size == sizes[0]
         return None if may_grow or (is_natural and choice.size == len(rows)) else choice.size, how
 
     def batches_left(self) -> float:

@@ -1,6 +1,8 @@
 """The lean optimizers that may stand in for the user's, and the state that each would hold."""
 
 import importlib.util
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +27,20 @@ def lean_choices(run: Run) -> list[str]:
     if any(weight.dtype not in (torch.float32, torch.bfloat16) for weight in trained_weights(optimizer)):
         return []
     return ["adamw_8bit", "adafactor"] if importlib.util.find_spec("bitsandbytes") else ["adafactor"]
+
+
+def accept_unused_state(run: Run) -> None:
+    """Lightning's finders of a rate or a batch size go back to a state from before the swap, when there was none."""
+    (optimizer,) = run.trainer.optimizers
+
+    def load(load_state_dict: Callable[[dict[str, Any]], None], saved: dict[str, Any]) -> None:
+        if not saved["state"]:
+            pairs = zip(optimizer.state_dict()["param_groups"], saved["param_groups"], strict=True)
+            groups = [now | {key: old[key] for key in ("lr", "initial_lr") if key in old} for now, old in pairs]
+            saved = {"state": {}, "param_groups": groups}
+        load_state_dict(saved)
+
+    run.attachments.wrap(optimizer, "load_state_dict", load)
 
 
 def state_bytes(run: Run, name: str | None) -> float:

@@ -14,6 +14,7 @@ from lit_efficient.measure.budget import Footprint, Remedies
 from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.model.chunked_loss import ChunkedLoss
 from lit_efficient.optim.callback import LeanOptimizer
+from lit_efficient.planner import optimizers
 from lit_efficient.planner.allowance import Allowance
 from lit_efficient.planner.bench import Bench, TrialError
 from lit_efficient.planner.confirming import Confirmer
@@ -145,6 +146,7 @@ class Planning:
             lean = LeanOptimizer(name=setup.optimizer)
             lean._origin = "strategy"
             bench.run.replace(bench.run.find(LeanOptimizer), lean, lean._apply(bench.run))
+            optimizers.accept_unused_state(bench.run)
             bench.expect_optimizer(setup.optimizer)
             bench.hand_over(setup)
             if not bench.fits(setup, bench.fewest_rows):  # its update needs room too, which only a trial shows
@@ -168,6 +170,9 @@ class Planning:
         if permissions.lean_optimizers and permissions.is_free(LeanOptimizer):
             saving = 0 if permissions.allows(LEAN_OPTIMIZER) else bench.saving(permissions.lean_optimizers[-1])
             remedies["optimizer"] = (f"`allow: [{LEAN_OPTIMIZER}]`, which frees up to {show(saving)}", saving)
+        elif bench.run.trainer.ckpt_path is not None:  # only AdamW's state can be converted, and only to 8 bits
+            remedy = "listing `LeanOptimizer` with `name: adamw_8bit`, which converts the checkpoint's state"
+            remedies["optimizer"] = (remedy, 0 if bench.optimizer else max(0, bench.saving("adamw_8bit")))
         can_mix = permissions.could_mix and not permissions.allows(MIXED_PRECISION)
         remedies["precision"] = (f"`allow: [{MIXED_PRECISION}]`", 0.4 * need.activations * can_mix)
         what = "the longest row alone"

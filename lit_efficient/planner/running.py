@@ -127,7 +127,7 @@ class RunningPlan:
         def step(piece: Any) -> Any:
             return stepper.inner_step(piece, *arguments)
 
-        allowance = Allowance(tuner.batches_left(), is_unlimited=self._only_plans)
+        allowance = Allowance(self.run.trainer, tuner.batches_left(), is_unlimited=self._only_plans)
         self._setting = [
             *tuner.setting(layout),
             sorted(self.permissions.allow),

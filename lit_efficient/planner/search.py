@@ -117,6 +117,8 @@ class Search:
         expected = SECONDS_TO_COMPILE * len({kind_of(block) for block in fitter.blocks.values()})
         if bench.trials.writes:
             fitter.dropped[Compile] = "the step writes to weights, which a compiled trial could not undo"
+        elif not allowance.knows_length:
+            self.notes["Compile"] = "not tried: the run's length is unknown; set `max_steps`"
         elif not allowance.run_covers(expected):
             self.notes["Compile"] = f"not tried: the run is too short to win back about {expected:.0f} s"
         else:

@@ -104,8 +104,12 @@ class Note(Callback):
 
 
 class Text(LightningDataModule):
+    def __init__(self, batch_size: int = 4):
+        super().__init__()
+        self.batch_size = batch_size
+
     def train_dataloader(self):
-        return DataLoader(torch.randint(50, (8, 256), generator=torch.Generator().manual_seed(0)), batch_size=4)
+        return DataLoader(torch.randint(50, (8, 256), generator=torch.Generator().manual_seed(0)), self.batch_size)
 
 
 class Deep(LightningModule):

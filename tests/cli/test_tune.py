@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -50,10 +53,36 @@ def test_tune_trains_nothing_and_its_overlay_replays_the_plan(deep, monkeypatch,
 
 
 def test_the_overlay_replays_under_ddp(deep):
-    ddp = ("--trainer.devices", "2", "--trainer.strategy", "ddp_fork")
-    deep.succeeds("tune", *ddp, "--memory-limit", "100MiB", "--output", "plan.yaml")
+    ddp = ("--trainer.devices", "2", "--trainer.strategy", "ddp", "--trainer.max_steps", "1")
+    limit = ("--memory-limit", "3MiB", "--trainer.deterministic", "true")  # so nothing is timed
+    try:
+        deep.succeeds("tune", *ddp, *limit, "--output", "plan.yaml")
+    finally:
+        torch.use_deterministic_algorithms(False)
     assert "strategy" not in yaml.safe_load(Path("plan.yaml").read_text())["trainer"]
-    assert deep.printed_config(*ddp, "--config", "plan.yaml")["trainer"]["strategy"] == "ddp_fork"
+    arguments = ["-m", "lit_efficient", "fit", "--config", "base.yaml", *ddp, "--config", "plan.yaml"]
+    environment = {name: value for name, value in os.environ.items() if name != "MASTER_PORT"}
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300, env=environment)
+    assert done.returncode == 0, done.stderr
+    printed, replayed = done.stdout + done.stderr, weights(deep)
+    assert "Starting with 2 processes" in printed
+    assert "full: keeps" in printed
+    assert not re.search("Plann|the search took|has no effect", printed)
+    deep.succeeds("fit", "--data.batch_size", "8")  # the two ranks' batches as one
+    torch.testing.assert_close(replayed, weights(deep))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("self.automatic_optimization = False", "manual optimization"), ("self.loss = None", "not callable")],
+)
+def test_no_file_is_written_for_what_cannot_be_planned(command, line, message):
+    project = Path("project.py")
+    project.write_text(
+        project.read_text().replace("self.save_hyperparameters()", f"self.save_hyperparameters(); {line}")
+    )
+    assert message in command.fails("tune")
+    assert not Path("tuned.yaml").exists()
 
 
 def test_no_file_is_overwritten_unasked(command):
@@ -61,7 +90,7 @@ def test_no_file_is_overwritten_unasked(command):
     assert "--force" in command.fails("tune", "--output", "tuned.yaml")
     assert "tuned-1.yaml" in command.succeeds("tune").out
     assert Path("tuned.yaml").read_text() == "mine"
-    command.succeeds("tune", "--output", "tuned.yaml", "--force")
+    command.succeeds("tune", "--output", "tuned.yaml", "--force", "--trainer.barebones", "true")
     assert "callbacks+" in Path("tuned.yaml").read_text()
 
 

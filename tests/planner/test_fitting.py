@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LearningRateMonitor
+from lightning.pytorch.callbacks import Callback, LearningRateFinder, LearningRateMonitor
 from torch import nn
 
 from lit_efficient import ActivationCheckpointing, EfficientStrategy, LeanOptimizer, MemoryLimitError, MicroBatching
@@ -12,7 +12,7 @@ from lit_efficient.core.errors import SettingsError
 from lit_efficient.model import lazy_head
 from tests.planner.planning import deep, planned, rows_of, setup_of, tables, with_batch_norm
 from tests.support.memory import MIB, Untrained, out_of_memory, peak_of_fit
-from tests.support.models import adamw, class_loss, table_batches, token_loss
+from tests.support.models import adamw, class_loss, table_batches, text_batch, token_loss
 from tests.support.stacks import Residual, decoder, stack
 from tests.support.training import Task, assert_same_gradients, fit
 
@@ -89,6 +89,37 @@ def test_a_later_batch_that_does_not_fit_tightens_the_plan(make, batches, limit,
     assert peak_of_fit(module, batches, strategy=strategy) <= float(limit.removesuffix("MiB")) * MIB
 
 
+class Unfreeze(Callback):
+    def on_train_batch_start(self, trainer, module, *_):
+        module.requires_grad_(trainer.global_step > 0)
+        module.net[-1].requires_grad_(True)
+
+
+def test_the_limit_holds_while_unfrozen_layers_are_measured():
+    module, limit = decoder(layers=3, width=32, optimizer=adamw), int(1.9 * MIB)
+    strategy = EfficientStrategy(memory_limit=limit, exclude=["ChunkedLoss", "FlashAttention"])
+    assert peak_of_fit(module, rows_of(256, rows=2), Unfreeze(), strategy=strategy) <= limit
+
+
+def masked_if_padded(task, batch):
+    """Keeps 1 MiB more for a row with padding, as a mask does."""
+    tokens, _ = batch
+    extra = task.net[-1].bias[0].expand(len(tokens), 2**17 if (tokens == 0).any() else 1).exp().exp()
+    return token_loss(task, batch) + 0 * extra.mean()
+
+
+def test_rows_that_keep_their_padding_are_measured_with_it():
+    module, limit = decoder(width=32, step=masked_if_padded), int(2.9 * MIB)
+    batches, options = [text_batch([248, 256])], {"exclude": ["ChunkedLoss", "FlashAttention"], "memory_limit": limit}
+    assert peak_of_fit(module, batches, strategy=EfficientStrategy(**options)) <= limit
+
+
+def test_shorter_batches_get_more_rows_than_a_first_that_ran_as_single_rows():
+    batches = [text_batch([length] * 4) for length in (256, 16)]
+    record = planned(decoder(width=32), batches, memory_limit="2MiB", exclude=["ChunkedLoss"])
+    assert [len(pieces) for pieces in record.pieces] == [4, 1]
+
+
 class NeedsCheckpointing(Residual):
     """Fails from the second update on, unless its activations are dropped."""
 
@@ -142,6 +173,28 @@ def test_the_mildest_optimizer_that_fits_is_taken_and_resumes(limit, name, tmp_p
     resumed = planned(module, batches, ckpt_path=path, max_epochs=2, **options)
     by_hand = fit(module, batches, LeanOptimizer(name=name or "fused"), max_epochs=2)
     torch.testing.assert_close(resumed.weights, by_hand.weights)
+
+
+def test_a_swapped_optimizer_trains_on_after_the_learning_rate_finder(tmp_path):
+    module, finder = heavy(), LearningRateFinder(num_training_steps=2, update_attr=False)
+    options = {"memory_limit": "9.9MiB", "allow": ["lean_optimizer"], "default_root_dir": tmp_path}
+    record = planned(module, table_batches(), finder, **options)
+    assert setup_of(record).optimizer == "adafactor"
+    torch.testing.assert_close(record.weights, planned(module, table_batches(), **options).weights)
+
+
+def test_a_resumed_run_is_advised_only_the_optimizer_that_can_take_its_state(tmp_path):
+    fit(heavy(), table_batches()).trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    options = {"memory_limit": "14MiB", "ckpt_path": path, "max_epochs": 2}
+    with pytest.raises(MemoryLimitError, match="`name: adamw_8bit`, which converts") as raised:
+        planned(heavy(), table_batches(), allow=["lean_optimizer"], **options)
+    assert "adafactor" not in str(raised.value)
+    assert planned(heavy(), table_batches(), LeanOptimizer(name="adamw_8bit"), **options).trainer.global_step == 4
+
+
+def test_the_error_names_only_techniques_that_act():
+    with pytest.raises(MemoryLimitError, match="With full checkpointing of all blocks, the whole batch"):
+        planned(with_batch_norm(), tables(100), memory_limit="0.1MiB")
 
 
 def test_what_the_user_has_set_is_kept():

@@ -8,6 +8,7 @@ import torch
 import yaml
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
 
 from lit_efficient import MicroBatching
 from lit_efficient.model.attention import router
@@ -15,7 +16,7 @@ from lit_efficient.planner import permissions, search
 from lit_efficient.planner.setup import Setup
 from lit_efficient.precision import plugin
 from lit_efficient.precision.hardware import Hardware
-from tests.planner.planning import Slow, deep, planned, rows_of, setup_of
+from tests.planner.planning import Slow, StopAfter, deep, planned, rows_of, setup_of
 from tests.support.models import class_loss, mlp, table_batches, text_batch
 from tests.support.stacks import Residual, decoder, stack
 from tests.support.training import assert_same_gradients, fit
@@ -122,6 +123,23 @@ def test_compile_is_used_only_on_a_run_long_enough(caplog, accelerator):
     assert setup_of(record).compiled
     assert re.search(r"Compile +3 × SlowUnlessCompiled.*inductor: 1 graph", caplog.text)
     assert_same_gradients(record, fit(module, batches), 1e-5 if accelerator == "cpu" else 1e-3)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(table_batches())
+
+
+@pytest.mark.parametrize(
+    ("length", "reason"), [({}, "length is unknown"), ({"max_epochs": -1, "max_time": {"minutes": 9}}, "too short")]
+)
+def test_a_stream_or_a_run_by_the_clock_is_not_taken_for_endless(length, reason, caplog, tmp_path):
+    loader, logger = DataLoader(Stream(), batch_size=None), CSVLogger(tmp_path, name="", version="")
+    planned(stack(), loader, StopAfter(2), logger=logger, **length)
+    assert re.search(f"Compile +not tried: .*{reason}", caplog.text)
+    plan = (tmp_path / "plan.yaml").read_text()
+    assert "DataPreloading" not in plan  # it would warn that it has no effect
+    assert int(re.search(r"size: (\d+)", plan)[1]) > len(table_batches()[0][0])  # later batches may be larger
 
 
 def test_a_resume_on_the_same_hardware_reuses_the_plan(tmp_path, caplog, monkeypatch):

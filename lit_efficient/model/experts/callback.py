@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from typing_extensions import override
 
-from lit_efficient.core import layers, log
+from lit_efficient.core import layers, log, sharding
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.order import Stage
-from lit_efficient.core.technique import Report, Run, Technique
+from lit_efficient.core.technique import Report, Run, Technique, callbacks_of
 from lit_efficient.measure.steps import index_arguments
 from lit_efficient.model.experts import converting
 from lit_efficient.model.experts.balancing import Balancer
@@ -71,17 +72,21 @@ class MixtureOfExperts(Technique):
         if present is None:
             mixture = saved or Mixture(find_mlps(run.module, self._patterns), self.experts, self.top_k)
             converting.convert(run.module, mixture)
+            for other in callbacks_of(run.trainer) if run.fitting else ():
+                if isinstance(other, StochasticWeightAveraging | WeightAveraging):  # it has copied the dense module
+                    other.setup(run.trainer, run.module, "fit")
         if run.checkpoint is not None and saved is None and converting.routers_in(run.module):
             converting.spread_dense_weights(run.checkpoint["state_dict"], run.module)
             run.attachments.set(run.trainer.strategy, "load_optimizer_state_dict", partial(_restore_rates, run.trainer))
 
     @override
     def _apply(self, run: Run) -> Report:
-        mixture = converting.mixture_in(run.module)
+        with sharding.whole_weights(run.trainer):
+            mixture = converting.mixture_in(run.module)
+            rows = [] if mixture is None else _describe(run.module, mixture)
         if mixture is None:
             self._warn_no_effect(_NONE_FOUND)
             return lambda: [("MLPs", f"unchanged: {_NONE_FOUND}")]
-        rows = _describe(run.module, mixture)
         if run.fitting:
             routers = converting.routers_in(run.module)
             if not any(router.weight.requires_grad for router in routers.values()):
@@ -121,9 +126,11 @@ def _check_on_first_batch(run: Run, rows: list[tuple[str, str]]) -> None:
     def on_train_batch_start(hook: Callable[..., Any], batch: Any, *args: Any) -> Any:
         if unchecked:
             arguments = index_arguments(module.training_step)
-            rows.append(
-                ("routing", check_routing(module, unchecked.pop(), lambda piece: step(piece, *arguments), batch))
-            )
+            found, outcome = unchecked.pop(), "not checked: the gathered weights do not fit on one device"
+            with sharding.whole_weights(run.trainer, module.device) as fit:
+                if fit:
+                    outcome = check_routing(module, found, lambda piece: step(piece, *arguments), batch)
+            rows.append(("routing", outcome))
         return hook(batch, *args)
 
     run.attachments.wrap(run.trainer.strategy, "on_train_batch_start", on_train_batch_start)

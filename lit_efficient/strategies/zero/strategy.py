@@ -1,6 +1,7 @@
 """``ZeroStrategy``."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,10 +16,12 @@ from lit_efficient.core import log, private, sharding
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import NoEffectWarning, SettingsError, one_of
 from lit_efficient.core.technique import Technique, callbacks_of
+from lit_efficient.monitor.callback import EfficiencyMonitor
 from lit_efficient.strategies.zero.choice import choose_engine
 from lit_efficient.strategies.zero.engine import Engine, Setting, StateDict
 from lit_efficient.strategies.zero.lockstep import LockstepEngine
 from lit_efficient.strategies.zero.optimizers import weights_of
+from lit_efficient.strategies.zero.redundancy import RedundancyEngine
 
 _SHARDED = {1: "optimizer state", 2: "optimizer state and gradients", 3: "optimizer state, gradients and weights"}
 
@@ -72,6 +75,18 @@ class ZeroStrategy(DDPStrategy, sharding.Sharding):
         return [(_SHARDED[self.stage], f"shared out over {self.world_size} rank(s) by {self._engine.name}{place}")]
 
     @override
+    def updater_of(self, optimizer: Optimizer) -> Optimizer:
+        return optimizer if self._engine is None or not self._is_sharded else self._engine.updater_of(optimizer)
+
+    @override
+    @contextmanager
+    def replacing_optimizers(self) -> Iterator[None]:
+        assert isinstance(self._engine, RedundancyEngine)
+        self._engine.stop()
+        yield
+        self._engine.start(self.optimizers)
+
+    @override
     def setup_environment(self) -> None:
         self._engine = choose_engine(Setting(self._trainer, self.stage, self.offload), self.engine)
         super().setup_environment()
@@ -116,9 +131,7 @@ class ZeroStrategy(DDPStrategy, sharding.Sharding):
 
     def _start(self, engine: Engine) -> None:
         optimizers = self.optimizers if self._trainer.state.fn == "fit" else []
-        # An optimizer may have state already: Adagrad, or one that outlived an earlier fit, whose state is on rank 0.
-        own = [move_data_to_device(each.state_dict(), "cpu") if each.state else None for each in optimizers]
-        earlier = [self.broadcast(state) for state in own]
+        earlier = [self._earlier_state(optimizer) for optimizer in optimizers]
         for optimizer in optimizers:
             optimizer.state.clear()
             self._final_states.clear()
@@ -128,11 +141,22 @@ class ZeroStrategy(DDPStrategy, sharding.Sharding):
             if state is not None:
                 engine.load_state(optimizer, state)
 
+    def _earlier_state(self, optimizer: Optimizer) -> StateDict | None:
+        """Adagrad starts with state, and an earlier fit leaves it on rank 0 or spread over the ranks."""
+        own = move_data_to_device(optimizer.state_dict(), "cpu")
+        merged: dict[int, StateDict] = {}
+        for rank in range(self.world_size):
+            merged |= self.broadcast({key: state for key, state in own["state"].items() if key not in merged}, rank)
+        return {**own, "state": merged} if merged else None
+
     def _tell(self, trainer: Trainer) -> None:
         if self.offload and self.root_device.type == "cpu":
             log.warn("ZeroStrategy's `offload` has no effect: the model is on the CPU anyway.", NoEffectWarning)
         elif self.world_size == 1 and not self.offload:
             log.warn("ZeroStrategy has no effect on one device, unless `offload` is true.", NoEffectWarning)
+        is_watched = any(isinstance(each, EfficiencyMonitor) for each in callbacks_of(trainer))
+        if is_watched and self.lockstep is not None and self.root_device.type == "cpu":
+            log.warn(f"On a CPU, EfficiencyMonitor's peak memory leaves out the buffers of {self.lockstep.name}.")
         if not any(isinstance(each, Technique) for each in callbacks_of(trainer)):  # else it is part of their table
             log.info(log.table((type(self).__name__, *row) for row in self.rows()))
 

@@ -9,6 +9,7 @@ import torch
 import yaml
 
 from lit_efficient.batching import search
+from lit_efficient.planner.search import Search
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 DEEP = """\
@@ -52,13 +53,10 @@ def test_tune_trains_nothing_and_its_overlay_replays_the_plan(deep, monkeypatch,
     torch.testing.assert_close(weights(deep), plain)
 
 
-def test_the_overlay_replays_under_ddp(deep):
+def test_the_overlay_replays_under_ddp(deep, monkeypatch):
     ddp = ("--trainer.devices", "2", "--trainer.strategy", "ddp", "--trainer.max_steps", "1")
-    limit = ("--memory-limit", "3MiB", "--trainer.deterministic", "true")  # so nothing is timed
-    try:
-        deep.succeeds("tune", *ddp, *limit, "--output", "plan.yaml")
-    finally:
-        torch.use_deterministic_algorithms(False)
+    monkeypatch.setattr(Search, "fastest", lambda self, first, rows: first)  # the cheapest that fits will do
+    deep.succeeds("tune", *ddp, "--memory-limit", "3MiB", "--output", "plan.yaml")
     assert "strategy" not in yaml.safe_load(Path("plan.yaml").read_text())["trainer"]
     arguments = ["-m", "lit_efficient", "fit", "--config", "base.yaml", *ddp, "--config", "plan.yaml"]
     environment = {name: value for name, value in os.environ.items() if name != "MASTER_PORT"}

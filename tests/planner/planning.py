@@ -1,7 +1,5 @@
 """Models whose memory and speed are known, and runs that look long but stop early."""
 
-import time
-
 import torch
 from lightning.pytorch import Callback
 from torch import nn
@@ -33,14 +31,29 @@ def tables(*rows):
     return [(torch.randn(count, 6, generator=generator), torch.arange(count) % 4) for count in rows]
 
 
+class Clock:
+    """Stands in for ``time``. It moves when a step sleeps on it, and by a tick at each reading."""
+
+    now = 0.0
+
+    @classmethod
+    def sleep(cls, seconds):
+        cls.now += seconds
+
+    @classmethod
+    def perf_counter(cls):
+        cls.now += 1e-6
+        return cls.now
+
+
 class Slow:
-    """A step that also sleeps for ``seconds(task, batch)``, which decides any comparison of speed."""
+    """A step that takes ``seconds(task, batch)`` on the ``Clock``, which decides any comparison of speed."""
 
     def __init__(self, seconds, step=token_loss):
         self.seconds, self.step = seconds, step
 
     def __call__(self, task, batch):
-        time.sleep(self.seconds(task, batch))
+        Clock.sleep(self.seconds(task, batch))
         return self.step(task, batch)
 
 

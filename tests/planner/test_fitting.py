@@ -109,9 +109,12 @@ def masked_if_padded(task, batch):
 
 
 def test_rows_that_keep_their_padding_are_measured_with_it():
-    module, limit = decoder(width=32, step=masked_if_padded), int(2.9 * MIB)
-    batches, options = [text_batch([248, 256])], {"exclude": ["ChunkedLoss", "FlashAttention"], "memory_limit": limit}
-    assert peak_of_fit(module, batches, strategy=EfficientStrategy(**options)) <= limit
+    """Two rows do not fit together, so no check can show that cutting is harmless."""
+    batches = [text_batch([240, 256])]
+    options = {"exclude": ["ActivationCheckpointing", "ChunkedLoss", "FlashAttention"], "memory_limit": "2MiB"}
+    assert [tokens.shape for tokens, _ in planned(decoder(width=32), batches, **options).pieces[0]] == [(1, 256)] * 2
+    with pytest.raises(MemoryLimitError, match="Nothing fits"):
+        planned(decoder(width=32, step=masked_if_padded), batches, Untrained(), **options)
 
 
 def test_shorter_batches_get_more_rows_than_a_first_that_ran_as_single_rows():
@@ -213,7 +216,7 @@ def test_a_technique_that_fails_its_trial_is_dropped_with_the_reason(caplog, mon
         raise TypeError("not on this model")
 
     monkeypatch.setattr(lazy_head, "chunked_cross_entropy", fails)
-    module, batches = deep(), rows_of(64)
+    module, batches = decoder(), rows_of(64)
     assert_same_gradients(planned(module, batches), fit(module, batches))
     assert re.search("ChunkedLoss +not used: its trial failed .TypeError: not on this model", caplog.text)
 
@@ -223,13 +226,13 @@ def test_a_technique_that_changes_the_gradient_is_dropped(caplog):
         is_chunked = "forward" in vars(task.net[-1])
         return token_loss(task, batch) * (1.01 if is_chunked else 1)
 
-    module, batches = deep(step), rows_of(64)
+    module, batches = decoder(step=step), rows_of(64)
     assert_same_gradients(planned(module, batches), fit(module, batches))
     assert re.search("ChunkedLoss +not used: error 1.0e-02 against the plain step", caplog.text)
 
 
 def test_checkpointing_acts_only_while_the_run_lasts():
-    record = planned(deep(), rows_of(256), memory_limit="2.9MiB")
+    record = planned(deep(), rows_of(256, 1), memory_limit="2.9MiB")
     assert [set(vars(layer)) for layer in record.module.net.modules()] == [
         set(vars(layer)) for layer in deep().net.modules()
     ]

@@ -1,7 +1,6 @@
-"""The plan is the faster one. Steps sleep, so that no outcome hangs on the machine's speed."""
+"""The plan is the faster one. Steps sleep on a clock of their own, so that no outcome hangs on the machine's speed."""
 
 import re
-import time
 
 import pytest
 import torch
@@ -16,7 +15,7 @@ from lit_efficient.planner import permissions, search
 from lit_efficient.planner.setup import Setup
 from lit_efficient.precision import plugin
 from lit_efficient.precision.hardware import Hardware
-from tests.planner.planning import Slow, StopAfter, deep, planned, rows_of, setup_of
+from tests.planner.planning import Clock, Slow, StopAfter, deep, planned, rows_of, setup_of
 from tests.support.models import class_loss, mlp, table_batches, text_batch
 from tests.support.stacks import Residual, decoder, stack
 from tests.support.training import assert_same_gradients, fit
@@ -81,7 +80,7 @@ def _with_bf16(monkeypatch):
 def autocasting(seconds_on, seconds_off):
     def step(task, batch):
         task.was_mixed = torch.is_autocast_enabled(task.device.type)
-        time.sleep(seconds_on if task.was_mixed else seconds_off)
+        Clock.sleep(seconds_on if task.was_mixed else seconds_off)
         return class_loss(task, batch)
 
     return mlp(step)
@@ -111,7 +110,7 @@ def test_mixed_precision_is_left_out_if_it_is_slower_or_the_precision_is_set(cap
 class SlowUnlessCompiled(Residual):
     def forward(self, x):
         if not torch.compiler.is_compiling():
-            time.sleep(NAP / 3)
+            Clock.sleep(NAP / 3)
         return super().forward(x)
 
 

@@ -1,0 +1,11 @@
+import pytest
+
+from lit_efficient.measure import timer
+from lit_efficient.planner import allowance
+from tests.planner.planning import Clock
+
+
+@pytest.fixture(autouse=True)
+def _on_the_tests_clock(monkeypatch):
+    for user in (timer, allowance):
+        monkeypatch.setattr(user, "time", Clock)

@@ -155,11 +155,12 @@ def test_a_resume_on_the_same_hardware_reuses_the_plan(tmp_path, caplog, monkeyp
 def test_the_plan_is_saved_with_the_logs_beside_any_other(tmp_path):
     for _ in range(2):
         logger = CSVLogger(tmp_path, name="", version="run")
-        planned(deep(), rows_of(256, 1), MicroBatching(weight_by="tokens"), memory_limit="2.9MiB", logger=logger)
+        options = {"memory_limit": "1.3MiB", "exclude": ["ChunkedLoss", "FlashAttention"], "logger": logger}
+        planned(decoder(width=32), rows_of(256, 1, 2), MicroBatching(size=1, weight_by="tokens"), **options)
     first, second = (yaml.safe_load((tmp_path / "run" / name).read_text()) for name in ("plan.yaml", "plan-1.yaml"))
     assert first == second
     entries = {each["class_path"].split(".")[1]: each.get("init_args") for each in first["trainer"]["callbacks+"]}
-    assert entries["MicroBatching"] == {"size": 1, "weight_by": "tokens", "memory_limit": "2.9MiB"}
+    assert entries["MicroBatching"] == {"size": 1, "weight_by": "tokens", "memory_limit": "1.3MiB"}
     assert entries["ActivationCheckpointing"]["fraction"] > 0
 
 

@@ -142,6 +142,10 @@ class Budget:
         """The bytes of optimizer state that are counted but do not exist yet."""
         return max(0.0, self.fixed.optimizer - self.held_now().optimizer)
 
+    def expect_buckets(self) -> None:
+        """Leave room for DDP's copy of the gradients, for a later run. Before anything is measured."""
+        self._copies += 1
+
     def expect_optimizer(self, state: float) -> None:
         """A guess at the bytes of state and gradients, until the optimizer has been measured."""
         _ = self.limit

@@ -17,8 +17,8 @@ class Planner(Technique):
     _stage = Stage.PLANNING
     _plan: RunningPlan | None = None
 
-    def __init__(self, allow: Collection[str], exclude: Collection[str], *, only_plans: bool) -> None:
-        self.allow, self.exclude, self.only_plans = allow, exclude, only_plans
+    def __init__(self, allow: Collection[str], exclude: Collection[str], *, only_plans: bool, for_ddp: bool) -> None:
+        self.allow, self.exclude, self.only_plans, self.for_ddp = allow, exclude, only_plans, for_ddp
 
     @override
     def _prepare(self, run: Run) -> None:
@@ -29,7 +29,7 @@ class Planner(Technique):
     @override
     def _apply(self, run: Run) -> Report:
         assert self._plan is not None
-        self._plan.attach()
+        self._plan.attach(for_ddp=self.for_ddp)
         return self._plan.rows
 
     @override

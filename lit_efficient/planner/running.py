@@ -72,12 +72,14 @@ class RunningPlan:
     def setup(self) -> Setup:
         return self._board.setup
 
-    def attach(self) -> None:
+    def attach(self, *, for_ddp: bool) -> None:
         batching = self.run.find(MicroBatching)
         self.stepper = batching._stepper if batching else None
         if self.stepper is not None and self.stepper.tuner is not None:
             self.stepper.tuner.may_split_inexactly = self.permissions.allows(INEXACT_SPLIT)
             self.stepper.tuner.tighten = self._tighten
+            if for_ddp:
+                self.stepper.tuner.budget.expect_buckets()
         if self.permissions.is_free(LeanOptimizer) and self.run.trainer.ckpt_path is None:
             self.permissions.lean_optimizers = optimizers.lean_choices(self.run)
         if self.setup.optimizer is not None:  # the run that is resumed began with the user's own
@@ -119,7 +121,7 @@ class RunningPlan:
         """Returns why there can be no plan, if so."""
         stepper, first = self.stepper, self.setup
         if stepper is None or (tuner := stepper.tuner) is None:
-            return own_loop(self.run) or "`exclude` has MicroBatching, which runs the trials"
+            return own_loop(self.run) or "trials need micro-batching, which is in `exclude`"
         if isinstance(layout := stepper.read(batch), OpaqueLayout):
             return f"the batch cannot be split, since {layout.reason}"
         arguments = [batch_index for _ in index_arguments(self.run.module.training_step)]

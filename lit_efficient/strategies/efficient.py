@@ -50,6 +50,7 @@ class EfficientStrategy(SingleDeviceStrategy):
 
     strategy_name = "efficient"
     _only_plans = False
+    _plans_for_ddp = False
 
     def __init__(
         self,
@@ -115,7 +116,7 @@ class EfficientStrategy(SingleDeviceStrategy):
         assert self.lightning_module is not None
         is_fitting = self.lightning_module.trainer.state.fn == TrainerFn.FITTING
         kinds = [*_DEFAULTS, DataPreloading] if is_fitting else _DEFAULTS
-        planner = Planner(self.allow, self.exclude, only_plans=self._only_plans)
+        planner = Planner(self.allow, self.exclude, only_plans=self._only_plans, for_ddp=self._plans_for_ddp)
         return [*(kind() for kind in kinds if kind.__name__ not in self.exclude), *[planner] * is_fitting]
 
 

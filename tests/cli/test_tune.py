@@ -83,6 +83,17 @@ def test_no_file_is_written_for_what_cannot_be_planned(command, line, message):
     assert not Path("tuned.yaml").exists()
 
 
+@pytest.mark.parametrize(
+    ("settings", "copies"),
+    [((), 1), (("--trainer.devices", "2"), 2), (("--trainer.strategy", "ddp"), 2), (("--trainer.num_nodes", "2"), 2)],
+)
+def test_a_plan_for_ddp_leaves_room_for_its_copy_of_the_gradients(command, settings, copies):
+    weights, gradients = re.search(
+        r"weights (\d+) B, gradients (\d+) B", command.succeeds("tune", *settings).out
+    ).groups()
+    assert int(gradients) == copies * int(weights)
+
+
 def test_no_file_is_overwritten_unasked(command):
     Path("tuned.yaml").write_text("mine")
     assert "--force" in command.fails("tune", "--output", "tuned.yaml")

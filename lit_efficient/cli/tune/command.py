@@ -4,11 +4,13 @@ import argparse
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelSummary, ProgressBar
 from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.strategies import DDPStrategy
 
 from lit_efficient.cli.trainer_command import TrainerCommand
 from lit_efficient.cli.tune import display
@@ -73,6 +75,20 @@ def _parse(program: str, arguments: list[str]) -> tuple[argparse.Namespace, list
     return options, settings
 
 
+def _is_ddp(settings: Namespace) -> bool:
+    """Whether ``fit`` with these settings and the overlay runs under DDP."""
+    strategy, devices = settings["strategy"], settings["devices"]
+    if not isinstance(strategy, EfficientStrategy) and strategy not in ("auto", EfficientStrategy.strategy_name):
+        return type(strategy) is DDPStrategy or (isinstance(strategy, str) and strategy.startswith("ddp"))
+    if devices in ("auto", "-1", -1):
+        count = 1 if settings["accelerator"] == "cpu" else torch.cuda.device_count()
+    elif isinstance(devices, str):  # "2", or a list as in "0,1"
+        count = int(devices) if devices.isdigit() else len(devices.strip(", ").split(","))
+    else:
+        count = len(devices) if isinstance(devices, list) else devices
+    return count > 1 or settings["num_nodes"] > 1
+
+
 class _PlanningCommand(TrainerCommand):
     """On one device, and with nothing that writes files."""
 
@@ -91,7 +107,7 @@ class _PlanningCommand(TrainerCommand):
         self.keeps_strategy = not is_ours and own not in ("auto", EfficientStrategy.strategy_name)
         given = {name: getattr(own, name) for name in ("memory_limit", "allow", "exclude")} if is_ours else {}
         strategy = EfficientStrategy(**given | ({"memory_limit": self._memory_limit} if self._memory_limit else {}))
-        strategy._only_plans = True
+        strategy._only_plans, strategy._plans_for_ddp = True, _is_ddp(settings)
         devices = settings["devices"]
         silent = dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
         silent["barebones"] = False  # it refuses even the stand-in for a logger

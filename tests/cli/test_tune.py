@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,6 +9,7 @@ import torch
 import yaml
 
 from lit_efficient.batching import search
+from lit_efficient.planner.search import Search
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 DEEP = """\
@@ -49,11 +53,45 @@ def test_tune_trains_nothing_and_its_overlay_replays_the_plan(deep, monkeypatch,
     torch.testing.assert_close(weights(deep), plain)
 
 
-def test_the_overlay_replays_under_ddp(deep):
-    ddp = ("--trainer.devices", "2", "--trainer.strategy", "ddp_fork")
-    deep.succeeds("tune", *ddp, "--memory-limit", "100MiB", "--output", "plan.yaml")
+def test_the_overlay_replays_under_ddp(deep, monkeypatch):
+    ddp = ("--trainer.devices", "2", "--trainer.strategy", "ddp", "--trainer.max_steps", "1")
+    monkeypatch.setattr(Search, "fastest", lambda self, first, rows: first)  # the cheapest that fits will do
+    deep.succeeds("tune", *ddp, "--memory-limit", "3MiB", "--output", "plan.yaml")
     assert "strategy" not in yaml.safe_load(Path("plan.yaml").read_text())["trainer"]
-    assert deep.printed_config(*ddp, "--config", "plan.yaml")["trainer"]["strategy"] == "ddp_fork"
+    arguments = ["-m", "lit_efficient", "fit", "--config", "base.yaml", *ddp, "--config", "plan.yaml"]
+    environment = {name: value for name, value in os.environ.items() if name != "MASTER_PORT"}
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300, env=environment)
+    assert done.returncode == 0, done.stderr
+    printed, replayed = done.stdout + done.stderr, weights(deep)
+    assert "Starting with 2 processes" in printed
+    assert "full: keeps" in printed
+    assert not re.search("Plann|the search took|has no effect", printed)
+    deep.succeeds("fit", "--data.batch_size", "8")  # the two ranks' batches as one
+    torch.testing.assert_close(replayed, weights(deep))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("self.automatic_optimization = False", "manual optimization"), ("self.loss = None", "not callable")],
+)
+def test_no_file_is_written_for_what_cannot_be_planned(command, line, message):
+    project = Path("project.py")
+    project.write_text(
+        project.read_text().replace("self.save_hyperparameters()", f"self.save_hyperparameters(); {line}")
+    )
+    assert message in command.fails("tune")
+    assert not Path("tuned.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "copies"),
+    [((), 1), (("--trainer.devices", "2"), 2), (("--trainer.strategy", "ddp"), 2), (("--trainer.num_nodes", "2"), 2)],
+)
+def test_a_plan_for_ddp_leaves_room_for_its_copy_of_the_gradients(command, settings, copies):
+    weights, gradients = re.search(
+        r"weights (\d+) B, gradients (\d+) B", command.succeeds("tune", *settings).out
+    ).groups()
+    assert int(gradients) == copies * int(weights)
 
 
 def test_no_file_is_overwritten_unasked(command):
@@ -61,7 +99,7 @@ def test_no_file_is_overwritten_unasked(command):
     assert "--force" in command.fails("tune", "--output", "tuned.yaml")
     assert "tuned-1.yaml" in command.succeeds("tune").out
     assert Path("tuned.yaml").read_text() == "mine"
-    command.succeeds("tune", "--output", "tuned.yaml", "--force")
+    command.succeeds("tune", "--output", "tuned.yaml", "--force", "--trainer.barebones", "true")
     assert "callbacks+" in Path("tuned.yaml").read_text()
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LearningRateMonitor
+from lightning.pytorch.callbacks import Callback, LearningRateFinder, LearningRateMonitor
 from torch import nn
 
 from lit_efficient import ActivationCheckpointing, EfficientStrategy, LeanOptimizer, MemoryLimitError, MicroBatching
@@ -12,7 +12,7 @@ from lit_efficient.core.errors import SettingsError
 from lit_efficient.model import lazy_head
 from tests.planner.planning import deep, planned, rows_of, setup_of, tables, with_batch_norm
 from tests.support.memory import MIB, Untrained, out_of_memory, peak_of_fit
-from tests.support.models import adamw, class_loss, table_batches, token_loss
+from tests.support.models import adamw, class_loss, table_batches, text_batch, token_loss
 from tests.support.stacks import Residual, decoder, stack
 from tests.support.training import Task, assert_same_gradients, fit
 
@@ -89,6 +89,40 @@ def test_a_later_batch_that_does_not_fit_tightens_the_plan(make, batches, limit,
     assert peak_of_fit(module, batches, strategy=strategy) <= float(limit.removesuffix("MiB")) * MIB
 
 
+class Unfreeze(Callback):
+    def on_train_batch_start(self, trainer, module, *_):
+        module.requires_grad_(trainer.global_step > 0)
+        module.net[-1].requires_grad_(True)
+
+
+def test_the_limit_holds_while_unfrozen_layers_are_measured():
+    module, limit = decoder(layers=3, width=32, optimizer=adamw), int(1.9 * MIB)
+    strategy = EfficientStrategy(memory_limit=limit, exclude=["ChunkedLoss", "FlashAttention"])
+    assert peak_of_fit(module, rows_of(256, rows=2), Unfreeze(), strategy=strategy) <= limit
+
+
+def masked_if_padded(task, batch):
+    """Keeps 1 MiB more for a row with padding, as a mask does."""
+    tokens, _ = batch
+    extra = task.net[-1].bias[0].expand(len(tokens), 2**17 if (tokens == 0).any() else 1).exp().exp()
+    return token_loss(task, batch) + 0 * extra.mean()
+
+
+def test_rows_that_keep_their_padding_are_measured_with_it():
+    """Two rows do not fit together, so no check can show that cutting is harmless."""
+    batches = [text_batch([240, 256])]
+    options = {"exclude": ["ActivationCheckpointing", "ChunkedLoss", "FlashAttention"], "memory_limit": "2MiB"}
+    assert [tokens.shape for tokens, _ in planned(decoder(width=32), batches, **options).pieces[0]] == [(1, 256)] * 2
+    with pytest.raises(MemoryLimitError, match="Nothing fits"):
+        planned(decoder(width=32, step=masked_if_padded), batches, Untrained(), **options)
+
+
+def test_shorter_batches_get_more_rows_than_a_first_that_ran_as_single_rows():
+    batches = [text_batch([length] * 4) for length in (256, 16)]
+    record = planned(decoder(width=32), batches, memory_limit="2MiB", exclude=["ChunkedLoss"])
+    assert [len(pieces) for pieces in record.pieces] == [4, 1]
+
+
 class NeedsCheckpointing(Residual):
     """Fails from the second update on, unless its activations are dropped."""
 
@@ -144,6 +178,28 @@ def test_the_mildest_optimizer_that_fits_is_taken_and_resumes(limit, name, tmp_p
     torch.testing.assert_close(resumed.weights, by_hand.weights)
 
 
+def test_a_swapped_optimizer_trains_on_after_the_learning_rate_finder(tmp_path):
+    module, finder = heavy(), LearningRateFinder(num_training_steps=2, update_attr=False)
+    options = {"memory_limit": "9.9MiB", "allow": ["lean_optimizer"], "default_root_dir": tmp_path}
+    record = planned(module, table_batches(), finder, **options)
+    assert setup_of(record).optimizer == "adafactor"
+    torch.testing.assert_close(record.weights, planned(module, table_batches(), **options).weights)
+
+
+def test_a_resumed_run_is_advised_only_the_optimizer_that_can_take_its_state(tmp_path):
+    fit(heavy(), table_batches()).trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    options = {"memory_limit": "14MiB", "ckpt_path": path, "max_epochs": 2}
+    with pytest.raises(MemoryLimitError, match="`name: adamw_8bit`, which converts") as raised:
+        planned(heavy(), table_batches(), allow=["lean_optimizer"], **options)
+    assert "adafactor" not in str(raised.value)
+    assert planned(heavy(), table_batches(), LeanOptimizer(name="adamw_8bit"), **options).trainer.global_step == 4
+
+
+def test_the_error_names_only_techniques_that_act():
+    with pytest.raises(MemoryLimitError, match="With full checkpointing of all blocks, the whole batch"):
+        planned(with_batch_norm(), tables(100), memory_limit="0.1MiB")
+
+
 def test_what_the_user_has_set_is_kept():
     module, batches = deep(), rows_of(256)
     own = ActivationCheckpointing(policy="selective", fraction=0.5)
@@ -160,7 +216,7 @@ def test_a_technique_that_fails_its_trial_is_dropped_with_the_reason(caplog, mon
         raise TypeError("not on this model")
 
     monkeypatch.setattr(lazy_head, "chunked_cross_entropy", fails)
-    module, batches = deep(), rows_of(64)
+    module, batches = decoder(), rows_of(64)
     assert_same_gradients(planned(module, batches), fit(module, batches))
     assert re.search("ChunkedLoss +not used: its trial failed .TypeError: not on this model", caplog.text)
 
@@ -170,13 +226,13 @@ def test_a_technique_that_changes_the_gradient_is_dropped(caplog):
         is_chunked = "forward" in vars(task.net[-1])
         return token_loss(task, batch) * (1.01 if is_chunked else 1)
 
-    module, batches = deep(step), rows_of(64)
+    module, batches = decoder(step=step), rows_of(64)
     assert_same_gradients(planned(module, batches), fit(module, batches))
     assert re.search("ChunkedLoss +not used: error 1.0e-02 against the plain step", caplog.text)
 
 
 def test_checkpointing_acts_only_while_the_run_lasts():
-    record = planned(deep(), rows_of(256), memory_limit="2.9MiB")
+    record = planned(deep(), rows_of(256, 1), memory_limit="2.9MiB")
     assert [set(vars(layer)) for layer in record.module.net.modules()] == [
         set(vars(layer)) for layer in deep().net.modules()
     ]

@@ -1,13 +1,13 @@
-"""The plan is the faster one. Steps sleep, so that no outcome hangs on the machine's speed."""
+"""The plan is the faster one. Steps sleep on a clock of their own, so that no outcome hangs on the machine's speed."""
 
 import re
-import time
 
 import pytest
 import torch
 import yaml
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
 
 from lit_efficient import MicroBatching
 from lit_efficient.model.attention import router
@@ -15,7 +15,7 @@ from lit_efficient.planner import permissions, search
 from lit_efficient.planner.setup import Setup
 from lit_efficient.precision import plugin
 from lit_efficient.precision.hardware import Hardware
-from tests.planner.planning import Slow, deep, planned, rows_of, setup_of
+from tests.planner.planning import Clock, Slow, StopAfter, deep, planned, rows_of, setup_of
 from tests.support.models import class_loss, mlp, table_batches, text_batch
 from tests.support.stacks import Residual, decoder, stack
 from tests.support.training import assert_same_gradients, fit
@@ -80,7 +80,7 @@ def _with_bf16(monkeypatch):
 def autocasting(seconds_on, seconds_off):
     def step(task, batch):
         task.was_mixed = torch.is_autocast_enabled(task.device.type)
-        time.sleep(seconds_on if task.was_mixed else seconds_off)
+        Clock.sleep(seconds_on if task.was_mixed else seconds_off)
         return class_loss(task, batch)
 
     return mlp(step)
@@ -110,7 +110,7 @@ def test_mixed_precision_is_left_out_if_it_is_slower_or_the_precision_is_set(cap
 class SlowUnlessCompiled(Residual):
     def forward(self, x):
         if not torch.compiler.is_compiling():
-            time.sleep(NAP / 3)
+            Clock.sleep(NAP / 3)
         return super().forward(x)
 
 
@@ -122,6 +122,23 @@ def test_compile_is_used_only_on_a_run_long_enough(caplog, accelerator):
     assert setup_of(record).compiled
     assert re.search(r"Compile +3 × SlowUnlessCompiled.*inductor: 1 graph", caplog.text)
     assert_same_gradients(record, fit(module, batches), 1e-5 if accelerator == "cpu" else 1e-3)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(table_batches())
+
+
+@pytest.mark.parametrize(
+    ("length", "reason"), [({}, "length is unknown"), ({"max_epochs": -1, "max_time": {"minutes": 9}}, "too short")]
+)
+def test_a_stream_or_a_run_by_the_clock_is_not_taken_for_endless(length, reason, caplog, tmp_path):
+    loader, logger = DataLoader(Stream(), batch_size=None), CSVLogger(tmp_path, name="", version="")
+    planned(stack(), loader, StopAfter(2), logger=logger, **length)
+    assert re.search(f"Compile +not tried: .*{reason}", caplog.text)
+    plan = (tmp_path / "plan.yaml").read_text()
+    assert "DataPreloading" not in plan  # it would warn that it has no effect
+    assert int(re.search(r"size: (\d+)", plan)[1]) > len(table_batches()[0][0])  # later batches may be larger
 
 
 def test_a_resume_on_the_same_hardware_reuses_the_plan(tmp_path, caplog, monkeypatch):
@@ -138,11 +155,12 @@ def test_a_resume_on_the_same_hardware_reuses_the_plan(tmp_path, caplog, monkeyp
 def test_the_plan_is_saved_with_the_logs_beside_any_other(tmp_path):
     for _ in range(2):
         logger = CSVLogger(tmp_path, name="", version="run")
-        planned(deep(), rows_of(256, 1), MicroBatching(weight_by="tokens"), memory_limit="2.9MiB", logger=logger)
+        options = {"memory_limit": "1.3MiB", "exclude": ["ChunkedLoss", "FlashAttention"], "logger": logger}
+        planned(decoder(width=32), rows_of(256, 1, 2), MicroBatching(size=1, weight_by="tokens"), **options)
     first, second = (yaml.safe_load((tmp_path / "run" / name).read_text()) for name in ("plan.yaml", "plan-1.yaml"))
     assert first == second
     entries = {each["class_path"].split(".")[1]: each.get("init_args") for each in first["trainer"]["callbacks+"]}
-    assert entries["MicroBatching"] == {"size": 1, "weight_by": "tokens", "memory_limit": "2.9MiB"}
+    assert entries["MicroBatching"] == {"size": 1, "weight_by": "tokens", "memory_limit": "1.3MiB"}
     assert entries["ActivationCheckpointing"]["fraction"] > 0
 
 

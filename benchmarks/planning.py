@@ -105,6 +105,12 @@ class Runs:
         return watch, trainer
 
 
+def plan_of(trainer: Trainer) -> str:
+    stored = next(each._stored for each in trainer.callbacks if getattr(each, "_stored", None))
+    size = stored["micro_batching"]["size"]
+    return f"{Setup(**stored['plan']['setup'])}" + f", size {size}" * bool(size)
+
+
 def grid(workload: Workload, run: Runs) -> dict[Point, Watch]:
     sizes = sorted({1, max(1, workload.rows // 4), workload.rows})
     switches = itertools.product(sizes, CHECKPOINTING, {False, workload.has_logits}, (False, True))
@@ -126,9 +132,9 @@ def final(run: Runs, points: dict[Point, Watch], limit: int, rounds: int, *, wit
     plans = []
     for _ in range(rounds):
         watch, trainer = run([], 3, meters=True, strategy=EfficientStrategy(memory_limit=limit))
-        stored = next(each._stored for each in trainer.callbacks if getattr(each, "_stored", None))
-        plan = f"{Setup(**stored['plan']['setup'])}; size {stored['micro_batching']['size'] or 'as fits'}"
-        plans.append({"plan": plan, "seconds": watch.seconds, "peak": watch.peak, "first": watch.first_seconds})
+        plans.append(
+            {"plan": plan_of(trainer), "seconds": watch.seconds, "peak": watch.peak, "first": watch.first_seconds}
+        )
         for name, callbacks in rivals.items():
             seconds[name] = min(seconds.get(name, math.inf), run(callbacks(), 2, meters=False)[0].seconds)
     stock = seconds.pop("stock", None)

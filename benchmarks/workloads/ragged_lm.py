@@ -92,7 +92,7 @@ class RaggedLM:
         """Do the slow imports now, which processes can do side by side."""
         from transformers import LlamaForCausalLM  # noqa: F401
 
-    def build_model(self) -> nn.Module:
+    def build_model(self, *, tied: bool = True) -> nn.Module:
         """Return the model on the CPU, with the same weights at every call and in every process."""
         from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -104,7 +104,7 @@ class RaggedLM:
             num_attention_heads=self.scale.heads,
             num_key_value_heads=self.scale.kv_heads,
             max_position_embeddings=self.scale.longest_row,
-            tie_word_embeddings=True,
+            tie_word_embeddings=tied,
             use_cache=False,
         )
         torch.manual_seed(0)

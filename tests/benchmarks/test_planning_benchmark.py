@@ -1,6 +1,6 @@
 import json
 
-from benchmarks import planning
+from benchmarks import fitting, planning
 
 
 def test_the_plan_is_compared_with_the_grid(tmp_path, monkeypatch):
@@ -12,3 +12,12 @@ def test_the_plan_is_compared_with_the_grid(tmp_path, monkeypatch):
     (result,) = json.loads(file.read_text())["bert"]
     assert 0 < result["plans"][0]["peak"] <= result["limit"]
     assert min(result["best_seconds"], result["stock_seconds"], result["plans"][0]["seconds"]) > 0
+
+
+def test_each_limit_gives_a_peak_or_the_error(tmp_path):
+    file = tmp_path / "limits.json"
+    fitting.main(["--scale", "tiny", "--limits", "3MiB", "100KiB", "--json", str(file)])
+    plain, fitted, refused = json.loads(file.read_text())["rows"]
+    assert float(fitted[1].split()[0]) <= 3 < float(plain[1].split()[0])
+    assert float(fitted[2]) < 1e-5
+    assert "Nothing fits" in refused[3]

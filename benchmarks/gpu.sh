@@ -20,7 +20,7 @@ if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; 
 fi
 mkdir -p "$out" || exit 2
 
-# A stage that fails or overruns does not cost the others their results.
+# A stage that fails or overruns does not cost the others their results. Interrupted, pytest still names its failures.
 wanted=" $* "
 failed=()
 stage() {
@@ -28,7 +28,7 @@ stage() {
     shift 2
     [[ $wanted == "  " || $wanted == *" $name "* ]] || return 0
     echo "== $name"
-    timeout --kill-after 5 "$seconds" "$python" "$@" 2>&1 | tee "$out/$name.log" || failed+=("$name (exit $?)")
+    timeout --signal INT --kill-after 15 "$seconds" "$python" "$@" 2>&1 | tee "$out/$name.log" || failed+=("$name (exit $?)")
     echo "== $name took $((SECONDS - start)) s"
 }
 

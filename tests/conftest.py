@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -27,6 +28,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """Lightning leaves its seed and ranks there, and a later test's processes would take them for their own."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,6 +1,4 @@
 import json
-import os
-from unittest import mock
 
 import pytest
 
@@ -23,8 +21,6 @@ def _in_this_process(monkeypatch):
         return measurements
 
     monkeypatch.setattr(techniques, "compare", compare)
-    with mock.patch.dict(os.environ):
-        yield
 
 
 @pytest.mark.usefixtures("_in_this_process")

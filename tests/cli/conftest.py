@@ -1,11 +1,9 @@
 """A user's folder with a module and a config, and the command run in it."""
 
-import os
 import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -82,8 +80,7 @@ def command(tmp_path, capsys, monkeypatch):
     (tmp_path / "base.yaml").write_text(BASE_CONFIG)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    with mock.patch.dict(os.environ):
-        yield Command(capsys, monkeypatch)
+    yield Command(capsys, monkeypatch)
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__") if hasattr(module, "__dict__") else "").startswith(str(tmp_path)):
             del sys.modules[name]

@@ -1,6 +1,4 @@
-import os
 import weakref
-from unittest import mock
 
 import pytest
 import torch
@@ -14,8 +12,6 @@ def _four_cpus(request, monkeypatch):
     """So that the number of workers does not depend on the machine."""
     if "real_cpus" not in request.node.name:
         monkeypatch.setattr(limits, "usable_cpus", lambda: 4)
-    with mock.patch.dict(os.environ):  # seeding leaves PL_GLOBAL_SEED behind
-        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

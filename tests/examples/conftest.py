@@ -1,6 +1,4 @@
-import os
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -60,5 +58,4 @@ def fit_config(tmp_path, monkeypatch):
         return LightningCLI()
 
     monkeypatch.chdir(Path(__file__).parents[2])
-    with mock.patch.dict(os.environ):  # seeding leaves PL_GLOBAL_SEED behind
-        yield fit
+    return fit

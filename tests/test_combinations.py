@@ -60,9 +60,7 @@ def test_a_combination_trains_as_without_its_exact_techniques_and_leaves_the_mod
 
     def own():
         others = [ModelCheckpoint(tmp_path), EarlyStopping("val", patience=9), LearningRateMonitor()]
-        changing = [inexact()] if inexact else []
-        refuses_averaging = any(isinstance(each, lit.LoRA) for each in changing)
-        return [*others, *changing, *[EMAWeightAveraging()] * (not refuses_averaging)]
+        return [*others, EMAWeightAveraging(), *([inexact()] if inexact else [])]
 
     first = fit(module, batches, *exact, *own(), **options)
     assert_same_gradients(first, fit(module, batches, *own(), **options | {"strategy": "auto"}), 1e-3)
@@ -82,3 +80,17 @@ def test_a_combination_trains_as_without_its_exact_techniques_and_leaves_the_mod
 def adamw_with_large_eps(weights):
     """With the usual one, rounding decides the sign of an update where the gradient is zero."""
     return torch.optim.AdamW(weights, 1e-3, eps=1e-3)
+
+
+@pytest.mark.parametrize("make", [*EXACT, *(lambda draw, each=each: each() for each in INEXACT if each)])
+def test_a_callback_that_is_used_again_acts_as_a_new_one(make):
+    def train(name, callback):
+        torch.manual_seed(0)
+        make_module, make_batches = MODELS[name]
+        return fit(make_module(), make_batches(), callback, strategy="efficient")
+
+    train("decoder", used := make(random.Random(0)))
+    again, anew = train("stack", used), train("stack", make(random.Random(0)))
+    assert torch.equal(again.weights, anew.weights)
+    assert again.no_effect == anew.no_effect
+    assert [len(pieces) for pieces in again.pieces] == [len(pieces) for pieces in anew.pieces]

@@ -14,6 +14,7 @@ from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import NoEffectWarning, SettingsError
 from lit_efficient.core.lineage import lineage_of
 from lit_efficient.core.order import Stage
+from lit_efficient.core.saving import save_whole_files
 from lit_efficient.core.sharding import Sharding
 from lit_efficient.core.sizes import MemoryAmount
 
@@ -141,6 +142,7 @@ class Run:
         self.attachments.wrap(trainer.strategy, "setup", self._set_up_and_apply)
         self.attachments.wrap(trainer.strategy, "load_model_state_dict", self._reshape_and_load)
         self.attachments.wrap(trainer.strategy, "setup_optimizers", self._set_up_and_mend_optimizers)
+        save_whole_files(trainer.strategy, self.attachments)
 
     def find(self, kind: type[AnyTechnique]) -> AnyTechnique | None:
         return next((technique for technique in self.techniques if isinstance(technique, kind)), None)

@@ -1,6 +1,8 @@
-"""What ``nn.Module`` and transformers' models keep to themselves."""
+"""What ``nn.Module``, its averaged copies and transformers' models keep to themselves."""
 
+from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from lit_efficient.core.attach import Attachments
 
@@ -66,3 +68,7 @@ def weight_slots(layer: nn.Module) -> dict[str, nn.Parameter | None]:
 def set_weight_slots(layer: nn.Module, slots: dict[str, nn.Parameter | None], attachments: Attachments) -> None:
     """Replaces the table itself, which DeepSpeed has swapped for one that gathers when it is read."""
     attachments.set(layer, "_parameters", slots)
+
+
+def averaged_model(averaging: WeightAveraging) -> AveragedModel | None:
+    return averaging._average_model

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from torch import nn
 from typing_extensions import override
 
@@ -15,9 +14,9 @@ from lit_efficient.core import sharding
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.lineage import lineage_of
 from lit_efficient.core.order import Stage
-from lit_efficient.core.technique import Report, Run, Technique, callbacks_of
+from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.measure.trial import is_half
-from lit_efficient.model.lora import record, summary, surgery
+from lit_efficient.model.lora import averaging, record, summary, surgery
 from lit_efficient.model.lora.settings import checked
 from lit_efficient.model.lora.watch import GradientWatch
 
@@ -64,12 +63,8 @@ class LoRA(Technique):
     def _refuse_unsupported(self, run: Run) -> None:
         super()._refuse_unsupported(run)
         surgery.require_packages(self._settings)
-        for other in callbacks_of(run.trainer):
-            if run.fitting and isinstance(other, StochasticWeightAveraging | WeightAveraging):
-                raise SettingsError(
-                    f"LoRA cannot work with {type(other).__name__}, which copies the module before it has adapters. "
-                    "Remove one of the two."
-                )
+        if run.fitting:
+            averaging.refuse_swa(run.trainer)
 
     @override
     def _reshape(self, run: Run) -> None:
@@ -79,6 +74,9 @@ class LoRA(Technique):
             record.restore(run.module, run.checkpoint)
         if run.fitting:
             _prepare_for_training(run)
+            averaging.start_again(run)
+            if run.checkpoint is not None and stored is not None and averaging.averaged_module(run.trainer) is not None:
+                record.restore_unaveraged(run.module, run.checkpoint)
         run.attachments.set(self, "_rows", tuple(summary.rows(run.module, self._settings, passed_over)))
 
     def _stored_adapters(self, checkpoint: dict[str, Any], *, fitting: bool) -> dict[str, Any] | None:
@@ -125,7 +123,7 @@ class LoRA(Technique):
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(trainer, pl_module, checkpoint)
-        _add_record(trainer, pl_module, checkpoint)
+        _add_record(trainer, pl_module, checkpoint, averaging.averaged_module(trainer))
 
     @override
     def __getstate__(self) -> dict[str, Any]:
@@ -139,11 +137,15 @@ def _save(
     save(checkpoint, *args, **kw)
 
 
-def _add_record(trainer: Trainer, module: nn.Module, checkpoint: dict[str, Any]) -> None:
+def _add_record(
+    trainer: Trainer, module: nn.Module, checkpoint: dict[str, Any], average: nn.Module | None = None
+) -> None:
     settings = surgery.settings_in(module)
     if settings is not None and record.KEY not in checkpoint:
         with sharding.whole_weights(trainer):
-            checkpoint[record.KEY] = record.make(module, settings)
+            checkpoint[record.KEY] = record.make(module if average is None else average, settings)
+        if average is not None:
+            record.add_unaveraged(module, checkpoint)
 
 
 def _prepare_for_training(run: Run) -> None:

@@ -89,6 +89,28 @@ def restore(module: nn.Module, checkpoint: dict[str, Any]) -> None:
             state[key] = state[key].to("meta")
 
 
+def add_unaveraged(module: nn.Module, checkpoint: dict[str, Any]) -> None:
+    """Under weight averaging the record is of the average, like ``state_dict``; training goes on from these."""
+    checkpoint[KEY]["unaveraged"] = {name: part.detach() for name, part in _trained_parts(module).items()}
+
+
+def restore_unaveraged(module: nn.Module, checkpoint: dict[str, Any]) -> None:
+    stored, state = checkpoint[KEY].get("unaveraged"), checkpoint.get("current_model_state")
+    if stored is None or state is None:
+        return
+    _refuse_other_parts(parts := _trained_parts(module), stored)
+    with torch.no_grad():
+        for name, part in parts.items():
+            part.copy_(stored[name])
+    for key in {weight_key(module, name) for name, _ in stand_ins(module)} & state.keys():
+        state[key] = state[key].to("meta")
+
+
+def _trained_parts(module: nn.Module) -> dict[str, Tensor]:
+    parts = {f"{name}.{key}": part for name, layer in stand_ins(module) for key, part in layer.parts().items()}
+    return {name: part for name, part in parts.items() if part.requires_grad}
+
+
 def _refuse_other_parts(needed: dict[str, Tensor], stored: dict[str, Tensor]) -> None:
     for name in sorted(needed.keys() ^ stored.keys()):
         fault = f"lacks {name}" if name in needed else f"has {name}, which this run lacks"

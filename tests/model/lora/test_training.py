@@ -235,8 +235,8 @@ def test_bad_settings_are_named(settings):
         LoRA(**settings)
 
 
-def test_weight_averaging_is_refused():
-    with pytest.raises(SettingsError, match="copies the module before it has adapters"):
+def test_stochastic_weight_averaging_is_refused():
+    with pytest.raises(SettingsError, match="Use WeightAveraging"):
         fit(*build("mlp"), LoRA(), StochasticWeightAveraging(0.1))
 
 

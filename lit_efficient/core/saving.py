@@ -1,0 +1,34 @@
+"""Keeps the last checkpoint whole when a run is killed while it saves the next.
+
+Lightning writes to the system's temporary folder and moves the file. Across two disks that move is a copy, straight
+over the old file.
+"""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.strategies import Strategy
+
+from lit_efficient.core.attach import Attachments
+
+
+def save_whole_files(strategy: Strategy, attachments: Attachments) -> None:
+    """Another plugin may write later, elsewhere or several files, and is left alone."""
+    if type(strategy.checkpoint_io) is TorchCheckpointIO:
+        attachments.wrap(strategy.checkpoint_io, "save_checkpoint", _save_beside_and_rename)
+
+
+def _save_beside_and_rename(save: Callable[..., None], checkpoint: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+    if "://" in str(path):
+        return save(checkpoint, path, *args, **kwargs)
+    target = Path(path).expanduser()
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        save(checkpoint, partial, *args, **kwargs)
+        return os.replace(partial, target)
+    finally:
+        if partial.is_file():
+            partial.unlink()

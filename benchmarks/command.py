@@ -27,7 +27,8 @@ def main(argv: list[str] | None = None) -> None:
     if device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no CUDA device; use --device cpu with --scale cpu")
     scale_name = options.scale or ("gpu" if device == "cuda" else "cpu")
-    scale = WORKLOADS[options.workload].SCALES[scale_name]
+    if (scale := WORKLOADS[options.workload].SCALES.get(scale_name)) is None:
+        parser.error(f"{options.workload} has no scale {scale_name}")
     try:
         names = options.contenders or scale.contenders
         contenders = [parse_contender(name, scale.contenders, scale.batch_size) for name in names]
@@ -46,13 +47,12 @@ def main(argv: list[str] | None = None) -> None:
         "description": workload.describe(),
         **asdict(settings),
         "round_tokens": round_tokens,
-        "mean_row_tokens": sum(round_tokens) / (settings.rounds * settings.steps * scale.batch_size),
         "hardware": describe_hardware(device),
         "versions": versions(),
     }
     print(
         "Workload: {workload}, {description}\n"
-        "Timed: {rounds} rounds of {steps} steps in {precision}, mean row {mean_row_tokens:.1f} tokens\n"
+        "Timed: {rounds} rounds of {steps} steps in {precision}\n"
         "Hardware: {hardware}".format(**report)
     )
     print("Versions:", ", ".join(f"{name} {version}" for name, version in report["versions"].items()), flush=True)
@@ -61,7 +61,7 @@ def main(argv: list[str] | None = None) -> None:
         report["results"] = summarize(compare(contenders, workload, settings), round_tokens)
     except ContenderFailed as error:
         parser.exit(1, f"{error}\n")
-    print(f"\n{table(report['results'])}")
+    print(f"\n{table(report['results'], workload.unit)}")
     if options.json:
         options.json.write_text(json.dumps(report, indent=2) + "\n")
 
@@ -77,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
         "--contenders",
         nargs="+",
         metavar="NAME[:SIZE]",
-        help=f"any of {sizes}, where the size is that of one forward pass; the first is the baseline",
+        help=f"any of {sizes}, where the size is that of one forward pass, or a limit; the first is the baseline",
     )
     parser.add_argument("--rounds", type=_positive, help="turns that each contender is timed for")
     parser.add_argument("--steps", type=_positive, help="optimizer steps in one turn")

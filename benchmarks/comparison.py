@@ -10,10 +10,11 @@ from pathlib import Path
 import torch
 
 from benchmarks.contenders import Contender
+from benchmarks.measuring.matmul import matmul_flops
 from benchmarks.measuring.passes import timed_batches
 from benchmarks.measuring.worker import Worker
 from benchmarks.settings import Settings
-from benchmarks.workloads.ragged_lm import RaggedLM
+from benchmarks.workloads.base import Workload
 
 
 @dataclass(frozen=True)
@@ -23,15 +24,17 @@ class Measurement:
     round_seconds: list[float]
     peak_bytes: int
     gradient_error: float
+    best_tokens_per_second: float
+    """If a token took only its own matrix products, at the machine's best rate."""
 
 
-def tokens_by_round(workload: RaggedLM, settings: Settings) -> list[int]:
+def tokens_by_round(workload: Workload, settings: Settings) -> list[int]:
     """The real tokens of each round: padding does not count."""
-    tokens = [sum(map(len, batch)) for batch in timed_batches(workload, settings)[1:]]
+    tokens = [sum(map(workload.length, batch)) for batch in timed_batches(workload, settings)[1:]]
     return [sum(tokens[start : start + settings.steps]) for start in range(0, len(tokens), settings.steps)]
 
 
-def compare(contenders: list[Contender], workload: RaggedLM, settings: Settings) -> list[Measurement]:
+def compare(contenders: list[Contender], workload: Workload, settings: Settings) -> list[Measurement]:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         gradient_file, workload_file = folder / "true_gradient.pt", folder / "workload.pickle"
@@ -42,7 +45,9 @@ def compare(contenders: list[Contender], workload: RaggedLM, settings: Settings)
             stack.callback(workers[-1].stop)
 
         _progress("Computing the true gradient")
-        torch.save(workload.true_gradient(workload.batches(1)[0], settings.device), gradient_file)
+        gradient, flops_per_token = workload.true_gradient(workload.batches(1)[0], settings.device)
+        torch.save(gradient, gradient_file)
+        del gradient
         if settings.device == "cuda":
             torch.cuda.empty_cache()
         for worker in workers:
@@ -50,7 +55,9 @@ def compare(contenders: list[Contender], workload: RaggedLM, settings: Settings)
 
         first_step = {worker: _timed_turn(worker, "First step") for worker in workers}
         rounds: dict[Worker, list[float]] = {worker: [] for worker in workers}
+        flops = 0.0
         for index in range(settings.rounds):
+            flops = max(flops, matmul_flops(settings))
             first = index % len(workers)  # rotate, so that a drift in the machine's speed favours nobody
             for worker in workers[first:] + workers[:first]:
                 rounds[worker].append(_timed_turn(worker, f"Round {index + 1} of {settings.rounds}"))
@@ -59,9 +66,8 @@ def compare(contenders: list[Contender], workload: RaggedLM, settings: Settings)
         for worker in workers:
             _progress(f"Memory and gradient: {worker.contender}")
             peak_bytes, error = worker.take_turn()
-            measurements.append(
-                Measurement(str(worker.contender), first_step[worker], rounds[worker], peak_bytes, error)
-            )
+            times = first_step[worker], rounds[worker]
+            measurements.append(Measurement(str(worker.contender), *times, peak_bytes, error, flops / flops_per_token))
         return measurements
 
 

@@ -23,14 +23,15 @@ def summarize(measurements: list[Measurement], round_tokens: list[int]) -> list[
     ]
 
 
-def table(results: list[dict[str, Any]]) -> str:
-    header = ["Contender", "Tokens/s (range)", f"× {results[0]['contender']} (range)"]
-    header += ["First step", "Peak memory", "Gradient error"]
+def table(results: list[dict[str, Any]], unit: str = "tokens") -> str:
+    header = ["Contender", f"{unit.title()}/s (range)", f"× {results[0]['contender']} (range)"]
+    header += ["Of the matmul rate", "First step", "Peak memory", "Gradient error"]
     rows = [
         [
             result["contender"],
             "{median:,.0f} ({min:,.0f} to {max:,.0f})".format(**result["tokens_per_second"]),
             "{median:.2f} ({min:.2f} to {max:.2f})".format(**result["speedup"]),
+            f"{result['tokens_per_second']['median'] / result['best_tokens_per_second']:.0%}",
             f"{result['first_step_seconds']:.1f} s",
             f"{result['peak_bytes'] / 2**20:,.0f} MiB",
             f"{result['gradient_error']:.1e}",

@@ -11,17 +11,16 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from torch import nn
 from torch.utils.data import DataLoader
 
 import lit_efficient
 from benchmarks.comparison import compare, tokens_by_round
+from benchmarks.contenders.job import Job
 from benchmarks.contenders.lightning_fit import LanguageModel, TellObserver
 from benchmarks.environment import describe_hardware, versions
-from benchmarks.measuring.observer import Observer
 from benchmarks.reporting import summarize, table
 from benchmarks.settings import Settings
-from benchmarks.workloads.ragged_lm import Batch, RaggedLM, Scale, pad_rows
+from benchmarks.workloads.base import Scale, Workload
 
 
 @dataclass(frozen=True)
@@ -44,12 +43,12 @@ class WithCallbacks:
         warnings.simplefilter("error", lit_efficient.NoEffectWarning)  # or the figures would be of something else
         return self._train
 
-    def _train(self, model: nn.Module, batches: list[Batch], _: None, settings: Settings, observer: Observer) -> None:
+    def _train(self, job: Job) -> None:
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-        place = {"accelerator": settings.device, "devices": 1, "precision": settings.precision}
-        callbacks = [TellObserver(observer), *self.callbacks]
+        place = {"accelerator": job.settings.device, "devices": 1, "precision": job.settings.precision}
+        callbacks = [TellObserver(job), *self.callbacks]
         trainer = Trainer(strategy=self.strategy, callbacks=callbacks, max_epochs=1, **place, **quiet)
-        trainer.fit(LanguageModel(model), DataLoader(batches, batch_size=None, collate_fn=pad_rows))
+        trainer.fit(LanguageModel(job.model), DataLoader(job.batches, None, collate_fn=job.workload.collate))
 
 
 def new_parser(name: str, description: str | None) -> argparse.ArgumentParser:
@@ -72,7 +71,7 @@ def choose(
     return scale, Settings(options.device, precision, scale.rounds, scale.steps)
 
 
-def measure(contenders: list[WithCallbacks], workload: RaggedLM, settings: Settings) -> dict[str, Any]:
+def measure(contenders: list[WithCallbacks], workload: Workload, settings: Settings) -> dict[str, Any]:
     """Run the contenders in turns, and print the table."""
     report = {"workload": workload.describe(), "hardware": describe_hardware(settings.device), "versions": versions()}
     print("\n".join(f"{key}: {value}" for key, value in (report | asdict(settings)).items()), flush=True)

@@ -1,20 +1,24 @@
 """The ways to train that are compared.
 
-A contender is a module with a function `train(model, batches, size, settings, observer)` that takes one optimizer step
-for each batch and tells the observer about it. On the command line it is `name` or `name:size`.
+A contender is a function that does a `Job`. On the command line it is `name` or `name:size`.
 """
 
-import importlib
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
-# For each name: its module, and what its size counts.
+# For each name: its function, and what its size counts.
 CONTENDERS = {
-    "stock": ("stock", "rows"),
-    "stock-tuned": ("stock_tuned", "rows"),
-    "flattened": ("flattened", "rows"),
-    "hand-written": ("hand_written", "tokens"),
-    "efficient": ("efficient", None),
+    "stock": ("stock.usual", "rows"),
+    "stock-tuned": ("stock.tuned", "rows"),
+    "trainer": ("trainer.usual", "rows"),
+    "trainer-tuned": ("trainer.tuned", "rows"),
+    "flattened": ("trainer.flattened", "rows"),
+    "hand-written": ("hand_written.eager", "tokens"),
+    "hand-compiled": ("hand_written.compiled", "tokens"),
+    "efficient": ("efficient.short", None),
+    "efficient-long": ("efficient.long", None),
+    "efficient-under": ("efficient.short", "MiB"),
 }
 
 
@@ -22,14 +26,14 @@ CONTENDERS = {
 class Contender:
     name: str
     size: int | None = None
-    """Rows or tokens in one forward pass."""
+    """Rows or tokens in one forward pass, or a memory limit."""
 
     def __str__(self) -> str:
         return self.name if self.size is None else f"{self.name}:{self.size}"
 
     def load(self) -> Callable[..., None]:
         """Import this contender alone, so that a process holds no other's libraries."""
-        return importlib.import_module(f"{__name__}.{CONTENDERS[self.name][0]}").train
+        return pkgutil.resolve_name(f"{__name__}.{CONTENDERS[self.name][0]}")
 
 
 def parse_contender(text: str, defaults: tuple[str, ...], batch_size: int) -> Contender:

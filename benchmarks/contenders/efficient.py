@@ -1,13 +1,19 @@
-"""The same module as `stock`, given the whole batch and `strategy="efficient"`."""
+"""The same module as `stock`, given the whole batch and `strategy: efficient`."""
 
-from torch import nn
-
-import lit_efficient  # noqa: F401 (registers the strategy's name)
+from benchmarks.contenders.job import Job
 from benchmarks.contenders.lightning_fit import fit
-from benchmarks.measuring.observer import Observer
-from benchmarks.settings import Settings
-from benchmarks.workloads.ragged_lm import Batch
+from lit_efficient import EfficientStrategy
 
 
-def train(model: nn.Module, batches: list[Batch], size: None, settings: Settings, observer: Observer) -> None:
-    fit(model, batches, settings, observer, loader_rows=len(batches[0]), strategy="efficient")
+def short(job: Job) -> None:
+    """The first steps of a run that is too short to compile. The size is a limit in MiB."""
+    _plan_for(job, 100)
+
+
+def long(job: Job) -> None:
+    _plan_for(job, 10_000)
+
+
+def _plan_for(job: Job, steps: int) -> None:
+    strategy = EfficientStrategy(memory_limit=job.size and job.size * 2**20)
+    fit(job, loader_rows=len(job.batches[0]), strategy=strategy, planned_steps=steps)

@@ -1,42 +1,73 @@
-"""A loop written for this one model: sort the rows, cut them into pieces of `size` tokens, chunk the loss."""
+"""A loop written for the model at hand: sort the rows, cut them into pieces of `size` tokens, chunk the loss."""
 
+import warnings
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from benchmarks.measuring.observer import Observer
+from benchmarks.contenders.job import Job
 from benchmarks.settings import Settings
-from benchmarks.workloads.ragged_lm import IGNORED, LEARNING_RATE, Batch, pad_rows
+from benchmarks.workloads.base import LEARNING_RATE, Batch, Workload
+from benchmarks.workloads.ragged_lm import IGNORED, RaggedLM
 
 CHUNK_TOKENS = {"cpu": 512, "cuda": 4096}
+Piece = dict[str, Tensor]
 
 
-def train(model: nn.Module, batches: list[Batch], size: int, settings: Settings, observer: Observer) -> None:
+def eager(job: Job) -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for each new shape
-    model.to(settings.device)
+    warnings.filterwarnings("ignore", message=".*worker processes in total.*")
+    model, workload = job.model.to(job.settings.device), job.workload
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, weight_decay=0.0, fused=True)
-    for batch in batches:
-        targets_in_batch = sum(len(row) - 1 for row in batch)
-        for piece in pieces(batch, size):
-            backward_piece(model, pad_rows(piece), targets_in_batch, settings)
-        observer.gradients_ready()
+    backward = backward_of_text if isinstance(workload, RaggedLM) else backward_of_classes
+    collate = partial(pieces, type(workload)(workload.scale, []), job.size)
+    rows = workload.dataset(job.batches)
+    for batch in DataLoader(rows, len(job.batches[0]), collate_fn=collate, num_workers=workload.best_workers):
+        backward(model, batch, job.settings)
+        job.observer.gradients_ready()
         optimizer.step()
         optimizer.zero_grad()
-        observer.step_done()
+        job.observer.step_done()
 
 
-def pieces(batch: Batch, max_tokens: int) -> Iterator[Batch]:
-    """Yield rows of like length, as many at a time as fit in `max_tokens` with their padding."""
-    rows = sorted(batch, key=len, reverse=True)
+def compiled(job: Job) -> None:
+    for block in job.workload.blocks(job.model):
+        block.compile(dynamic=job.workload.unit == "tokens")
+    eager(job)
+
+
+def pieces(workload: Workload, max_tokens: int, batch: Batch) -> list[Piece]:
+    return [workload.collate(rows) for rows in of_like_length(workload, max_tokens, batch)]
+
+
+def of_like_length(workload: Workload, max_tokens: int, batch: Batch) -> Iterator[Batch]:
+    """As many rows at a time as fit in `max_tokens` with their padding. An image counts as one token."""
+    rows = sorted(batch, key=workload.length, reverse=True)
     while rows:
-        count = max(1, max_tokens // len(rows[0]))
+        count = max(1, max_tokens // workload.length(rows[0]))
         yield rows[:count]
         rows = rows[count:]
 
 
-def backward_piece(model: nn.Module, piece: dict[str, Tensor], targets_in_batch: int, settings: Settings) -> None:
+def backward_of_classes(model: nn.Module, batch: list[Piece], settings: Settings) -> None:
+    rows = sum(len(piece["labels"]) for piece in batch)
+    for piece in batch:
+        with settings.autocast():
+            loss = model(**{name: part.to(settings.device, non_blocking=True) for name, part in piece.items()}).loss
+        (loss * (len(piece["labels"]) / rows)).backward()
+
+
+def backward_of_text(model: nn.Module, batch: list[Piece], settings: Settings) -> None:
+    targets = sum(int((piece["labels"][:, 1:] != IGNORED).sum()) for piece in batch)
+    for piece in batch:
+        backward_piece(model, piece, targets, settings)
+
+
+def backward_piece(model: nn.Module, piece: Piece, targets_in_batch: int, settings: Settings) -> None:
     labels = piece["labels"][:, 1:].flatten()
     counted = (labels != IGNORED).nonzero().squeeze(1)  # found on the host, so nothing waits for the device
     inputs, targets, counted = (

@@ -1,12 +1,16 @@
 """Stock Lightning: `size` rows at a time, padded to the longest of them, with `accumulate_grad_batches`."""
 
-from torch import nn
+import torch
 
+from benchmarks.contenders.job import Job
 from benchmarks.contenders.lightning_fit import fit
-from benchmarks.measuring.observer import Observer
-from benchmarks.settings import Settings
-from benchmarks.workloads.ragged_lm import Batch
 
 
-def train(model: nn.Module, batches: list[Batch], size: int, settings: Settings, observer: Observer) -> None:
-    fit(model, batches, settings, observer, loader_rows=size, strategy="auto")
+def usual(job: Job) -> None:
+    fit(job, loader_rows=job.size)
+
+
+def tuned(job: Job) -> None:
+    """With fused AdamW and workers, and without cuDNN's attention, which builds a plan for each new shape."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    fit(job, loader_rows=job.size, is_tuned=True)

@@ -1,15 +1,15 @@
-"""transformers' `Trainer` with its flattening collator: `size` rows joined into one sequence with no padding."""
+"""transformers' `Trainer`, with `size` rows at a time."""
 
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import DataCollatorWithFlattening, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
+from benchmarks.contenders.job import Job
 from benchmarks.measuring.observer import Observer
-from benchmarks.settings import Settings
-from benchmarks.workloads.ragged_lm import LEARNING_RATE, Batch
+from benchmarks.workloads.base import LEARNING_RATE
 
 
 class TellObserver(TrainerCallback):
@@ -23,15 +23,33 @@ class TellObserver(TrainerCallback):
         self.observer.step_done()
 
 
-def train(model: nn.Module, batches: list[Batch], size: int, settings: Settings, observer: Observer) -> None:
+def usual(job: Job) -> None:
+    _train(job, job.workload.collate, workers=0)
+
+
+def tuned(job: Job) -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for each new shape
+    _train(job, job.workload.collate, job.workload.best_workers)
+
+
+def flattened(job: Job) -> None:
+    """For causal language models: the rows are joined into one sequence with no padding."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    flatten = DataCollatorWithFlattening()
+    _train(job, lambda rows: flatten([{"input_ids": row} for row in rows]), workers=0)
+
+
+def _train(job: Job, collate: Callable[[list], dict], workers: int) -> None:
+    settings = job.settings
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
             output_dir=folder,
             use_cpu=settings.device == "cpu",
             bf16=settings.precision == "bf16-mixed",
-            per_device_train_batch_size=size,
-            gradient_accumulation_steps=len(batches[0]) // size,
+            per_device_train_batch_size=job.size,
+            gradient_accumulation_steps=len(job.batches[0]) // job.size,
+            dataloader_num_workers=workers,
+            remove_unused_columns=False,
             num_train_epochs=1,
             train_sampling_strategy="sequential",
             # With a cache the model does not read the rows' boundaries off the positions, and attends across them.
@@ -49,11 +67,11 @@ def train(model: nn.Module, batches: list[Batch], size: int, settings: Settings,
             disable_tqdm=True,
         )
         trainer = Trainer(
-            model=model,
+            model=job.model,
             args=arguments,
-            train_dataset=[{"input_ids": row} for batch in batches for row in batch],
-            data_collator=DataCollatorWithFlattening(),
-            callbacks=[TellObserver(observer)],
+            train_dataset=job.workload.dataset(job.batches),
+            data_collator=collate,
+            callbacks=[TellObserver(job.observer)],
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()

@@ -15,7 +15,7 @@ import torch
 from benchmarks.contenders import Contender
 from benchmarks.measuring.passes import inspected_pass, timed_pass
 from benchmarks.settings import Settings
-from benchmarks.workloads.ragged_lm import RaggedLM
+from benchmarks.workloads.base import Workload
 
 
 class ContenderFailed(RuntimeError):
@@ -61,8 +61,9 @@ def _work(
         connection.send(result)
         connection.recv()
 
+    multiprocessing.set_start_method(None, force=True)  # loaders' workers start as in a user's script
     contender.load()
-    workload: RaggedLM = pickle.loads(workload_file.read_bytes())
+    workload: Workload = pickle.loads(workload_file.read_bytes())
     workload.import_model()
     connection.recv()
     end_turn(None)

@@ -1,42 +1,19 @@
 """The "ragged LM" workload: a transformers Llama on docstrings of very uneven length."""
 
-import random
 import re
-import statistics
 import zlib
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from benchmarks.workloads.base import Batch, Row, Scale, Workload
 from examples.docstrings import read_docstrings
-
-Row = list[int]
-Batch = list[Row]
 
 PADDING = 0
 IGNORED = -100
 SHORTEST_ROW = 16
-LEARNING_RATE = 3e-4
 TOKEN = re.compile(r"[A-Za-z]{1,3}|\n| {2,}|\S")
-
-
-@dataclass(frozen=True)
-class Scale:
-    vocabulary: int
-    width: int
-    mlp_width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    longest_row: int
-    batch_size: int
-    rounds: int
-    steps: int
-    contenders: tuple[str, ...]
-    """The first is the baseline. The number after a colon is the contender's size; see `benchmarks.contenders`."""
-
 
 SCALES = {
     "tiny": Scale(
@@ -64,7 +41,7 @@ SCALES = {
         rounds=3,
         steps=2,
         # On two cores, 4 flattened rows were faster than 2, 8 or 16.
-        contenders=("stock:8", "flattened:4", "hand-written:512", "efficient"),
+        contenders=("stock:8", "stock-tuned:1", "trainer:8", "flattened:4", "hand-written:512", "efficient"),
     ),
     "gpu": Scale(
         vocabulary=49_152,
@@ -83,17 +60,8 @@ SCALES = {
 }
 
 
-@dataclass(frozen=True)
-class RaggedLM:
-    scale: Scale
-    rows: list[Row]
-
-    def import_model(self) -> None:
-        """Do the slow imports now, which processes can do side by side."""
-        from transformers import LlamaForCausalLM  # noqa: F401
-
+class RaggedLM(Workload):
     def build_model(self, *, tied: bool = True) -> nn.Module:
-        """Return the model on the CPU, with the same weights at every call and in every process."""
         from transformers import LlamaConfig, LlamaForCausalLM
 
         config = LlamaConfig(
@@ -110,30 +78,24 @@ class RaggedLM:
         torch.manual_seed(0)
         return LlamaForCausalLM(config)
 
-    def batches(self, count: int) -> list[Batch]:
-        """Return the first `count` batches of one fixed random order."""
-        size, shuffler, rows = self.scale.batch_size, random.Random(0), []
-        while len(rows) < count * size:
-            rows += shuffler.sample(self.rows, len(self.rows))
-        return [rows[start : start + size] for start in range(0, count * size, size)]
+    def blocks(self, model: nn.Module) -> nn.ModuleList:
+        return model.model.layers
 
-    def true_gradient(self, batch: Batch, device: str) -> dict[str, Tensor]:
-        """Return the fp32 gradient of the batch's mean token loss, row by row: no padding, masks or built-in loss."""
-        model = self.build_model().to(device)
-        targets = sum(len(row) - 1 for row in batch)
-        for row in batch:
-            ids = torch.tensor(row, device=device)
-            logits = model(input_ids=ids[None]).logits[0]
-            (nn.functional.cross_entropy(logits[:-1], ids[1:], reduction="sum") / targets).backward()
-        return {name: parameter.grad.cpu() for name, parameter in model.named_parameters()}
+    @staticmethod
+    def collate(rows: list[Row]) -> dict[str, Tensor]:
+        return pad_rows(rows)
+
+    def share_of_loss(self, model: nn.Module, row: Row, batch: Batch, device: str) -> Tensor:
+        """With no mask, and without the model's own loss."""
+        ids = torch.tensor(row, device=device)
+        total = nn.functional.cross_entropy(model(input_ids=ids[None]).logits[0, :-1], ids[1:], reduction="sum")
+        return total / sum(len(each) - 1 for each in batch)
 
     def describe(self) -> str:
-        scale, lengths = self.scale, [len(row) for row in self.rows]
+        scale = self.scale
         return (
             f"Llama (vocabulary {scale.vocabulary:,}, width {scale.width}, MLP {scale.mlp_width}, {scale.layers} "
-            f"layers, {scale.heads} heads, {scale.kv_heads} KV heads, tied), batch {scale.batch_size}, AdamW; "
-            f"{len(lengths):,} docstrings of {min(lengths)} to {max(lengths)} tokens, "
-            f"mean {statistics.mean(lengths):.1f}"
+            f"layers, {scale.heads} heads, {scale.kv_heads} KV heads, tied), {self.describe_text()}"
         )
 
 

@@ -6,7 +6,7 @@ import torch
 from benchmarks.contenders import parse_contender
 from benchmarks.measuring.passes import inspected_pass, timed_pass
 from benchmarks.settings import Settings
-from benchmarks.workloads import ragged_lm
+from benchmarks.workloads import WORKLOADS, ragged_lm
 
 pytest.importorskip("transformers")
 
@@ -26,7 +26,7 @@ def contender(name: str):
 
 
 def inspect(name: str, workload, device: str = "cpu") -> tuple[int, float]:
-    true_gradient = workload.true_gradient(workload.batches(1)[0], device)
+    true_gradient = workload.true_gradient(workload.batches(1)[0], device)[0]
     return inspected_pass(contender(name), workload, Settings(device, "32-true", 1, 1), true_gradient)
 
 
@@ -65,3 +65,22 @@ def test_batches_are_ragged_and_keep_their_order_however_many_are_asked_for(work
     few_rows = dataclasses.replace(workload, rows=workload.rows[:40])
     assert few_rows.batches(5)[:2] == few_rows.batches(2)
     assert [len(batch) for batch in few_rows.batches(5)] == [SCALE.batch_size] * 5
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("bert", "hand-written"),
+        ("bert", "trainer:8"),
+        ("vit", "hand-written"),
+        ("starved", "stock-tuned:4"),
+        ("mlp", "efficient"),
+    ],
+)
+def test_the_other_workloads_have_a_true_gradient_too(name, text):
+    scale = WORKLOADS[name].SCALES["tiny"]
+    workload = WORKLOADS[name].load(scale)
+    gradient, flops = workload.true_gradient(workload.batches(1)[0], "cpu")
+    chosen = parse_contender(text, scale.contenders, scale.batch_size)
+    assert inspected_pass(chosen, workload, Settings("cpu", "32-true", 1, 1), gradient)[1] < 1e-5
+    assert flops > 0

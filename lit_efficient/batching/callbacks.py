@@ -8,7 +8,7 @@ from typing_extensions import override
 
 from lit_efficient.batching import friendly
 from lit_efficient.batching.evaluation import Evaluator
-from lit_efficient.batching.grouping import piece_overhead
+from lit_efficient.batching.grouping import expected_costs
 from lit_efficient.batching.lockstep import LockstepStepper
 from lit_efficient.batching.sizing import Sizer
 from lit_efficient.batching.stepper import Stepper
@@ -103,7 +103,7 @@ class MicroBatching(Technique):
                 *narrator.rows(),
                 ("out of memory", "no retry, and evaluation stays whole: ranks run in step"),
             ]
-        sizer = Sizer(size, self.max_tokens, piece_overhead(run.module, device), steps)
+        sizer = Sizer(size, self.max_tokens, expected_costs(run.module, device).overhead, steps)
         stepper = Stepper(run, self, self._agreed_weighting(run), sizer, cut=self.trim_padding, limit=limit)
         assert stepper.tuner is not None
         evaluator = Evaluator(run, stepper.tuner.budget, sizer.model)

@@ -1,6 +1,7 @@
 """Groups rows into pieces: the least padding for the fewest pieces, within a limit on each piece."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -67,11 +68,23 @@ def _without_small_groups(groups: list[list[int]], fewest_rows: int) -> list[lis
     return merged
 
 
-def piece_overhead(module: nn.Module, device: torch.device) -> float:
-    """What one more piece costs, in tokens: launching every layer, and a pass over all weights and gradients."""
+@dataclass(frozen=True)
+class Costs:
+    seconds_per_piece: float
+    """Launching every layer, and a pass over all weights and gradients."""
+    seconds_per_token: float
+
+    @property
+    def overhead(self) -> float:
+        """What one more piece costs, in tokens."""
+        return self.seconds_per_piece / self.seconds_per_token
+
+
+def expected_costs(module: nn.Module, device: torch.device) -> Costs:
     constants = traits(device)
     layers = sum(1 for layer in module.modules() if next(layer.children(), None) is None)
     weights = sum(weight.numel() for weight in module.parameters() if not nn.parameter.is_lazy(weight))
-    seconds_per_piece = layers * constants.seconds_per_layer + 16 * weights / constants.bytes_per_second
-    seconds_per_token = (6 * weights + layers * _LEAST_FLOPS_PER_LAYER) / constants.flops
-    return seconds_per_piece / seconds_per_token
+    return Costs(
+        layers * constants.seconds_per_layer + 16 * weights / constants.bytes_per_second,
+        (6 * weights + layers * _LEAST_FLOPS_PER_LAYER) / constants.flops,
+    )

@@ -1,13 +1,17 @@
 """Finds the fastest number of rows in a piece, among those that really run."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from lit_efficient.batching import friendly
+from lit_efficient.batching.grouping import Costs
 from lit_efficient.measure.steps import Failure
 
 Run = Callable[[int, bool], float | Failure]
 """Gives the seconds of a trial with so many rows; the flag adds the optimizer's step."""
+Timing = tuple[int, Callable[[], float | Failure]]
+"""The tokens of a piece, and a trial that gives its seconds."""
 
 # A smaller size must beat the preferred one by this much, so that noise rarely changes the choice.
 _CLEAR_GAIN = 1.06
@@ -19,6 +23,8 @@ _BUDGET_IN_STEPS = 4.5
 # A shorter run cannot win the search's time back, which matters once batches are slow.
 _FEWEST_BATCHES = 40
 _SLOW_BATCH = 2.0
+# The best grouping changes little with the overhead, so only a large miss is worth depending on a timing.
+_FAR_OFF = 2.0
 
 
 @dataclass(frozen=True)
@@ -70,3 +76,18 @@ def fastest(sizes: list[int], batch_rows: int, run: Run, batches_left: float) ->
             break
     winner = next((size for size in per_row if per_row[size] <= _CLEAR_GAIN * best), sizes[0])
     return Choice(winner, tuple(sorted(per_row, reverse=True)))
+
+
+def timed_overhead(expected: Costs, small: Timing, large: Timing) -> float | None:
+    """What a piece costs in tokens, if that is far more than ``expected``: a slow host, or a step with fixed work."""
+    seconds = [math.inf, math.inf]
+    for index, (_, run) in [*enumerate((small, large))] * 2:
+        if isinstance(outcome := run(), Failure):
+            return None
+        seconds[index] = min(seconds[index], outcome)
+        if seconds[0] < max(_TOO_SHORT_TO_TIME, _FAR_OFF * expected.seconds_per_piece):
+            return None
+    # An accelerator that waits for the host shows no slope at all.
+    per_token = max((seconds[1] - seconds[0]) / max(1, large[0] - small[0]), expected.seconds_per_token)
+    overhead = seconds[0] / per_token - small[0]
+    return overhead if overhead > _FAR_OFF * expected.overhead else None

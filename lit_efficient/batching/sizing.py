@@ -36,7 +36,7 @@ class Sizer:
     """
 
     def __init__(self, size: int | None, max_tokens: int | None, overhead: float, steps: tuple[int, ...]) -> None:
-        self.size, self._max_tokens, self._overhead, self.steps = size, max_tokens, overhead, steps
+        self.size, self._max_tokens, self.overhead, self.steps = size, max_tokens, overhead, steps
         self.is_explicit = size is not None or max_tokens is not None
         self.model = MemoryModel()
         self.room = math.inf
@@ -62,7 +62,7 @@ class Sizer:
         """``for_speed`` allows more pieces than the bounds call for, where that saves padding."""
         lengths = layout.lengths(padding)
         widest = int(lengths.max(0).sum())
-        overhead = self._overhead if for_speed else float(widest * layout.count)
+        overhead = self.overhead if for_speed else float(widest * layout.count)
         fewest_rows = 1 if isinstance(layout, HookLayout) else fewest_rows
         groups = group_rows(lengths, self.asked_rows, overhead, fewest_rows)
         if by_memory and not all(

@@ -1,6 +1,9 @@
 """Runs each batch inside Lightning's one step: proof when due, then the weighted pieces with their backward."""
 
+import math
+import time
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +11,7 @@ from torch import Tensor
 
 from lit_efficient.batching import sizing
 from lit_efficient.batching.attempt import Attempt, Context
+from lit_efficient.batching.coasting import Coasting
 from lit_efficient.batching.layout import Layout, LayoutReader, RowLayout
 from lit_efficient.batching.narrator import Narrator
 from lit_efficient.batching.proof import Proof
@@ -46,20 +50,39 @@ class Stepper:
         self.tuner = None if sizer is None else Tuner(run, sizer, self.proof, self.narrator, limit)
         self.before_first_update: Callable[[], None] | None = None
         self._finished_gradients: list[tuple[Tensor, Tensor]] | None = None
+        self._coasting = Coasting(run.module)
         self.inner_step = run.trainer.strategy.training_step
         run.attachments.wrap(run.trainer.strategy, "training_step", self._training_step)
         run.attachments.wrap(run.trainer.strategy, "backward", self._backward)
 
     def _training_step(self, training_step: Callable[..., Any], batch: Any, *args: Any) -> Any:
         self._finished_gradients = None
-        if self.tuner is None and not self._window.is_shared:
-            return training_step(batch, *args)
+        if not self._window.is_shared:
+            if self.tuner is None:
+                return training_step(batch, *args)
+            if self._coasting.suits(batch):
+                plain, careful = training_step, partial(self._run_batch, training_step)
+                return self._coasting.step(batch, lambda each: plain(each, *args), lambda each: careful(each, *args))
+        return self._run_batch(training_step, batch, *args)
+
+    def _run_batch(self, training_step: Callable[..., Any], batch: Any, *args: Any) -> Any:
         self._window.open_if_due()
         self.proof.batches += 1
-        layout = self.read(batch)
+        layout, before, start = self.read(batch), self._stayed_whole_in, time.perf_counter()
         with self._ranks.alone():
             attempt = self._run_proven(layout, lambda piece: training_step(piece, *args))
+        if before is None or self._stayed_whole_in is not before:
+            self._coasting.note_another_kind()
+        else:
+            seconds = time.perf_counter() - start
+            self._coasting.note(layout.batch, self._window.parameters, seconds, partial(self._share_of_limit, layout))
         return self._finish(attempt, layout)
+
+    def _share_of_limit(self, layout: Layout) -> float:
+        tuner = self.tuner
+        if tuner is None or not tuner.gauge.has_measured or tuner.sizer.ceiling.cells < math.inf:
+            return math.inf
+        return tuner.gauge.need(layout, sizing.whole(layout)).total / tuner.budget.limit.usable
 
     def read(self, batch: Any) -> Layout:
         expected_rows = getattr(self._trainer.train_dataloader, "batch_size", None)
@@ -88,7 +111,8 @@ class Stepper:
             plan = None
         else:
             plan = sizing.whole(layout) if is_as_before else self._plan(layout, step)
-            self._stayed_whole_in = situation if plan.is_whole else None
+            if not is_as_before:
+                self._stayed_whole_in = situation if plan.is_whole else None
         if plan is not None and self._relies_on_proof(plan) and self.proof.is_stale(layout):
             plan = None
         while True:
@@ -175,10 +199,12 @@ class Stepper:
         return output
 
     def _backward(self, backward: Callable[..., Tensor], loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self._finished_gradients is None:
+            result = self._coasting.backward(partial(backward, loss, *args, **kwargs), self.proof.changing_buffers)
+            if result is not None:
+                return result
         gradients, self._finished_gradients = self._finished_gradients, None
-        if gradients is None:
-            return backward(loss, *args, **kwargs)
-        add_gradients(gradients)
+        add_gradients(gradients or [])
         loss = self._trainer.precision_plugin.post_backward(loss, self._context.module)
         self._trainer.strategy.post_backward(loss)
         return loss

@@ -12,6 +12,7 @@ from torch import nn
 from lit_efficient.batching import search, sizing
 from lit_efficient.batching.ceiling import TRIES_AT_SMALLEST
 from lit_efficient.batching.gauge import Gauge, longest_rows
+from lit_efficient.batching.grouping import expected_costs
 from lit_efficient.batching.layout import Layout, OpaqueLayout
 from lit_efficient.batching.narrator import Narrator
 from lit_efficient.batching.proof import Proof
@@ -141,13 +142,38 @@ class Tuner:
         stored = self._run.restored.get(_STORED_AS, {})
         if verdict.is_exact and stored.get("setting") == setting:
             size, how = stored["size"], "from the checkpoint"
+            self.sizer.overhead = stored.get("overhead", self.sizer.overhead)
         else:
             start = time.perf_counter()
-            size, how = self._choose(layout, plan, trials)
+            size, how = self._choose(layout, self._with_timed_overhead(layout, plan, trials), trials)
             how += f"; the search took {time.perf_counter() - start:.1f} s"
         self.sizer.size = size
-        self._run.stored[_STORED_AS] = {"setting": setting, "size": size}
+        self._run.stored[_STORED_AS] = {"setting": setting, "size": size, "overhead": self.sizer.overhead}
         self._narrator.set_row("size", f"{'as many rows as fit' if size is None else size}: {how}")
+
+    def _with_timed_overhead(self, layout: Layout, plan: Plan, trials: StepTrials) -> Plan:
+        """Fewer pieces with more padding, if the host is what a piece waits for."""
+        padding, verdict = plan.padding, self._proof.verdict
+        if (
+            padding is None
+            or len(plan.groups) == 1
+            or not verdict.is_exact
+            or torch.are_deterministic_algorithms_enabled()
+        ):
+            return plan
+
+        def timing(rows: Sequence[int]) -> search.Timing:
+            run = partial(trials.time, partial(layout.copy_of, rows, padding), alone=False)
+            return len(rows) * layout.shape(rows, padding).extent, partial(attempt, run)
+
+        small = timing(longest_rows(layout, padding, layout.count)[-verdict.fewest_rows :])
+        large = max(map(timing, plan.groups), key=lambda each: each[0])
+        expected = expected_costs(self._run.module, self._run.trainer.strategy.root_device)
+        if (overhead := search.timed_overhead(expected, small, large)) is None:
+            return plan
+        self.sizer.overhead = overhead
+        self._narrator.set_row("cost of a piece", f"that of {overhead:,.0f} tokens, as timed")
+        return self.gauge.refine(layout, lambda by_memory: self._plan(layout, by_memory=by_memory), trials)
 
     def _choose(self, layout: Layout, plan: Plan, trials: StepTrials) -> tuple[int | None, str]:
         """The most rows for a piece, or ``None`` if fewer than the plan's would be no faster."""

@@ -29,6 +29,7 @@ def _recurrent(inputs: Tensor, *weights: Tensor) -> int:
 _FORMULAS: dict[str, Callable[..., int]] = {
     "addmm_": lambda _, left, right: 2 * left.numel() * right.shape[1],
     "_grouped_mm": _grouped,
+    "_linear_pointwise": lambda rows, weight, *_: 2 * rows.numel() * len(weight),
     "mkldnn_rnn_layer": lambda *args: _recurrent(*args[:3]),
     "mkldnn_rnn_layer_backward": lambda *args: 2 * _recurrent(*args[:3]),
     "_cudnn_rnn": lambda inputs, weights, *_: _recurrent(inputs, *weights),

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lit_efficient.core import workspace
+from lit_efficient.model import head_products
 
 Pointwise = Callable[[Tensor], Tensor]
 
@@ -94,18 +95,15 @@ class _Job:
         buffer = self.space.borrow("logits", (buffer_rows, len(weight)), hidden.dtype, device)
         for rows in _even_slices(len(hidden), options.chunk_tokens):
             logits = buffer[: rows.stop - rows.start]
-            if bias is None:
-                torch.mm(hidden[rows], matrix.T, out=logits)
-            else:
-                torch.addmm(bias.to(hidden.dtype), hidden[rows], matrix.T, out=logits)
+            head_products.write_logits(logits, hidden[rows], matrix, None if bias is None else bias.to(hidden.dtype))
             factor = None if factors is None else factors[rows].to(exact)
             losses[rows], slope = _loss_and_slope(logits, self.classes[rows], factor, options, wants_slope=any(needs))
             if bias_gradient is not None:
                 bias_gradient += slope.sum(0, dtype=exact)
             if hidden_gradient is not None:
-                torch.mm(slope, matrix, out=hidden_gradient[rows])
+                head_products.write_hidden_gradient(hidden_gradient[rows], slope, matrix)
             if weight_gradient is not None:
-                _add_product(weight_gradient, slope.T, hidden[rows], is_first=rows.start == 0)
+                head_products.add_weight_gradient(weight_gradient, slope, hidden[rows], is_first=rows.start == 0)
         if weight_gradient is not None and not len(hidden):
             weight_gradient.zero_()
         self.space.give_back("logits", buffer)
@@ -190,15 +188,6 @@ def _loss_and_slope(
     if options.pointwise:
         slope = torch.autograd.grad(shaped, raw, slope)[0]
     return losses, slope if slope.dtype == logits.dtype else logits.copy_(slope)
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor, *, is_first: bool) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right, beta=0 if is_first else 1)
-    elif is_first:
-        total.copy_(torch.mm(left, right))
-    else:
-        total.add_(torch.mm(left, right))
 
 
 def _even_slices(count: int, most: int) -> Iterator[slice]:

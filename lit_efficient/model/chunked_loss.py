@@ -101,7 +101,8 @@ class _LazySteps:
         self._heads = {True: list(heads), False: list(heads)}
 
     def run(self, in_training: bool, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        heads = self._heads[in_training]
+        if not (heads := self._heads[in_training]):
+            return step(*args, **kwargs)
         with Attachments() as attachments:
             for head in heads:
                 head.in_training = in_training

@@ -96,7 +96,8 @@ class _Fusion:
             is_in_step = len({state.get("momentum_buffer") is None for state in states}) <= 1
             fuses = group.get("fused") is None and is_in_step and all(map(_has_one_layout, weights, states))
             for weight, state in zip(weights, states, strict=True):
-                if "step" in state and not group.get("fused"):  # fused kernels count on the device, others on the host
+                # Fused kernels count on the device, others on the host.
+                if "step" in state and not group.get("fused") and not weight.is_cpu:
                     state["step"] = state["step"].to(weight.device if fuses else "cpu")
             if fuses:
                 group["fused"] = True

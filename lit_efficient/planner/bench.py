@@ -154,6 +154,14 @@ class Bench:
         least = self._time(plan.groups[smallest], plan.padding, setup, alone=False)
         return float(np.interp(cells, cells[[smallest, largest]], [least, most]).sum())
 
+    def seconds_of_the_least(self, setup: Setup) -> float:
+        """Of the smallest piece that runs; infinite if it no longer does."""
+        self.board.use(setup)
+        try:
+            return self._time(*self._smallest[0], setup, alone=False)
+        except TrialError:
+            return math.inf
+
     def largest_piece(self, setup: Setup) -> Any:
         plan = self.pieces(setup)
         return self.layout.copy_of(max(plan.groups, key=len), plan.padding)

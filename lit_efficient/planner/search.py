@@ -20,9 +20,10 @@ from lit_efficient.planner.setup import Setup
 _CLEAR_GAIN = 1.05
 # A lean optimizer changes the numbers, and its update, which is not timed, is slower.
 _GAIN_FOR_A_LEAN_OPTIMIZER = 1.15
-_BEYOND_NOISE = 1.12
+_NOISE_OF_TWO_ROUNDS = 0.12
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 7
 _COPIES_OF_LOGITS = 4
+_WORTH_A_DUEL = 1.2
 SECONDS_TO_COMPILE = 60.0
 """For each kind of block, with an empty cache."""
 
@@ -75,9 +76,11 @@ class Search:
         bench, shapes = self._bench, self._bench.shapes(self._best)
         if bench.padding(self._best) is None or bench.is_held_back(self._best):
             return False
-        # Even if a piece's time were all fixed cost, one piece could not make up for more padding than this.
-        most = len(shapes) * sum(each.rows * each.extent for each in shapes)
-        return bench.layout.count * bench.layout.shape([0], None).extent < most
+        # The shortest row alone bounds a piece's fixed cost, which is all that one padded piece could save.
+        seconds = self.candidates[self._best].seconds
+        fixed = min(bench.seconds_of_the_least(self._best), seconds / len(shapes))
+        growth = bench.layout.count * bench.layout.shape([0], None).extent / sum(s.rows * s.extent for s in shapes)
+        return fixed + growth * (seconds - len(shapes) * fixed) < _WORTH_A_DUEL * seconds and growth < len(shapes)
 
     def _try_more_checkpointing(self) -> None:
         bench = self._bench
@@ -176,7 +179,8 @@ class Search:
         try:
             for rounds in range(1, _MOST_ROUNDS + 1):
                 theirs, ours = min(theirs, self._time(rival)), min(ours, self._time(self._best))
-                is_clear = not 1 / _BEYOND_NOISE < ours / theirs / margin < _BEYOND_NOISE
+                noise = 1 + _NOISE_OF_TWO_ROUNDS / max(1, rounds - 1)
+                is_clear = not 1 / noise < ours / theirs / margin < noise
                 is_last = is_clear or not self._allowance.covers(8 * self._seconds_per_timing)
                 if rounds >= _FEWEST_ROUNDS and is_last:
                     break

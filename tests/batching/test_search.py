@@ -7,6 +7,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 from lit_efficient import MemoryLimitError, MicroBatching
@@ -16,7 +17,7 @@ from lit_efficient.measure import timer
 from lit_efficient.measure.steps import Failure
 from tests.support.memory import At, Tight
 from tests.support.models import class_loss, mlp, table_batch, table_batches
-from tests.support.training import assert_same_gradients, error, fit
+from tests.support.training import Task, assert_same_gradients, error, fit
 
 
 def shuffled(rows=192, batch_size=64):
@@ -220,3 +221,22 @@ def test_the_search_spends_a_bounded_share_of_steps():
     choice = search.fastest([64, 32, 16, 8, 4, 2, 1], 64, run, batches_left=1000)
     assert choice.size == 64
     assert sum(spent) <= 5 * 64
+
+
+def test_a_step_with_a_high_fixed_cost_gets_fewer_pieces_also_after_a_resume(monkeypatch, tmp_path):
+    module = Task(nn.Sequential(nn.Embedding(50, 256), nn.Linear(256, 512), nn.Linear(512, 50)), mean_token_loss)
+    tokens = pad_sequence([torch.randint(1, 50, (length,)) for length in [400, *[10] * 7]], batch_first=True)
+    batches = [{"input_ids": tokens, "labels": tokens.masked_fill(tokens == 0, -100)}] * 2
+    monkeypatch.setattr(timer, "seconds", lambda work, device: (work(), 0.001)[1])
+    assert len(fit(module, batches, MicroBatching()).pieces[0]) == 2
+    with monkeypatch.context() as slow_host:
+        slow_host.setattr(timer, "seconds", lambda work, device: (work(), 0.5)[1])
+        slow = fit(module, batches, MicroBatching())
+    assert len(slow.pieces[0]) == 1
+    assert_same_gradients(slow, fit(module, batches))
+    slow.trainer.save_checkpoint(tmp_path / "slow.ckpt")
+    assert len(fit(module, batches, MicroBatching(), ckpt_path=tmp_path / "slow.ckpt", max_epochs=2).pieces[0]) == 1
+
+
+def mean_token_loss(module, batch):
+    return nn.functional.cross_entropy(module.net(batch["input_ids"]).flatten(0, 1), batch["labels"].flatten())

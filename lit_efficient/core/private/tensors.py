@@ -155,3 +155,8 @@ def set_attention_priority(order: list[int]) -> None:
 
 def writes_to_arguments(operator: Any) -> bool:
     return operator._schema.is_mutable
+
+
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``F.linear`` by oneDNN, without a gradient. The operator is the one that Inductor calls."""
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, None if bias is None else bias.contiguous(), "none", [], "")

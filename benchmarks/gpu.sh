@@ -36,6 +36,11 @@ stage tests 400 -m pytest -q -m gpu -n 8 --tb=short
 stage ragged-lm-bf16 200 -m benchmarks --scale gpu --precision bf16-mixed --json "$out/ragged-lm-bf16.json"
 stage ragged-lm-fp32 150 -m benchmarks --scale gpu --rounds 3 --steps 3 --json "$out/ragged-lm-fp32.json" \
     --contenders stock flattened hand-written efficient
+for workload in bert vit mlp; do
+    stage $workload 200 -m benchmarks --workload $workload --precision bf16-mixed --json "$out/$workload.json"
+done
+stage ragged-lm-compiled 500 -m benchmarks --precision bf16-mixed --json "$out/ragged-lm-compiled.json" \
+    --contenders flattened hand-compiled:8192 efficient-long
 stage search 150 -m benchmarks.search --scale gpu --rounds 2 --json "$out/search.json"
 stage checkpointing 100 -m benchmarks.checkpointing --fractions 1 --json "$out/checkpointing.json"
 stage compiling 200 -m benchmarks.compiling --json "$out/compiling.json"

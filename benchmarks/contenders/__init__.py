@@ -18,6 +18,7 @@ CONTENDERS = {
     "hand-compiled": ("hand_written.compiled", "tokens"),
     "efficient": ("efficient.short", None),
     "efficient-long": ("efficient.long", None),
+    "efficient-mkl": ("efficient.without_onednn", None),
     "efficient-under": ("efficient.short", "MiB"),
 }
 

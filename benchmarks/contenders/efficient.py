@@ -1,5 +1,7 @@
 """The same module as `stock`, given the whole batch and `strategy: efficient`."""
 
+import torch
+
 from benchmarks.contenders.job import Job
 from benchmarks.contenders.lightning_fit import fit
 from lit_efficient import EfficientStrategy
@@ -8,6 +10,12 @@ from lit_efficient import EfficientStrategy
 def short(job: Job) -> None:
     """The first steps of a run that is too short to compile. The size is a limit in MiB."""
     _plan_for(job, 100)
+
+
+def without_onednn(job: Job) -> None:
+    """With the peers' matrix kernels, to show what is left without the one that only AMD's processors gain from."""
+    with torch.backends.mkldnn.flags(enabled=False):
+        short(job)
 
 
 def long(job: Job) -> None:

@@ -18,7 +18,7 @@ SCALES = {
         layers=4,
         heads=4,
         steps=3,
-        contenders=("stock:32", "stock-tuned:2", "trainer:32", "trainer-tuned:2", "hand-written:512", "efficient"),
+        contenders=("stock:32", "stock-tuned:1", "trainer:32", "trainer-tuned:1", "hand-written:512", "efficient"),
     ),
     "gpu": replace(
         ragged_lm.SCALES["gpu"],

@@ -40,8 +40,8 @@ SCALES = {
         batch_size=32,
         rounds=3,
         steps=2,
-        # On two cores, 4 flattened rows were faster than 2, 8 or 16.
-        contenders=("stock:8", "stock-tuned:1", "trainer:8", "flattened:4", "hand-written:512", "efficient"),
+        # On two cores, the tuned sizes were faster than their neighbours.
+        contenders=("stock:8", "stock-tuned:1", "trainer:8", "flattened:4", "hand-written:1024", "efficient"),
     ),
     "gpu": Scale(
         vocabulary=49_152,

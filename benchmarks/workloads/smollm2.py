@@ -16,7 +16,6 @@ SCALES = {
         longest_row=256,
         batch_size=16,
         steps=1,
-        contenders=("stock:8", "stock-tuned:1", "trainer:8", "flattened:4", "hand-written:512", "efficient"),
     ),
     "gpu": ragged_lm.SCALES["gpu"],
 }

@@ -19,7 +19,8 @@ SCALES = {
         heads=3,
         longest_row=96,
         batch_size=64,
-        contenders=("stock:64", "stock-tuned:16", "trainer:64", "trainer-tuned:16", "hand-written:16", "efficient"),
+        rounds=5,
+        contenders=("stock:64", "stock-tuned:64", "trainer:64", "hand-written:64", "efficient"),
     ),
     "gpu": replace(
         bert.SCALES["gpu"],

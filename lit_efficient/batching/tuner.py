@@ -154,12 +154,8 @@ class Tuner:
     def _with_timed_overhead(self, layout: Layout, plan: Plan, trials: StepTrials) -> Plan:
         """Fewer pieces with more padding, if the host is what a piece waits for."""
         padding, verdict = plan.padding, self._proof.verdict
-        if (
-            padding is None
-            or len(plan.groups) == 1
-            or not verdict.is_exact
-            or torch.are_deterministic_algorithms_enabled()
-        ):
+        may_time = verdict.is_exact and not torch.are_deterministic_algorithms_enabled()
+        if padding is None or len(plan.groups) == 1 or not may_time:
             return plan
 
         def timing(rows: Sequence[int]) -> search.Timing:

@@ -128,7 +128,7 @@ def final(run: Runs, points: dict[Point, Watch], limit: int, rounds: int, *, wit
     """The grid's best are timed again in turns with a new plan, since the best of many timings is partly luck."""
     fitting = sorted((point for point in points if points[point].peak <= limit), key=lambda each: points[each].seconds)
     rivals = {point: point.callbacks for point in fitting[:FINALISTS]} | ({"stock": list} if with_stock else {})
-    seconds: dict[Any, float] = {}
+    seconds: dict[Any, list[float]] = {name: [] for name in rivals}
     plans = []
     for _ in range(rounds):
         watch, trainer = run([], 3, meters=True, strategy=EfficientStrategy(memory_limit=limit))
@@ -136,32 +136,33 @@ def final(run: Runs, points: dict[Point, Watch], limit: int, rounds: int, *, wit
             {"plan": plan_of(trainer), "seconds": watch.seconds, "peak": watch.peak, "first": watch.first_seconds}
         )
         for name, callbacks in rivals.items():
-            seconds[name] = min(seconds.get(name, math.inf), run(callbacks(), 2, meters=False)[0].seconds)
+            seconds[name].append(run(callbacks(), 3, meters=False)[0].seconds)
     stock = seconds.pop("stock", None)
-    best = min(seconds, key=seconds.__getitem__)
+    best = min(seconds, key=lambda name: statistics.median(seconds[name]))
     return {"limit": limit, "plans": plans, "best": str(best), "best_seconds": seconds[best], "stock_seconds": stock}
 
 
 def row(name: str, result: dict[str, Any]) -> list[str]:
     plans, stock = result["plans"], result["stock_seconds"]
 
-    def each(text: Any) -> str:
-        return ", ".join(map(text, plans))
+    def against(rounds: list[float]) -> str:
+        ratios = [plan["seconds"] / seconds for plan, seconds in zip(plans, rounds, strict=True)]
+        return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
     return [
         name,
         f"{result['limit'] / 2**20:,.0f} MiB",
         f"{max(plan['peak'] for plan in plans) / 2**20:,.0f} MiB",
-        each(lambda plan: f"{plan['seconds'] / result['best_seconds']:.2f}"),
-        each(lambda plan: f"{plan['seconds'] / stock:.2f}") if stock else "does not fit",
-        each(lambda plan: f"{plan['first'] / plan['seconds'] - 1:.0f}"),
+        against(result["best_seconds"]),
+        against(stock) if stock else "does not fit",
+        f"{statistics.median(plan['first'] / plan['seconds'] - 1 for plan in plans):.0f}",
     ]
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = techniques.new_parser("planning", __doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", default=2)
+    parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", default=5)
     options = parser.parse_args(argv)
     on_gpu = options.device == "cuda"
     scale, precision = (

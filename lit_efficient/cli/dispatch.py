@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from lit_efficient.core import log
 from lit_efficient.core.errors import SettingsError, suggestion
 
 
@@ -54,7 +55,7 @@ def main() -> int:
             sys.path.insert(0, os.getcwd())
         import_module(SUBCOMMANDS[name].module).run(program, name, arguments)
     except MisconfigurationException as mistake:
-        print(f"error: {_printable(str(mistake))}", file=sys.stderr)
+        print(f"error: {log.printable(str(mistake))}", file=sys.stderr)
         return USAGE_ERROR
     return 0
 
@@ -75,8 +76,3 @@ def _overview(program: str, *, with_sdk: bool) -> str:
     if with_sdk:
         lines.append("Other subcommands go to lightning-sdk; `lightning-sdk --help` lists them.")
     return "\n".join(lines)
-
-
-def _printable(message: str) -> str:
-    """Escape control characters: messages quote the user's files, and a terminal would obey them."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in message)

@@ -45,3 +45,8 @@ def matching(
             )
         found |= fitting
     return found
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """Whether this is transformers' ``Conv1D``: a linear layer that stores its weight the other way round."""
+    return any(kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.") for kind in type(layer).mro())

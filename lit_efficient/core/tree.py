@@ -19,6 +19,8 @@ _ENCODINGS = "<encodings>"
 
 def children(node: Any) -> dict[Any, Any] | None:
     """The parts of a container by key, index or field name; ``None`` for anything else."""
+    if isinstance(node, Tensor):  # the usual leaf, which the checks below are slow to rule out
+        return None
     if isinstance(node, Mapping):
         encodings = getattr(node, "encodings", None) if isinstance(node, UserDict) else None
         return {**node, _ENCODINGS: encodings} if encodings else dict(node)

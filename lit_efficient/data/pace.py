@@ -4,8 +4,8 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 from lit_efficient.core.sizes import show
 from lit_efficient.data.workers import Crew
@@ -21,8 +21,7 @@ _USABLE_SHARE_OF_SHARED_MEMORY = 0.8
 _BATCHES_IN_USE = 2
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     """Seconds a batch."""
 
     wait: float
@@ -72,7 +71,7 @@ class Pace:
         if len(self._batches) < self._window:
             return None
         batches, self._batches, self._window = self._batches, [], _WINDOW
-        return Reading(*(fmean(sorted(times)[:-1]) for times in zip(*map(astuple, batches), strict=True)))
+        return Reading(*(fmean(sorted(times)[:-1]) for times in zip(*batches, strict=True)))
 
 
 def within_cpus(workers: int, processes: int, busy: float) -> tuple[int, str]:

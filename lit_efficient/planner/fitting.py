@@ -1,7 +1,8 @@
 """Finds the cheapest way to make a piece fit: savings that cost nothing first, then the least checkpointing."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from lit_efficient.core.blocks import NONE_FOUND, find_blocks
@@ -33,6 +34,14 @@ class Fitter:
 
     def may_use(self, kind: type[Technique]) -> bool:
         return kind in self._free and kind not in self.dropped
+
+    @contextmanager
+    def barring(self, kind: type[Technique]) -> Iterator[None]:
+        free, self._free = self._free, [each for each in self._free if each is not kind]
+        try:
+            yield
+        finally:
+            self._free = free
 
     def works(self, kind: type[Technique], setup: Setup, rows: int) -> bool:
         """Whether ``kind``, which is new in ``setup``, runs and acts."""

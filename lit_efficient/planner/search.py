@@ -63,7 +63,10 @@ class Search:
         return self._best
 
     def _try_switches(self) -> None:
-        if not self._best.attention and self._fitter.may_use(FlashAttention):
+        if self._best.attention:  # it was added for its memory, which more checkpointing may give at less cost
+            with self._fitter.barring(FlashAttention):
+                self._challenge(self._relaxed.without(FlashAttention))
+        elif self._fitter.may_use(FlashAttention):
             self._challenge(replace(self._relaxed, attention=True), new=FlashAttention)
         if self._best.mixed:
             self._challenge(replace(self._relaxed, mixed=False))

@@ -11,7 +11,7 @@ def test_the_plan_is_compared_with_the_grid(tmp_path, monkeypatch):
     planning.main(["--scale", "tiny", "--device", "cpu", "--workloads", "bert", "--rounds", "1", "--json", str(file)])
     (result,) = json.loads(file.read_text())["bert"]
     assert 0 < result["plans"][0]["peak"] <= result["limit"]
-    assert min(result["best_seconds"], result["stock_seconds"], result["plans"][0]["seconds"]) > 0
+    assert min(*result["best_seconds"], *result["stock_seconds"], result["plans"][0]["seconds"]) > 0
 
 
 def test_each_limit_gives_a_peak_or_the_error(tmp_path):

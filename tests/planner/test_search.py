@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 import yaml
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
@@ -44,6 +45,25 @@ def test_attention_and_the_chunked_loss_are_used_only_if_they_are_faster(is_fast
     assert setup_of(record) == Setup(attention=is_faster, chunked=is_faster)
     assert_same_gradients(record, fit(module, batches), 1e-5 if accelerator == "cpu" else 1e-3)
     assert not router.active
+
+
+class Quadratic(Residual):
+    """On three axes, torch keeps every score."""
+
+    def forward(self, x):
+        bounded = x.tanh()
+        return super().forward(x + F.scaled_dot_product_attention(bounded, bounded, bounded, is_causal=True))
+
+
+@pytest.mark.parametrize("is_faster", [True, False])
+def test_attention_that_was_added_to_fit_gives_way_to_checkpointing_if_that_is_faster(is_faster):
+    module, batches = decoder(step=Slow(lambda *_: NAP * (1 + (bool(router.active) != is_faster)))), rows_of(256, 1, 1)
+    module.net[1] = nn.Sequential(*(Quadratic(16) for _ in range(8)))
+    options = {"memory_limit": "2MiB", "exclude": ["ChunkedLoss", "Compile"]}
+    assert setup_of(planned(module, batches, **options)) == Setup(attention=True)
+    record = planned(module, batches, steps=20_000, **options)
+    assert (setup_of(record).attention, bool(setup_of(record).fraction)) == (is_faster, not is_faster)
+    assert_same_gradients(record, fit(module, batches))
 
 
 def test_padding_is_kept_when_one_piece_is_faster():

@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.model.experts.finding import Mlp, Role, is_transposed
+from lit_efficient.core.layers import is_transposed
+from lit_efficient.model.experts.finding import Mlp, Role
 from lit_efficient.model.experts.linear import FORMAT_VERSION, ExpertLinear
 from lit_efficient.model.experts.routing import Router
 

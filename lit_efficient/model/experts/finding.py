@@ -11,6 +11,7 @@ from torch import nn
 
 from lit_efficient.core import layers
 from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.layers import is_transposed
 
 _SETTING = "MixtureOfExperts's `targets`"
 _NOT_AN_MLP = re.compile(r"(att(n|ention)\w*|experts?\.\w+)\.\w+$|\.(to_)?(v|kv|value)(_proj)?$", re.IGNORECASE)
@@ -34,11 +35,6 @@ class _Matrix:
     name: str
     sizes: tuple[int, int] | None
     """(inputs, outputs), if it is a linear layer that can be copied."""
-
-
-def is_transposed(layer: nn.Module) -> bool:
-    """GPT-2's linear layer keeps its weight as (inputs, outputs)."""
-    return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
 
 
 def find_mlps(module: nn.Module, targets: Sequence[str] | None) -> list[Mlp]:
@@ -82,7 +78,8 @@ def _matrices(module: nn.Module) -> Iterator[_Matrix]:
     for name, layer in module.named_modules():
         own = list(layer.parameters(recurse=False))
         if any(nn.parameter.is_lazy(weight) or weight.ndim > 1 for weight in own):
-            is_plain = (type(layer) is nn.Linear or is_transposed(layer)) and "forward" not in vars(layer)
+            is_stock = type(layer) is nn.Linear or (is_transposed(layer) and type(layer).__name__ == "Conv1D")
+            is_plain = is_stock and "forward" not in vars(layer)
             if is_plain and all(type(weight) is nn.Parameter and owners[weight] == 1 for weight in own):
                 rows, columns = layer.get_parameter("weight").shape
                 yield _Matrix(name, (rows, columns) if is_transposed(layer) else (columns, rows))

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_efficient.core import private
-from lit_efficient.model.experts.finding import Role, is_transposed
+from lit_efficient.core.layers import is_transposed
+from lit_efficient.model.experts.finding import Role
 from lit_efficient.model.experts.routing import Router, Routing, compute_type
 
 FORMAT_VERSION = 1

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lit_efficient.core import log
+from lit_efficient.core.layers import is_transposed
 from lit_efficient.model.lora.settings import Settings
 from lit_efficient.model.lora.stand_in import StandIn
-from lit_efficient.model.lora.targets import is_transposed
 
 _NAME = "default"
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.layers import is_transposed
 from lit_efficient.model.lora.multihead import weight_key
 from lit_efficient.model.lora.settings import Settings
 from lit_efficient.model.lora.stand_in import StandIn, stand_ins
-from lit_efficient.model.lora.targets import is_transposed
 
 KEY = "lit_efficient_lora"
 _VERSION = 1

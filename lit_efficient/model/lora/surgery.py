@@ -5,6 +5,7 @@ from torch import nn
 
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.extras import require
+from lit_efficient.core.layers import is_transposed
 from lit_efficient.model.lora import multihead, targets
 from lit_efficient.model.lora.settings import Settings
 from lit_efficient.model.lora.stand_in import StandIn, put_in_place, stand_ins
@@ -56,7 +57,7 @@ def _stand_in(layer: nn.Module, settings: Settings, device: torch.device, *, ada
         from lit_efficient.model.lora.quantized import QuantizedLinear
 
         assert settings.quantize is not None
-        base = QuantizedLinear(layer, settings.quantize, device, is_transposed=targets.is_transposed(layer))
+        base = QuantizedLinear(layer, settings.quantize, device, is_transposed=is_transposed(layer))
         if new is None:
             new = base
         else:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lit_efficient.core import layers
 from lit_efficient.core.blocks import Layers, find_blocks
 from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.layers import is_transposed
 from lit_efficient.measure.snapshot import generators_restored
 from lit_efficient.model.lora import multihead
 from lit_efficient.model.lora.settings import ALSO_TRAIN, TARGETS, Settings
@@ -63,11 +64,6 @@ def fully_trained(module: nn.Module, patterns: Sequence[str] | None) -> set[Tens
             named += [weight for layer in holders for weight in layer.parameters()]
         found.update(named)
     return found
-
-
-def is_transposed(layer: nn.Module) -> bool:
-    """Whether this is transformers' ``Conv1D``: a linear layer that stores its weight the other way round."""
-    return any(kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.") for kind in type(layer).mro())
 
 
 def _is_linear(layer: nn.Module) -> bool:

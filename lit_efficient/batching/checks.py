@@ -10,6 +10,7 @@ from torch import nn
 
 from lit_efficient.batching import weighting
 from lit_efficient.batching.layout import Layout, Piece, RowLayout
+from lit_efficient.batching.narrowing import WIDTHS, narrowed
 from lit_efficient.batching.replay import ROUNDING, Replay, Replayer
 from lit_efficient.batching.sampling import (
     MOST_SAMPLE_ROWS,
@@ -46,12 +47,18 @@ class SplitFinding:
     error: float | None = None
     """Of the best rule, or of ``guess`` if none passed; ``None`` if nothing was compared."""
     rows: int = 0
+    columns: int | None = None
+    """If the rows had no room in full."""
     passed: list[Weighting] = field(default_factory=list)
     failed: set[Weighting] = field(default_factory=set)
     guess: Weighting | None = None
     fewest_rows: int = 1
     full_precision: bool = True
     communicates: bool = False
+
+    @property
+    def sample(self) -> str:
+        return f"{self.rows} rows{f' of {self.columns} columns' if self.columns else ''}"
 
 
 @dataclass
@@ -123,7 +130,8 @@ class Checks:
                 elif (batch_norm := self._batch_norm()) is not None:
                     return Comparison(SplitFinding(batch_norm, math.inf))
                 else:
-                    return Comparison(SplitFinding("two rows do not fit in memory together"))
+                    no_room = Comparison(SplitFinding("two rows do not fit in memory together"))
+                    return self._compare_narrowed(layout, padding) or no_room
             if comparison is not None:
                 return comparison
         return Comparison(SplitFinding(cause))
@@ -146,6 +154,21 @@ class Checks:
             if isinstance(outcome, Comparison):
                 outcome.finding.fewest_rows = 2
         return outcome
+
+    def _compare_narrowed(self, layout: Layout, padding: Padding | None) -> Comparison | None:
+        sample = layout.sample(unlike_rows(layout, padding, min(3, layout.count), 0.6), padding)
+        for width in WIDTHS:
+            narrow = narrowed(sample, padding, width)
+            if narrow is None or not isinstance(sample, RowLayout):
+                continue
+            rows = list(range(narrow.count))
+            is_as_unlike = sample.profile.differences.keys() <= narrow.profile.differences.keys()
+            if is_as_unlike and self._room.holds(narrow, rows, None):
+                outcome = self._compare_sample(self._sample(narrow, rows, None), padding, PIECE_SIZES[narrow.count])
+                if isinstance(outcome, Comparison):
+                    outcome.finding.columns = narrow.width
+                    return outcome
+        return None
 
     def _compare_sample(
         self, sample: Layout, padding: Padding | None, sizes: Sequence[int]

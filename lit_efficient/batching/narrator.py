@@ -120,7 +120,7 @@ class Narrator:
             return "not checked yet"
         if verdict.is_exact:
             precision = "" if finding.full_precision else f", within the noise of {self._run.trainer.precision}"
-            return f"{verdict.rule}; gradient error {finding.error:.1e} on {finding.rows} rows{precision}"
+            return f"{verdict.rule}; gradient error {finding.error:.1e} on {finding.sample}{precision}"
         return f"cannot be split exactly: {self.doubt()}" if verdict.is_inexact else f"not checked: {finding.cause}"
 
     def doubt(self) -> str:
@@ -128,7 +128,7 @@ class Narrator:
         assert finding is not None
         if finding.error is None or not math.isfinite(finding.error):
             return finding.cause
-        return f"gradient error {percent(finding.error)} on {finding.rows} rows; likely cause: {finding.cause}"
+        return f"gradient error {percent(finding.error)} on {finding.sample}; likely cause: {finding.cause}"
 
     def _warn_of_split(self) -> None:
         is_inexact = self._proof.verdict.is_inexact

@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
-from torch import Tensor
-
-from lit_efficient.batching.layout import Layout, RowLayout
+from lit_efficient.batching.layout import Layout
+from lit_efficient.batching.narrowing import WIDTHS, narrowed
 from lit_efficient.batching.replay import Replay
 from lit_efficient.batching.sampling import unlike_rows
 from lit_efficient.measure.gradients import relative_error
@@ -15,8 +14,6 @@ from lit_efficient.measure.steps import Failure, attempt
 from lit_efficient.planner.bench import Bench
 from lit_efficient.planner.setup import Setup
 
-# No usual feature sizes, which the memory meter would take for the width.
-_CROPPED_WIDTHS = (44, 11)
 _TOLERANCE_IN_32_BITS = 1e-3
 _TOLERANCE_IN_16_BITS = 5e-2
 
@@ -64,11 +61,12 @@ class Confirmer:
         return None
 
     def _fitting(self, sample: Layout, plain: Setup) -> list[Layout]:
-        """The sample if a plain step on it fits, and its first columns, which also predict that."""
-        bench, cropped = self._bench, [each for width in _CROPPED_WIDTHS if (each := _cropped(sample, width))]
+        """The sample if a plain step on it fits, and a few of its columns, which also predict that."""
+        bench = self._bench
+        narrow = [part for width in WIDTHS if (part := narrowed(sample, bench.padding(plain), width))]
         widening = 2 if plain.mixed or "16" in str(bench.run.trainer.precision) else 1
         room = (bench.budget.limit.usable - bench.budget.fixed.total + bench.budget.absent_state()) / widening
-        for each in [*cropped, sample]:
+        for each in [*narrow, sample]:
             shape, full = each.shape(range(each.count), None), sample.shape(range(sample.count), None)
             piece = partial(each.copy_of, range(each.count), None)
             outcome = attempt(partial(bench.trials.measure, piece, shape, with_optimizer=False, most=room / 2))
@@ -99,15 +97,3 @@ def confirm_compiled(bench: Bench, eager: Setup) -> Confirmation:
     is_coarse = "16" in str(trainer.precision) or trainer.strategy.root_device.type != "cpu"  # TF32
     tolerance = _TOLERANCE_IN_16_BITS if is_coarse else _TOLERANCE_IN_32_BITS
     return Confirmation(not math.isfinite(error) or error > tolerance, f"gradient error {error:.1e} against eager")
-
-
-def _cropped(sample: Layout, width: int) -> Layout | None:
-    if not isinstance(sample, RowLayout) or (sample.width or 0) <= 2 * width:
-        return None
-
-    def crop(part: object) -> object:
-        is_sequence = isinstance(part, Tensor) and part.ndim > 1 and part.shape[1] == sample.width
-        return part[:, :width].contiguous() if is_sequence and isinstance(part, Tensor) else part
-
-    parts = {path: crop(part) for path, part in sample.rows.parts.items()}
-    return RowLayout(sample.rows.with_parts(sample.count, parts), sample.device)

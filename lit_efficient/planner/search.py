@@ -46,10 +46,11 @@ class Search:
         self.notes: dict[str, str] = {}
         self.is_cut_short = False
         self._best, self._rows, self._seconds_per_timing = Setup(), 1, 0.0
+        self._relative: dict[Setup, float] = {}
 
     def fastest(self, first: Setup, rows: int) -> Setup:
         """``first`` fits a piece of ``rows`` rows, the fewest that can run."""
-        self._best, self._rows = first, rows
+        self._best, self._rows, self._relative = first, rows, {first: 1.0}
         try:
             self._allowance.show(f"timing {first}")
             self._allowance.step_seconds = self._time(first)
@@ -60,6 +61,9 @@ class Search:
         self._try_lean_optimizer()
         self._try_mixed_precision()
         self._try_compiling()
+        unit = self.candidates[self._best].seconds / self._relative[self._best]
+        for setup, share in self._relative.items():  # times from different moments would show the machine's drift
+            self.candidates[setup].seconds = unit * share
         return self._best
 
     def _try_switches(self) -> None:
@@ -190,6 +194,7 @@ class Search:
         except TrialError as error:
             self.notes[str(rival)] = f"not used: its trial failed ({error})"
             return None
+        self._relative[rival] = self._relative[self._best] * theirs / ours
         if ours / theirs > margin:
             self._best = rival
         self._allowance.step_seconds = self.candidates[self._best].seconds

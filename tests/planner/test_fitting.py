@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import Callback, LearningRateFinder, LearningRa
 from torch import nn
 
 from lit_efficient import ActivationCheckpointing, EfficientStrategy, LeanOptimizer, MemoryLimitError, MicroBatching
+from lit_efficient.batching import checks
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.model import lazy_head
 from tests.planner.planning import deep, planned, rows_of, setup_of, tables, with_batch_norm
@@ -108,8 +109,9 @@ def masked_if_padded(task, batch):
     return token_loss(task, batch) + 0 * extra.mean()
 
 
-def test_rows_that_keep_their_padding_are_measured_with_it():
+def test_rows_that_keep_their_padding_are_measured_with_it(monkeypatch):
     """Two rows do not fit together, so no check can show that cutting is harmless."""
+    monkeypatch.setattr(checks, "WIDTHS", ())  # as for rows that cannot be narrowed
     batches = [text_batch([240, 256])]
     options = {"exclude": ["ActivationCheckpointing", "ChunkedLoss", "FlashAttention"], "memory_limit": "2MiB"}
     assert [tokens.shape for tokens, _ in planned(decoder(width=32), batches, **options).pieces[0]] == [(1, 256)] * 2

@@ -75,6 +75,22 @@ def test_padding_is_kept_when_one_piece_is_faster():
     assert [tokens.shape for tokens, _ in record.pieces[0]] == [(8, 512)]
 
 
+def test_candidates_are_listed_at_their_speed_side_by_side(monkeypatch):
+    """The machine gets four times slower between two comparisons."""
+    seen, fastest = {}, search.Search.fastest
+
+    def seconds(task, batch):
+        is_chunked = "forward" in vars(task.net[-1])
+        seen["slow"] = seen.get("slow") or (seen.get("attention") and not is_chunked)
+        seen["attention"] = seen.get("attention") or bool(router.active)
+        return NAP * (4 if seen["slow"] else 1) * (1 if is_chunked else 1.5)
+
+    monkeypatch.setattr(search.Search, "fastest", lambda self, *args: fastest(seen.setdefault("search", self), *args))
+    planned(decoder(step=Slow(seconds)), [text_batch([16] * 4)], steps=20_000, exclude=["Compile"])
+    times = {setup: each.seconds for setup, each in seen["search"].candidates.items()}
+    assert times[Setup()] / times[Setup(chunked=True)] == pytest.approx(1.5, rel=0.01)
+
+
 def test_with_nothing_to_win_the_plan_is_plain(caplog):
     record = planned(mlp(), table_batches(), steps=1_000_000, exclude=["Compile"])
     assert len(record.pieces[0]) == 1

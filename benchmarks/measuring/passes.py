@@ -1,8 +1,8 @@
 """The two training runs that each contender makes, both from the same weights and batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from torch import Tensor
+from numpy.typing import ArrayLike
 
 from benchmarks.contenders import Contender
 from benchmarks.contenders.job import Job
@@ -28,7 +28,7 @@ def timed_pass(contender: Contender, workload: Workload, settings: Settings, rep
 
 
 def inspected_pass(
-    contender: Contender, workload: Workload, settings: Settings, true_gradient: dict[str, Tensor]
+    contender: Contender, workload: Workload, settings: Settings, true_gradient: Mapping[str, ArrayLike]
 ) -> tuple[int, float]:
     """Return the peak of tensor memory in bytes, and the gradient error."""
     train, batches, error = contender.load(), workload.batches(INSPECTED_STEPS), GradientError(true_gradient)

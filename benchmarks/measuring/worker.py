@@ -68,4 +68,6 @@ def _work(
     connection.recv()
     end_turn(None)
     timed_pass(contender, workload, settings, report=end_turn)
-    end_turn(inspected_pass(contender, workload, settings, torch.load(gradient_file)))
+    # As arrays, since live tensors count toward a contender's `memory_limit`.
+    true_gradient = {name: part.numpy().copy() for name, part in torch.load(gradient_file).items()}
+    end_turn(inspected_pass(contender, workload, settings, true_gradient))

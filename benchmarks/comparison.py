@@ -66,6 +66,7 @@ def compare(contenders: list[Contender], workload: Workload, settings: Settings)
         for worker in workers:
             _progress(f"Memory and gradient: {worker.contender}")
             peak_bytes, error = worker.take_turn()
+            worker.stop()  # its heap would take the room of the next
             times = first_step[worker], rounds[worker]
             measurements.append(Measurement(str(worker.contender), *times, peak_bytes, error, flops / flops_per_token))
         return measurements

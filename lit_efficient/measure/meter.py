@@ -105,15 +105,25 @@ class MemoryMeter(private.DispatchMode):
                 result = private.call_composite(func, *args, **kwargs)
             if result is not NotImplemented:
                 return result
+        # A buffer, such as the loss's, can dwarf any activation.
+        if func is torch.ops.aten.empty.memory_format and math.isfinite(self._most):
+            self._stop_above(self._bytes_to_come(args[0], kwargs))
         result = func(*args, **kwargs)
         results = result if isinstance(result, list | tuple) else [result]
         self._count(func, results, [*args, *kwargs.values()], has_out="out" in kwargs)
         if self._device.type == "cpu":
             self._note_scratch(hidden_copies(func.name(), args, results))
-        if self.live + max(0, self._largest - self._leeway) > self._most:
+        self._stop_above(max(0, self._largest - self._leeway))
+        return result
+
+    def _bytes_to_come(self, sizes: Sequence[int], options: dict[str, Any]) -> int:
+        is_here = (options.get("device") or torch.device("cpu")).type == self._device.type
+        return is_here * math.prod(sizes) * (options.get("dtype") or torch.get_default_dtype()).itemsize
+
+    def _stop_above(self, more: float) -> None:
+        if self.live + more > self._most:
             self._most = math.inf  # unwinding may run operators too
             raise torch.OutOfMemoryError(STOPPED)
-        return result
 
     def _count(self, func: Any, results: Sequence[Any], operands: list[Any], *, has_out: bool) -> None:
         given = None

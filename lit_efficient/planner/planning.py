@@ -24,6 +24,7 @@ from lit_efficient.planner.search import Candidate, Search
 from lit_efficient.planner.setup import Setup
 
 _ROWS_OF_A_CHECK = 4
+_STOPPED = "its trial was stopped when little was left free"
 
 
 @dataclass
@@ -159,7 +160,11 @@ class Planning:
     def _nothing_fits(self, least: Setup, need: Footprint) -> MemoryLimitError:
         bench, permissions, fitter = self._bench, self._permissions, self._fitter
         if not math.isfinite(need.total):
-            return bench.budget.error("A training step on the smallest piece", bench.budget.fixed, bench.shortage or "")
+            if bench.shortage is None and bench.budget.fixed.total > bench.budget.limit.most:
+                return bench.budget.error("Before any activations, training", bench.budget.fixed)
+            return bench.budget.error(
+                "A training step on the smallest piece", bench.budget.fixed, bench.shortage or _STOPPED
+            )
         remedies: Remedies = {}
         savers = ("checkpointing", ActivationCheckpointing, fitter.blocks), ("loss", ChunkedLoss, fitter.head)
         for name, kind, target in savers:

@@ -26,9 +26,11 @@ def inspect_hardware(device: torch.device) -> Hardware:
     if device.type != "cpu":
         return Hardware(f"this {device.type} device", "32-true", "is not known to be faster in 16 bits")
     abilities = torch.cpu.get_capabilities()
-    if torch.backends.mkldnn.is_available() and any(map(abilities.get, ("avx512_bf16", "amx_bf16", "bf16"))):
-        return Hardware("this CPU", "bf16-mixed", "has bf16 instructions")
-    return Hardware("this CPU", "32-true", "has no bf16 instructions, so 16 bits would be many times slower")
+    if not any(map(abilities.get, ("avx512_bf16", "amx_bf16", "bf16"))):
+        return Hardware("this CPU", "32-true", "has no bf16 instructions, so 16 bits would be many times slower")
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return Hardware("this CPU", "32-true", "runs without oneDNN, so 16 bits would be many times slower")
+    return Hardware("this CPU", "bf16-mixed", "has bf16 instructions")
 
 
 def _gpu(device: torch.device) -> Hardware:

@@ -56,6 +56,14 @@ def test_the_meter_stops_work_that_goes_over():
     assert len(made) == 2
 
 
+def test_a_buffer_that_would_go_over_is_never_made():
+    def work():
+        with pytest.raises(torch.OutOfMemoryError), MemoryMeter(CPU, most=10_000):
+            _kept = torch.zeros(1000), torch.empty(10**6)
+
+    assert 4000 <= peak_bytes(work) <= 10_000
+
+
 @pytest.mark.parametrize("dropout", [0.0, 0.1], ids=["fused attention", "quadratic attention"])
 @pytest.mark.parametrize(("rows", "length"), [(4, 25), (32, 25), (4, 100), (16, 100)])
 def test_one_measurement_predicts_more_and_longer_rows(dropout, rows, length):

@@ -10,6 +10,7 @@ from torch import nn
 from lit_efficient import ActivationCheckpointing, EfficientStrategy, LeanOptimizer, MemoryLimitError, MicroBatching
 from lit_efficient.batching import checks
 from lit_efficient.core.errors import SettingsError
+from lit_efficient.measure import limits
 from lit_efficient.model import lazy_head
 from tests.planner.planning import deep, planned, rows_of, setup_of, tables, with_batch_norm
 from tests.support.memory import MIB, Untrained, out_of_memory, peak_of_fit
@@ -63,6 +64,13 @@ def test_a_loss_that_cannot_be_split_is_fitted_by_checkpointing():
     assert [len(pieces) for pieces in record.pieces] == [1, 1]
     assert_same_gradients(record, plain)
     torch.testing.assert_close(record.module.state_dict(), plain.module.state_dict())
+
+
+@pytest.mark.parametrize(("free", "cause"), [(0.3, "Before any activations"), (1.2, "little was left free")])
+def test_a_machine_with_next_to_nothing_free_gets_the_cause(free, cause, monkeypatch):
+    monkeypatch.setattr(limits, "free_memory", lambda *_, **__: int(free * MIB))
+    with pytest.raises(MemoryLimitError, match=cause):
+        planned(deep(), rows_of(256), Untrained())
 
 
 def test_it_is_split_only_if_that_is_allowed():

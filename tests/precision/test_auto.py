@@ -60,6 +60,13 @@ def test_cpus(abilities, mode, reason, monkeypatch, caplog):
     assert caplog.text.count(f"{mode}: this CPU {reason}") == 1
 
 
+def test_bf16_instructions_do_not_count_with_onednn_off(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})
+    with torch.backends.mkldnn.flags(enabled=False):
+        assert fit(mlp(), table_batches(), plugins=AutoPrecision()).trainer.precision == "32-true"
+    assert "runs without oneDNN" in caplog.text
+
+
 def test_the_real_hardware_trains_as_the_mode_that_it_names(accelerator):
     record = fit(module := gpt(), text_batches(), plugins=AutoPrecision(), accelerator=accelerator)
     stock = fit(module, text_batches(), precision=record.trainer.precision, accelerator=accelerator)

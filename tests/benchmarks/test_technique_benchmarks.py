@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks import checkpointing, compiling, monitoring, preloading, techniques
 from benchmarks.comparison import Measurement
+from benchmarks.measuring.matmul import matmul_flops
 from benchmarks.measuring.passes import inspected_pass, timed_pass
 
 
@@ -12,12 +13,13 @@ def _in_this_process(monkeypatch):
     """The workers have their own tests, and starting them takes far longer than a tiny run."""
 
     def compare(contenders, workload, settings):
-        true_gradient, measurements = workload.true_gradient(workload.batches(1)[0], settings.device), []
+        true_gradient, flops_per_token = workload.true_gradient(workload.batches(1)[0], settings.device)
+        measurements, best_rate = [], matmul_flops(settings) / flops_per_token
         for contender in contenders:
             seconds = []
             timed_pass(contender, workload, settings, seconds.append)
             inspected = inspected_pass(contender, workload, settings, true_gradient)
-            measurements.append(Measurement(str(contender), seconds[0], seconds[1:], *inspected))
+            measurements.append(Measurement(str(contender), seconds[0], seconds[1:], *inspected, best_rate))
         return measurements
 
     monkeypatch.setattr(techniques, "compare", compare)

@@ -53,6 +53,7 @@ def compare(contenders: list[Contender], workload: Workload, settings: Settings)
         for worker in workers:
             worker.take_turn()  # no timing starts while another process still imports
 
+        _progress(f"Tokens in each round: {tokens_by_round(workload, settings)}")
         first_step = {worker: _timed_turn(worker, "First step") for worker in workers}
         rounds: dict[Worker, list[float]] = {worker: [] for worker in workers}
         flops = 0.0
@@ -64,8 +65,8 @@ def compare(contenders: list[Contender], workload: Workload, settings: Settings)
 
         measurements = []
         for worker in workers:
-            _progress(f"Memory and gradient: {worker.contender}")
             peak_bytes, error = worker.take_turn()
+            _progress(f"Memory and gradient: {worker.contender}, {peak_bytes / 2**20:,.0f} MiB, error {error:.1e}")
             worker.stop()  # its heap would take the room of the next
             times = first_step[worker], rounds[worker]
             measurements.append(Measurement(str(worker.contender), *times, peak_bytes, error, flops / flops_per_token))

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Runs the tests marked `gpu` and the benchmarks at GPU scale, offline, from a checkout that need not be installed.
-#   benchmarks/gpu.sh [STAGE ...]   (default: all)
+# Runs the benchmarks at GPU scale and the tests marked `gpu`, offline, from a checkout that need not be installed.
+#   benchmarks/gpu.sh             the stages ragged-lm-bf16, profile and tests, within 8 minutes
+#   benchmarks/gpu.sh STAGE ...   those stages, or `all`
 #   PYTHON  the interpreter (default: python3)
 #   OUT     the folder for logs and results (default: runs/gpu in the checkout)
 set -uo pipefail
@@ -11,7 +12,7 @@ out=${OUT:-$root/runs/gpu}
 [[ $python == /* ]] || python=$PWD/$python
 [[ $out == /* ]] || out=$PWD/$out
 cd "$root" || exit 2
-export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1
+export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1
 
 if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
     echo "$python finds no CUDA device. Set PYTHON to an interpreter with a CUDA build of torch," >&2
@@ -20,20 +21,23 @@ if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; 
 fi
 mkdir -p "$out" || exit 2
 
-# A stage that fails or overruns does not cost the others their results. Interrupted, pytest still names its failures.
-wanted=" $* "
+# A stage that fails or overruns does not cost the others their results, and its log has all that came before.
+wanted=" ${*:-ragged-lm-bf16 profile tests} "
 failed=()
 stage() {
     local name=$1 seconds=$2 start=$SECONDS
     shift 2
-    [[ $wanted == "  " || $wanted == *" $name "* ]] || return 0
+    [[ $wanted == *" all "* || $wanted == *" $name "* ]] || return 0
     echo "== $name"
-    timeout --signal INT --kill-after 15 "$seconds" "$python" "$@" 2>&1 | tee "$out/$name.log" || failed+=("$name (exit $?)")
+    timeout --signal INT --kill-after 5 "$seconds" "$python" "$@" 2>&1 | tee "$out/$name.log" || failed+=("$name (exit $?)")
     echo "== $name took $((SECONDS - start)) s"
 }
 
-stage tests 400 -m pytest -q -m gpu -n 8 --tb=short
-stage ragged-lm-bf16 200 -m benchmarks --scale gpu --precision bf16-mixed --json "$out/ragged-lm-bf16.json"
+stage ragged-lm-bf16 150 -m benchmarks --scale gpu --precision bf16-mixed --json "$out/ragged-lm-bf16.json" \
+    --rounds 3 --contenders stock flattened hand-written efficient
+stage profile 50 -m benchmarks.profiling --scale gpu --precision bf16-mixed
+# Alone, the tests get the time of the two stages above as well.
+stage tests $((460 - SECONDS > 60 ? 460 - SECONDS : 460)) -m pytest -v -m gpu -n 12 --tb=short --failures "$out/failures.log"
 stage ragged-lm-fp32 150 -m benchmarks --scale gpu --rounds 3 --steps 3 --json "$out/ragged-lm-fp32.json" \
     --contenders stock flattened hand-written efficient
 for workload in bert vit mlp; do

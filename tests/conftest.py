@@ -17,6 +17,27 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+class FailureLog:
+    """pytest explains failures only at its end, which a run that meets a time limit never reaches."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            with open(self.path, "a") as file:
+                print(f"== {report.nodeid}\n{report.longreprtext}\n", file=file)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--failures", metavar="FILE", help="append each failure to this file as it happens")
+
+
+def pytest_configure(config):
+    if config.getoption("--failures") and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(FailureLog(config.getoption("--failures")))
+
+
 def pytest_collection_modifyitems(items):
     gc.freeze()  # recovery collects garbage, which is slow while every imported library takes part
     if not torch.cuda.is_available():

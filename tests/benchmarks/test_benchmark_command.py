@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import profiling
 from benchmarks.command import main
 
 
@@ -51,3 +52,8 @@ def test_the_gpu_script_says_when_there_is_no_device(tmp_path):
     result = subprocess.run([script], env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 2
     assert "finds no CUDA device" in result.stderr
+
+
+def test_the_profile_lists_a_steps_operators(capsys):
+    profiling.main(["--scale", "tiny", "--steps", "1"])
+    assert "aten::mm" in capsys.readouterr().out

@@ -13,9 +13,9 @@ from benchmarks import quickstart, techniques
 from benchmarks.environment import describe_hardware, versions
 from benchmarks.reporting import markdown
 from lit_efficient import MixtureOfExperts
-from lit_efficient.model.experts import converting
-from lit_efficient.model.experts.finding import find_mlps
-from lit_efficient.model.experts.routing import Balance
+from lit_efficient.techniques.experts import converting
+from lit_efficient.techniques.experts.finding import find_mlps
+from lit_efficient.techniques.experts.routing import Balance
 
 EXPERTS, TOP_K = 8, 2
 IDLE = 0.05

@@ -25,9 +25,9 @@ from lit_efficient import (
     LeanOptimizer,
     MicroBatching,
 )
-from lit_efficient.measure.meter import StepMeter
-from lit_efficient.measure.optimizer_trial import state_tensors
 from lit_efficient.planner.setup import Setup
+from lit_efficient.trials.meter import StepMeter
+from lit_efficient.trials.optimizer_trial import state_tensors
 
 RUN_STEPS = 1000
 """What the planner takes the run's length to be. Compiling does not pay on a CPU in so few, so the grid has none."""

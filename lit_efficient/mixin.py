@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.technique import Technique, callbacks_of, is_covered
-from lit_efficient.model.experts import converting
+from lit_efficient.techniques.experts import converting
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from lit_efficient.measure.flops import FlopCounter
+from lit_efficient.trials.flops import FlopCounter
 
 Row = Any
 Batch = list[Row]

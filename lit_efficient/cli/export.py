@@ -15,8 +15,8 @@ from lit_efficient.cli import checkpoint
 from lit_efficient.core import log
 from lit_efficient.core.errors import SettingsError, suggestion
 from lit_efficient.core.sizes import show
-from lit_efficient.model.experts.converting import mixture_of
-from lit_efficient.model.lora import peft_folder, record
+from lit_efficient.techniques.experts.converting import mixture_of
+from lit_efficient.techniques.lora import peft_folder, record
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 

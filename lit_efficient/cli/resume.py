@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.optim.resuming import converted
+from lit_efficient.techniques.optim.resuming import converted
 
 CHECKPOINT_KEY = "lit_efficient_cli"
 FORMAT_VERSION = 1

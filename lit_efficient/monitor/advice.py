@@ -12,8 +12,8 @@ from lit_efficient.core.blocks import find_blocks
 from lit_efficient.core.pages import duration
 from lit_efficient.core.sizes import show
 from lit_efficient.core.technique import Run, is_served, logging_interval
-from lit_efficient.measure import limits
 from lit_efficient.monitor.summary import Summary
+from lit_efficient.trials import limits
 
 _SHOWN = 3
 _NOTABLE = 0.1

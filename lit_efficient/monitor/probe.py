@@ -12,12 +12,12 @@ from torch import Tensor
 
 from lit_efficient.core import tree
 from lit_efficient.core.sharding import is_shard, lockstep_of
-from lit_efficient.measure import trial
-from lit_efficient.measure.budget import Footprint
-from lit_efficient.measure.flops import FlopCounter
-from lit_efficient.measure.meter import StepMeter, bytes_of
-from lit_efficient.measure.optimizer_trial import state_tensors
 from lit_efficient.monitor.counting import Size
+from lit_efficient.trials import trial
+from lit_efficient.trials.budget import Footprint
+from lit_efficient.trials.flops import FlopCounter
+from lit_efficient.trials.meter import StepMeter, bytes_of
+from lit_efficient.trials.optimizer_trial import state_tensors
 
 _SPACING = 4
 _CLEARLY_LARGER = 1.03

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from lit_efficient.core.pages import duration, figure
 from lit_efficient.core.sizes import show
-from lit_efficient.measure.budget import Footprint
 from lit_efficient.monitor.history import Point
 from lit_efficient.monitor.tally import Tally
 from lit_efficient.monitor.timeline import TRAINING_PHASES
+from lit_efficient.trials.budget import Footprint
 
 Rows = list[tuple[str, str]]
 

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from lit_efficient.batching import sizing
-from lit_efficient.batching.gauge import longest_rows, smallest_pieces
-from lit_efficient.batching.layout import Layout
-from lit_efficient.batching.stepper import Stepper
 from lit_efficient.core.padding import Padding
 from lit_efficient.core.technique import Run, Technique
-from lit_efficient.measure.budget import Footprint
-from lit_efficient.measure.memory_model import MemoryModel
-from lit_efficient.measure.meter import Shape
-from lit_efficient.measure.steps import Failure, Measurement, Step, StepTrials, attempt
 from lit_efficient.planner import optimizers
 from lit_efficient.planner.setup import Setup
 from lit_efficient.planner.switchboard import Switchboard
+from lit_efficient.step import sizing
+from lit_efficient.step.gauge import longest_rows, smallest_pieces
+from lit_efficient.step.layout import Layout
+from lit_efficient.step.stepper import Stepper
+from lit_efficient.trials.budget import Footprint
+from lit_efficient.trials.memory_model import MemoryModel
+from lit_efficient.trials.meter import Shape
+from lit_efficient.trials.steps import Failure, Measurement, Step, StepTrials, attempt
 
 # A prediction from a short row runs high, so one up to this many times the room is still put to the test.
 _WORTH_A_TRIAL = 1.5

@@ -8,9 +8,9 @@ from typing_extensions import override
 
 from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Report, Run, Technique
-from lit_efficient.model.compiling.callback import Compile
 from lit_efficient.planner.permissions import Permissions
 from lit_efficient.planner.running import RunningPlan
+from lit_efficient.techniques.compiling.callback import Compile
 
 
 class Planner(Technique):

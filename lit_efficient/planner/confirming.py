@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
-from lit_efficient.batching.layout import Layout
-from lit_efficient.batching.narrowing import WIDTHS, narrowed
-from lit_efficient.batching.replay import Replay
-from lit_efficient.batching.sampling import unlike_rows
-from lit_efficient.measure.gradients import relative_error
-from lit_efficient.measure.memory_model import MemoryModel
-from lit_efficient.measure.steps import Failure, attempt
 from lit_efficient.planner.bench import Bench
 from lit_efficient.planner.setup import Setup
+from lit_efficient.step.layout import Layout
+from lit_efficient.step.narrowing import WIDTHS, narrowed
+from lit_efficient.step.replay import Replay
+from lit_efficient.step.sampling import unlike_rows
+from lit_efficient.trials.gradients import relative_error
+from lit_efficient.trials.memory_model import MemoryModel
+from lit_efficient.trials.steps import Failure, attempt
 
 _TOLERANCE_IN_32_BITS = 1e-3
 _TOLERANCE_IN_16_BITS = 5e-2

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from lit_efficient.core.blocks import NONE_FOUND, find_blocks
 from lit_efficient.core.technique import Technique
-from lit_efficient.model.attention.callback import FlashAttention
-from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
-from lit_efficient.model.checkpointing.store import can_offload
-from lit_efficient.model.chunked_loss import ChunkedLoss
-from lit_efficient.model.lazy_head import usual_chunk_tokens
 from lit_efficient.planner.bench import Bench, TrialError
 from lit_efficient.planner.setup import Setup
+from lit_efficient.techniques.attention.callback import FlashAttention
+from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
+from lit_efficient.techniques.checkpointing.store import can_offload
+from lit_efficient.techniques.loss.callback import ChunkedLoss
+from lit_efficient.techniques.loss.lazy_head import usual_chunk_tokens
 
 # A chunk of logits may take this share of the room, and is slow below this many tokens.
 _SHARE_OF_A_CHUNK = 0.25

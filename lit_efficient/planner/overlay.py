@@ -4,19 +4,19 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from lit_efficient.batching.callbacks import MicroBatching
-from lit_efficient.batching.tuner import Tuner
 from lit_efficient.core import private, tree
 from lit_efficient.core.technique import Run, Technique
-from lit_efficient.data.callback import DataPreloading, why_left_alone
-from lit_efficient.model.attention.callback import FlashAttention
-from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
-from lit_efficient.model.chunked_loss import ChunkedLoss
-from lit_efficient.model.compiling.callback import Compile
-from lit_efficient.optim.callback import LeanOptimizer
-from lit_efficient.optim.recipes import FUSED
 from lit_efficient.planner.permissions import Permissions
 from lit_efficient.planner.setup import Setup
+from lit_efficient.step.callbacks import MicroBatching
+from lit_efficient.step.tuner import Tuner
+from lit_efficient.techniques.attention.callback import FlashAttention
+from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
+from lit_efficient.techniques.compiling.callback import Compile
+from lit_efficient.techniques.data.callback import DataPreloading, why_left_alone
+from lit_efficient.techniques.loss.callback import ChunkedLoss
+from lit_efficient.techniques.optim.callback import LeanOptimizer
+from lit_efficient.techniques.optim.recipes import FUSED
 
 FORMAT_VERSION = 1
 RESET = "  strategy: auto # takes the planner's place; DDP on several devices\n"

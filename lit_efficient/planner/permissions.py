@@ -5,11 +5,11 @@ from collections.abc import Collection
 import torch
 from lightning.pytorch.plugins import Precision
 
-from lit_efficient.batching.callbacks import MicroBatching
 from lit_efficient.core.technique import Run, Technique
-from lit_efficient.optim.callback import LeanOptimizer
 from lit_efficient.planner.setup import SWITCHED
-from lit_efficient.precision.hardware import inspect_hardware
+from lit_efficient.step.callbacks import MicroBatching
+from lit_efficient.techniques.optim.callback import LeanOptimizer
+from lit_efficient.techniques.precision.hardware import inspect_hardware
 
 ALLOWABLE = MIXED_PRECISION, LEAN_OPTIMIZER, INEXACT_SPLIT = "mixed_precision", "lean_optimizer", "inexact_split"
 

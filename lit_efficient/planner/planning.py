@@ -6,14 +6,9 @@ from functools import reduce
 
 import torch
 
-from lit_efficient.batching.sampling import unlike_rows
 from lit_efficient.core.errors import MemoryLimitError
 from lit_efficient.core.sizes import show
 from lit_efficient.core.technique import Technique
-from lit_efficient.measure.budget import Footprint, Remedies
-from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
-from lit_efficient.model.chunked_loss import ChunkedLoss
-from lit_efficient.optim.callback import LeanOptimizer
 from lit_efficient.planner import optimizers
 from lit_efficient.planner.allowance import Allowance
 from lit_efficient.planner.bench import Bench, TrialError
@@ -22,6 +17,11 @@ from lit_efficient.planner.fitting import Fitter
 from lit_efficient.planner.permissions import INEXACT_SPLIT, LEAN_OPTIMIZER, MIXED_PRECISION, Permissions
 from lit_efficient.planner.search import Candidate, Search
 from lit_efficient.planner.setup import Setup
+from lit_efficient.step.sampling import unlike_rows
+from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
+from lit_efficient.techniques.loss.callback import ChunkedLoss
+from lit_efficient.techniques.optim.callback import LeanOptimizer
+from lit_efficient.trials.budget import Footprint, Remedies
 
 _ROWS_OF_A_CHECK = 4
 _STOPPED = "its trial was stopped when little was left free"

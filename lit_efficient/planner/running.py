@@ -7,18 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from lit_efficient.batching.callbacks import MicroBatching, own_loop
-from lit_efficient.batching.layout import Layout, OpaqueLayout
-from lit_efficient.batching.stepper import Stepper
 from lit_efficient.core import log
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.pages import free_name
 from lit_efficient.core.technique import Run
-from lit_efficient.measure.steps import Step, index_arguments
-from lit_efficient.measure.trial import CommunicatesError
-from lit_efficient.model.chunked_loss import ChunkedLoss
-from lit_efficient.optim import resuming
-from lit_efficient.optim.callback import LeanOptimizer
 from lit_efficient.planner import optimizers
 from lit_efficient.planner.allowance import Allowance
 from lit_efficient.planner.bench import Bench, TrialError
@@ -29,7 +21,15 @@ from lit_efficient.planner.planning import Findings, Planning
 from lit_efficient.planner.search import Candidate
 from lit_efficient.planner.setup import Setup
 from lit_efficient.planner.switchboard import Switchboard
-from lit_efficient.precision.auto import AutoPrecision
+from lit_efficient.step.callbacks import MicroBatching, own_loop
+from lit_efficient.step.layout import Layout, OpaqueLayout
+from lit_efficient.step.stepper import Stepper
+from lit_efficient.techniques.loss.callback import ChunkedLoss
+from lit_efficient.techniques.optim import resuming
+from lit_efficient.techniques.optim.callback import LeanOptimizer
+from lit_efficient.techniques.precision.auto import AutoPrecision
+from lit_efficient.trials.steps import Step, index_arguments
+from lit_efficient.trials.trial import CommunicatesError
 
 _STORED_AS = "plan"
 

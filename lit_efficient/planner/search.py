@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from lit_efficient.core.blocks import kind_of
 from lit_efficient.core.sizes import show
 from lit_efficient.core.technique import Technique
-from lit_efficient.model.attention.callback import FlashAttention
-from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
-from lit_efficient.model.chunked_loss import ChunkedLoss
-from lit_efficient.model.compiling.callback import Compile
 from lit_efficient.planner.allowance import Allowance
 from lit_efficient.planner.bench import Bench, TrialError
 from lit_efficient.planner.confirming import confirm_compiled
 from lit_efficient.planner.fitting import Fitter
 from lit_efficient.planner.permissions import LEAN_OPTIMIZER, MIXED_PRECISION, Permissions
 from lit_efficient.planner.setup import Setup
+from lit_efficient.techniques.attention.callback import FlashAttention
+from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
+from lit_efficient.techniques.compiling.callback import Compile
+from lit_efficient.techniques.loss.callback import ChunkedLoss
 
 _CLEAR_GAIN = 1.05
 # A lean optimizer changes the numbers, and its update, which is not timed, is slower.

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lit_efficient.core.technique import Technique
-from lit_efficient.model.attention.callback import FlashAttention
-from lit_efficient.model.checkpointing.callback import ActivationCheckpointing
-from lit_efficient.model.chunked_loss import ChunkedLoss
-from lit_efficient.model.compiling.callback import Compile
+from lit_efficient.techniques.attention.callback import FlashAttention
+from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
+from lit_efficient.techniques.compiling.callback import Compile
+from lit_efficient.techniques.loss.callback import ChunkedLoss
 
 SWITCHED: tuple[type[Technique], ...] = (FlashAttention, ChunkedLoss, ActivationCheckpointing, Compile)
 """The techniques that can be switched on and off between two steps."""

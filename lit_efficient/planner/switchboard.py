@@ -9,11 +9,11 @@ from typing_extensions import override
 
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.technique import Report, Run, Technique
-from lit_efficient.model.attention import router
-from lit_efficient.model.attention.callback import FlashAttention
 from lit_efficient.planner.setup import Setup
-from lit_efficient.precision.auto import AutoPrecision
-from lit_efficient.precision.hardware import inspect_hardware
+from lit_efficient.techniques.attention import router
+from lit_efficient.techniques.attention.callback import FlashAttention
+from lit_efficient.techniques.precision.auto import AutoPrecision
+from lit_efficient.techniques.precision.hardware import inspect_hardware
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 

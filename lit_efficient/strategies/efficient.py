@@ -8,16 +8,16 @@ from lightning.pytorch.strategies import SingleDeviceStrategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
 from typing_extensions import override
 
-from lit_efficient.batching.callbacks import MicroBatching
 from lit_efficient.core.errors import SettingsError, one_of
 from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.technique import Technique, callbacks_of, is_covered
-from lit_efficient.data.callback import DataPreloading
-from lit_efficient.model.chunked_loss import ChunkedLoss
-from lit_efficient.optim.callback import LeanOptimizer
 from lit_efficient.planner.callback import Planner
 from lit_efficient.planner.permissions import ALLOWABLE, LEAN_OPTIMIZER
 from lit_efficient.planner.setup import SWITCHED
+from lit_efficient.step.callbacks import MicroBatching
+from lit_efficient.techniques.data.callback import DataPreloading
+from lit_efficient.techniques.loss.callback import ChunkedLoss
+from lit_efficient.techniques.optim.callback import LeanOptimizer
 
 _DEFAULTS: tuple[type[Technique], ...] = (ChunkedLoss, LeanOptimizer, MicroBatching)
 _EXCLUDABLE = [kind.__name__ for kind in dict.fromkeys([*_DEFAULTS, *SWITCHED, DataPreloading])]

@@ -7,9 +7,9 @@ from torch import nn
 from torchmetrics import SumMetric
 
 from lit_efficient import MicroBatching
-from lit_efficient.batching import coasting
-from lit_efficient.batching.attempt import Attempt
-from lit_efficient.measure import trial
+from lit_efficient.step import coasting
+from lit_efficient.step.attempt import Attempt
+from lit_efficient.trials import trial
 from tests.support.training import Task, assert_same_gradients, fit
 
 STEPS, FAILS_AT = 50, 40

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lit_efficient import MicroBatching
-from lit_efficient.batching.grouping import group_rows
+from lit_efficient.step.grouping import group_rows
 from tests.support import models
 from tests.support.models import LENGTHS, gpt, text_batch, text_batches, token_loss
 from tests.support.training import Task, assert_same_gradients, fit

@@ -11,10 +11,11 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 from lit_efficient import MemoryLimitError, MicroBatching
-from lit_efficient.batching import friendly, search
+from lit_efficient.core import aligned_sizes
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.measure import timer
-from lit_efficient.measure.steps import Failure
+from lit_efficient.step import search
+from lit_efficient.trials import timer
+from lit_efficient.trials.steps import Failure
 from tests.support.memory import At, Tight
 from tests.support.models import class_loss, mlp, table_batch, table_batches
 from tests.support.training import Task, assert_same_gradients, error, fit
@@ -194,7 +195,7 @@ def test_a_size_that_stops_fitting_after_the_search_does_not_end_the_run():
     [(70, (4,), 64), (100, (4,), 100), (103, (8,), 96), (200, (64, 8), 192), (250, (64, 8), 248), (3, (4,), 2)],
 )
 def test_friendly_sizes(size, steps, expected):
-    assert friendly.round_down(size, steps) == expected
+    assert aligned_sizes.round_down(size, steps) == expected
 
 
 @pytest.mark.parametrize(
@@ -208,7 +209,7 @@ def test_friendly_sizes(size, steps, expected):
 )
 def test_multiples_by_card(capability, precision, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert friendly.multiples(torch.device("cuda"), precision) == expected
+    assert aligned_sizes.multiples(torch.device("cuda"), precision) == expected
 
 
 def test_the_search_spends_a_bounded_share_of_steps():

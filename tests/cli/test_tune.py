@@ -8,8 +8,8 @@ import pytest
 import torch
 import yaml
 
-from lit_efficient.batching import search
 from lit_efficient.planner.search import Search
+from lit_efficient.step import search
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 DEEP = """\

@@ -3,8 +3,8 @@ import weakref
 import pytest
 import torch
 
-from lit_efficient.data import callback
-from lit_efficient.measure import limits
+from lit_efficient.techniques.data import callback
+from lit_efficient.trials import limits
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler, default_collate, get_worker_info
 
 from lit_efficient import BatchScaling, DataPreloading, MicroBatching
-from lit_efficient.data import draws
+from lit_efficient.techniques.data import draws
 from tests.data.loaders import Numbers, Reader, both, read
 
 

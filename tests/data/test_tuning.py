@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader
 
 from lit_efficient import DataPreloading, EfficiencyMonitor
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.data import pace, without_workers
-from lit_efficient.data.transfer import Transfer
-from lit_efficient.measure import limits
+from lit_efficient.techniques.data import pace, without_workers
+from lit_efficient.techniques.data.transfer import Transfer
+from lit_efficient.trials import limits
 from tests.data.loaders import Numbers, Reader, both, children, read
 from tests.support.training import make_trainer
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from lit_efficient.measure import timer
-from lit_efficient.measure.memory_model import MemoryModel
-from lit_efficient.measure.meter import MemoryMeter, Shape
+from lit_efficient.trials import timer
+from lit_efficient.trials.memory_model import MemoryModel
+from lit_efficient.trials.meter import MemoryMeter, Shape
 from tests.support.meters import peak_bytes
 from tests.support.models import GPT
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lit_efficient import ChunkedLoss
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.model.chunked_cross_entropy import LossOptions, chunked_cross_entropy
+from lit_efficient.techniques.loss.chunked_cross_entropy import LossOptions, chunked_cross_entropy
 from tests.support import models
 from tests.support.meters import matmul_flops, peak_bytes
 from tests.support.models import GPT, LENGTHS, VOCABULARY, gpt, mlp, table_batches, text_batch, text_batches, token_loss
@@ -264,7 +264,7 @@ def test_ignored_positions_cost_no_arithmetic():
 
 
 def test_an_accelerator_stops_looking_for_ignored_positions_when_there_are_few(monkeypatch):
-    monkeypatch.setattr("lit_efficient.model.lazy_head.is_synchronous", lambda device: False)
+    monkeypatch.setattr("lit_efficient.techniques.loss.lazy_head.is_synchronous", lambda device: False)
     compare(gpt(), [text_batch([9] * 4), text_batch(seed=1), text_batch(prompts=[3] * 8)])
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_efficient import ActivationCheckpointing
-from lit_efficient.model.checkpointing import callback, store
+from lit_efficient.techniques.checkpointing import callback, store
 from tests.support.meters import peak_bytes
 from tests.support.models import encoded, text_batch
 from tests.support.stacks import decoder, llama

@@ -1,6 +1,6 @@
 import pytest
 
-from lit_efficient.optim.recipes import RECIPES
+from lit_efficient.techniques.optim.recipes import RECIPES
 
 
 @pytest.fixture(params=RECIPES)

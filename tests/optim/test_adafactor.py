@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
-from lit_efficient.measure.optimizer_trial import state_tensors
-from lit_efficient.optim.adafactor import Adafactor
+from lit_efficient.techniques.optim.adafactor import Adafactor
+from lit_efficient.trials.optimizer_trial import state_tensors
 
 
 def after_steps(make, shape, seed, scale=1.0):

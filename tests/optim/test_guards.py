@@ -10,8 +10,8 @@ from torch import nn
 
 from lit_efficient import AutoPrecision
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.precision import plugin
-from lit_efficient.precision.hardware import Hardware
+from lit_efficient.techniques.precision import plugin
+from lit_efficient.techniques.precision.hardware import Hardware
 from tests.support.models import class_loss
 from tests.support.optimizers import Rates, fit_with, two_groups, wide
 from tests.support.training import Task, error, flat

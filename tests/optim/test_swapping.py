@@ -13,7 +13,7 @@ from torch.optim import lr_scheduler
 
 from lit_efficient import BatchScaling, LeanOptimizer
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.optim import recipes
+from lit_efficient.techniques.optim import recipes
 from tests.support.models import class_loss, text_batches, token_loss
 from tests.support.optimizers import (
     BATCHES,

@@ -1,7 +1,7 @@
 import pytest
 
-from lit_efficient.measure import timer
 from lit_efficient.planner import allowance
+from lit_efficient.trials import timer
 from tests.planner.planning import Clock
 
 

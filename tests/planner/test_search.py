@@ -11,11 +11,11 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lit_efficient import MicroBatching
-from lit_efficient.model.attention import router
 from lit_efficient.planner import permissions, search
 from lit_efficient.planner.setup import Setup
-from lit_efficient.precision import plugin
-from lit_efficient.precision.hardware import Hardware
+from lit_efficient.techniques.attention import router
+from lit_efficient.techniques.precision import plugin
+from lit_efficient.techniques.precision.hardware import Hardware
 from tests.planner.planning import Clock, Slow, StopAfter, deep, planned, rows_of, setup_of
 from tests.support.models import class_loss, mlp, table_batches, text_batch
 from tests.support.stacks import Residual, decoder, stack

@@ -11,8 +11,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lit_efficient import ActivationCheckpointing, AutoPrecision, MicroBatching
-from lit_efficient.precision import plugin
-from lit_efficient.precision.hardware import Hardware, inspect_hardware
+from lit_efficient.techniques.precision import plugin
+from lit_efficient.techniques.precision.hardware import Hardware, inspect_hardware
 from tests.support.models import class_loss, gpt, mlp, table_batches, text_batch, text_batches
 from tests.support.training import Evaluated, Task, assert_same_gradients, fit, loader_of, make_trainer
 

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.zero import held_bytes
 from lit_efficient import AutoPrecision, BatchScaling, LeanOptimizer
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.precision.hardware import Hardware
+from lit_efficient.techniques.precision.hardware import Hardware
 from tests.strategies.zero_scenarios import CLIPPED, ENGINES, RANK, adamw, build, gpt, stack, strategy_for, weights
 from tests.support import models
 from tests.support.models import table_batches

@@ -13,7 +13,7 @@ from itertools import pairwise
 import torch
 import torch.nn.attention.varlen
 
-from lit_efficient.model.attention import kernels
+from lit_efficient.core.attention import kernels
 
 TURING, AMPERE, ADA, HOPPER, BLACKWELL = (7, 5), (8, 0), (8, 9), (9, 0), (10, 0)
 PACKAGES = {"fa2": "flash_attn", "fa3": "flash_attn_interface", "fa4": "flash_attn.cute"}

@@ -3,16 +3,16 @@
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
-from lit_efficient.batching.scaling import BatchScaling
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.sharding import Lockstep
 from lit_efficient.core.technique import callbacks_of
-from lit_efficient.optim.callback import LeanOptimizer
-from lit_efficient.optim.recipes import FUSED
 from lit_efficient.strategies.zero.deepspeed_engine import DeepSpeedEngine
 from lit_efficient.strategies.zero.engine import Engine, Setting
 from lit_efficient.strategies.zero.fsdp import FsdpEngine
 from lit_efficient.strategies.zero.redundancy import RedundancyEngine
+from lit_efficient.techniques.optim.callback import LeanOptimizer
+from lit_efficient.techniques.optim.recipes import FUSED
+from lit_efficient.techniques.scaling.callback import BatchScaling
 
 _ONLY_WITH_WHOLE_WEIGHTS: dict[type[Callback], str] = {
     BatchScaling: "tries sizes on each rank alone",

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lit_efficient.core.attach import Attachments
-from lit_efficient.measure import trial
 from lit_efficient.strategies.zero.engine import Engine, Setting, StateDict
 from lit_efficient.strategies.zero.optimizers import narrowed_to, refuse_inseparable, replace_step, weights_of
+from lit_efficient.trials import trial
 
 
 class RedundancyEngine(Engine):

@@ -1,6 +1,6 @@
 import pytest
 
-from lit_efficient.model.attention import choice, sdpa
+from lit_efficient.core.attention import choice, sdpa
 from tests.support.flash_doubles import HOPPER, Card
 
 

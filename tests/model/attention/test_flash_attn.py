@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lit_efficient import FlashAttention
+from lit_efficient.core.attention import kernels
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.model.attention import kernels
 from tests.support.attention import BF16, compared, decoder, fit_and_read, masked, padded_stack, stack
 from tests.support.flash_doubles import ADA, AMPERE, BLACKWELL, HOPPER, PACKAGES, TURING
 from tests.support.models import LENGTHS, encoded, text_batch, text_batches, transformer, transformer_batch

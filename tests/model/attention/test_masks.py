@@ -12,9 +12,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lit_efficient import FlashAttention
 from lit_efficient.core.attach import Attachments
-from lit_efficient.model.attention import direct, masks, router
-from lit_efficient.model.attention.choice import Chooser
-from lit_efficient.model.attention.journal import Journal
+from lit_efficient.core.attention import masks
+from lit_efficient.core.attention.choice import Chooser
+from lit_efficient.techniques.attention import direct, router
+from lit_efficient.techniques.attention.journal import Journal
 from tests.support.attention import compared, decoder, masked, padded_stack
 from tests.support.models import encoded, text_batches
 from tests.support.training import fit

@@ -6,7 +6,7 @@ from lightning.pytorch import Callback
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lit_efficient import FlashAttention, MicroBatching
-from lit_efficient.model.attention.kernels import FLASH_ATTN
+from lit_efficient.core.attention.kernels import FLASH_ATTN
 from tests.support.attention import compared, decoder, fit_and_read, stack, three_axes
 from tests.support.models import encoded, own_loss, text_batch, transformer, transformer_batch
 from tests.support.training import assert_same_gradients, error, fit

@@ -11,8 +11,8 @@ from examples.quickstart import SmallGPT
 from lit_efficient import MixtureOfExperts
 from lit_efficient.core.blocks import find_blocks
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.model.experts.converting import mixture_in
-from lit_efficient.model.experts.finding import find_mlps, holder_of
+from lit_efficient.techniques.experts.converting import mixture_in
+from lit_efficient.techniques.experts.finding import find_mlps, holder_of
 from tests.support.models import class_loss, gpt, mlp, table_batches, text_batches, transformer, transformer_batch
 from tests.support.training import Task, fit
 

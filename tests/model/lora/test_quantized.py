@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from lit_efficient.model.lora.quantized import QuantizedLinear
+from lit_efficient.techniques.lora.quantized import QuantizedLinear
 from tests.support.training import error
 
 

@@ -1,1 +1,0 @@
-"""Techniques that change how the model computes."""

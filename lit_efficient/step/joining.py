@@ -1,0 +1,165 @@
+"""Ways to join what the pieces logged or returned into what the whole batch would have given."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_efficient.core.devices import Number, choose
+from lit_efficient.step.weighting import Weighting
+
+
+@dataclass(frozen=True)
+class Part:
+    """One piece's value, with what joining needs to know about the piece."""
+
+    value: Any
+    rows: Sequence[int]
+    cut: tuple[int, ...]
+    weights: dict[Weighting | None, Number]
+    """The piece's weight by several rules; ``None`` stands for the loss's."""
+
+
+@dataclass(frozen=True)
+class Join:
+    """Takes the first piece's value: right for whatever does not depend on the rows."""
+
+    def __call__(self, parts: Sequence[Part]) -> Any:
+        return parts[0].value
+
+
+@dataclass(frozen=True)
+class Total(Join):
+    unless_constant: bool = False
+    """For Python integers not yet seen to be a count or a constant, such as a step number that was still 0."""
+
+    def __call__(self, parts: Sequence[Part]) -> Any:
+        values = [part.value for part in parts]
+        return values[0] if self.unless_constant and _are_one_number(values) else sum(values[1:], values[0])
+
+
+@dataclass(frozen=True)
+class Extreme(Join):
+    largest: bool
+
+    def __call__(self, parts: Sequence[Part]) -> Any:
+        values = [part.value for part in parts]
+        if all(isinstance(value, Tensor) for value in values):
+            return reduce(torch.maximum if self.largest else torch.minimum, values)
+        return max(values) if self.largest else min(values)
+
+
+@dataclass(frozen=True)
+class Mean(Join):
+    """A weighted mean of the values, of their squares (``power=2``, an RMSE) or logarithms (0, a perplexity)."""
+
+    by: Weighting | None = None
+    power: int = 1
+
+    def __call__(self, parts: Sequence[Part]) -> Any:
+        values = [part.value for part in parts]
+        if _are_one_number(values):
+            return values[0]
+        weights = [part.weights.get(self.by, part.weights[None]) for part in parts]
+        counts_something = sum(weights) > 0
+        weights = [
+            choose(counts_something, weight, len(part.rows)) for weight, part in zip(weights, parts, strict=True)
+        ]
+        if any(isinstance(weight, Tensor) for weight in weights):
+            # A copy from the host's memory would wait for the device, and filling does not.
+            zero = next(weight for weight in weights if isinstance(weight, Tensor)).new_zeros(())
+            values = [value.to(zero.device) if isinstance(value, Tensor) else zero + value for value in values]
+        terms = [_widened(value) for value in values]
+        terms = [term.log() if self.power == 0 else term**self.power for term in terms]
+        # The NaN of a piece that counts nothing must not spread.
+        mean: Any = sum(choose(weight > 0, weight * term, 0.0) for weight, term in zip(weights, terms, strict=True))
+        mean = mean / sum(weights)
+        mean = mean.exp() if self.power == 0 else mean ** (1 / self.power)
+        first = parts[0].value
+        if isinstance(first, Tensor):
+            return mean.to(first.dtype) if first.is_floating_point() else mean
+        return mean if mean.device.type != "cpu" else float(mean)
+
+
+@dataclass(frozen=True)
+class Chain(Join):
+    """One after the other, in the order of the pieces: for selections such as ``predictions[mask]``."""
+
+    def __call__(self, parts: Sequence[Part]) -> Any:
+        values = [part.value for part in parts]
+        if isinstance(values[0], list):
+            return [item for value in values for item in value]
+        return torch.cat(values) if isinstance(values[0], Tensor) else np.concatenate(values)
+
+
+@dataclass(frozen=True)
+class ByRow(Join):
+    """One entry a row, put back in the batch's order and at its width."""
+
+    flattened: bool = False
+    """The first dimension is rows × columns."""
+    regrown: tuple[tuple[int, int], ...] = ()
+    """(dimension, sequence axis) for each dimension that cutting shortened."""
+    fill: float = 0.0
+
+    def __call__(self, parts: Sequence[Part]) -> Any:
+        position = np.argsort([row for part in parts for row in part.rows])
+        if not isinstance(parts[0].value, Tensor):
+            chained = Chain()(parts)
+            if len(chained) != len(position):
+                raise ValueError("not one entry a row")
+            return [chained[at] for at in position] if isinstance(chained, list) else chained[position]
+        joined = torch.cat([self._at_full_width(part) for part in parts])
+        if len(joined) != len(position):
+            raise ValueError("not one entry a row")
+        if (np.diff(position) < 0).any():
+            joined = joined[torch.from_numpy(position).to(joined.device, non_blocking=True)]
+        return joined.flatten(0, 1) if self.flattened else joined
+
+    def _at_full_width(self, part: Part) -> Tensor:
+        value = part.value.unflatten(0, (len(part.rows), -1)) if self.flattened else part.value
+        for dim, axis in self.regrown if part.cut else ():
+            columns = part.cut[axis]
+            filler = value.new_full((*value.shape[:dim], abs(columns), *value.shape[dim + 1 :]), self.fill)
+            value = torch.cat([value, filler] if columns > 0 else [filler, value], dim)
+        return value
+
+
+def is_scalar(value: Any) -> bool:
+    return value.ndim == 0 if isinstance(value, Tensor) else isinstance(value, Real)
+
+
+def is_count(value: Any) -> bool:
+    return not value.is_floating_point() if isinstance(value, Tensor) else isinstance(value, int | np.integer)
+
+
+def distance(found: Any, expected: Any) -> float:
+    """The relative difference of two numbers or arrays; for other things 0 if they look equal, else infinity."""
+    if isinstance(expected, list):
+        alike = isinstance(found, list) and len(found) == len(expected)
+        return max(map(distance, found, expected), default=0.0) if alike else math.inf
+    if isinstance(expected, np.ndarray) and expected.dtype.kind not in "biuf":
+        return 0.0 if np.array_equal(found, expected) else math.inf
+    if not isinstance(expected, Tensor | np.ndarray | Real):
+        return math.inf if isinstance(expected, str) and found != expected else 0.0
+    found, expected = (torch.as_tensor(value).cpu().double() for value in (found, expected))
+    if found.shape != expected.shape or not torch.equal(found.isnan(), expected.isnan()):
+        return math.inf
+    gap = float((found - expected).nan_to_num().norm())
+    return gap and gap / max(float(expected.nan_to_num(posinf=0, neginf=0).norm()), 1e-30)
+
+
+def _are_one_number(values: Sequence[Any]) -> bool:
+    return all(isinstance(value, Real) and value == values[0] for value in values)
+
+
+def _widened(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(torch.promote_types(value.dtype, torch.float32))
+    return torch.tensor(value, dtype=torch.float64)

@@ -1,0 +1,238 @@
+"""Holds back what the pieces log, return and feed to metrics, and passes it on once, as the whole batch's."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torchmetrics import Metric, MetricCollection
+
+from lit_efficient.core import private, tree
+from lit_efficient.core.attach import Attachments
+from lit_efficient.core.devices import Number
+from lit_efficient.step.appending import Appends
+from lit_efficient.step.join_rules import JoinRules
+from lit_efficient.step.joining import Part, is_scalar
+from lit_efficient.step.layout import Piece
+from lit_efficient.step.weighting import Weighting
+
+
+class Key(NamedTuple):
+    """Names one value of a step. ``call`` numbers the calls that one piece makes with the same name."""
+
+    kind: Literal["logged", "returned", "appended", "metric"]
+    name: str
+    call: int = 0
+    detail: Hashable = None
+
+
+@dataclass(frozen=True)
+class _Final:
+    """A value that needs no joining, but can be had only after the last piece."""
+
+    get: Callable[[], Any]
+
+
+class Recorder:
+    """Starts recordings on one module, and keeps the spare copies of its metrics between them."""
+
+    def __init__(self, module: LightningModule) -> None:
+        self.module = module
+        self._blanks: dict[str, tuple[Metric, Metric, dict[int, Metric]]] = {}
+
+    @contextmanager
+    def record(self, *, split: bool) -> Iterator["Recording"]:
+        """Metrics are left alone unless the batch is ``split``, or they would talk to other ranks in a step."""
+        recording = Recording(self, Appends(self.module) if split else None)
+        metrics = _outermost_metrics(self.module) if split or self.module.trainer.world_size > 1 else ()
+        with Attachments() as attachments:
+            attachments.wrap(self.module, "log", recording.hold_log)
+            for name, metric, in_collection in (each for each in metrics if split or each[1].dist_sync_on_step):
+                self._keep_blank(name, metric)
+                attachments.set(metric, "dist_sync_on_step", False)  # ranks have different numbers of pieces
+                for method in ("forward", "update"):
+                    attachments.wrap(metric, method, partial(recording.watch_metric, name, method, in_collection))
+            yield recording
+
+    def _keep_blank(self, name: str, metric: Metric) -> None:
+        if name not in self._blanks or self._blanks[name][0] is not metric:
+            blank = metric.clone()
+            blank.reset()
+            self._blanks[name] = (metric, blank, {})
+
+    def metric(self, name: str) -> Metric:
+        return self._blanks[name][0]
+
+    def spare(self, name: str, call: int) -> Metric:
+        """An empty copy of a metric, to see one batch alone."""
+        metric, blank, spares = self._blanks[name]
+        if call not in spares:
+            spares[call] = blank.clone().to(metric.device)
+            spares[call].dist_sync_on_step = False
+        spares[call].reset()
+        return spares[call]
+
+
+class Recording:
+    """What the pieces of one batch gave."""
+
+    def __init__(self, recorder: Recorder, appends: Appends | None) -> None:
+        self._recorder, self._appends = recorder, appends
+        self.parts: dict[Key, list[Part]] = {}
+        self.reductions: dict[Key, str | None] = {}
+        self._log_calls: dict[Key, Callable[..., None]] = {}
+        self._held_updates: dict[Key, str] = {}
+        self._batch_metrics: dict[Key, Metric] = {}
+        self._output: Any = None
+        self._inside_metric = False
+        self._values: dict[Key, Any] = {}
+        self._calls: Counter[tuple[str, str]] = Counter()
+        self._metric_results: dict[int, tuple[Any, _Final]] = {}
+        self._step_values: dict[Key, Any] = {}
+
+    @property
+    def keys(self) -> set[Key]:
+        """The values that the running piece has given so far."""
+        return set(self._values)
+
+    def hold_log(self, log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        key = self._next_key("logged", name)
+        self._hold(key, value)
+        if kwargs.get("batch_size") is not None:
+            self._hold(key._replace(detail="batch_size"), kwargs.pop("batch_size"))
+        self._log_calls[key] = lambda joined, **batch_size: log(name, joined, *args, **(kwargs | batch_size))
+        reduction = kwargs.get("reduce_fx")
+        self.reductions[key] = reduction.lower() if isinstance(reduction, str) else getattr(reduction, "__name__", None)
+
+    def watch_metric(self, name: str, method: str, in_collection: bool, call: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._inside_metric:  # `forward` calls `update`
+            return call(*args, **kwargs)
+        key = self._next_key("metric", name)
+        given = dict(enumerate(args)) | kwargs
+        self._inside_metric = True
+        try:
+            # A metric fed with means, like MeanMetric with the loss, must get the batch's mean and not each piece's.
+            # In a collection, updates that seem to do nothing would make it take its metrics for equal.
+            if given and all(map(is_scalar, given.values())) and not in_collection:
+                self._held_updates[key] = method
+                for argument, value in given.items():
+                    self._hold(key._replace(detail=argument), value)
+                result = self._recorder.spare(name, key.call)(*args, **kwargs) if method == "forward" else None
+            else:
+                result = call(*args, **kwargs)
+                if method == "forward":
+                    if key not in self._batch_metrics:
+                        self._batch_metrics[key] = self._recorder.spare(name, key.call)
+                    self._batch_metrics[key].update(*args, **kwargs)
+        finally:
+            self._inside_metric = False
+        for path, leaf in tree.leaves(result).items():
+            if isinstance(leaf, Tensor):
+                self._metric_results[id(leaf)] = (leaf, _Final(partial(self._step_value, key, path)))
+        return result
+
+    def hold_output(self, piece: Piece, output: Any) -> None:
+        """Keep what a step returned beside its loss, and what it appended to the module's lists."""
+        for name, entry in self._appends.of_piece().items() if self._appends else ():
+            for path, leaf in entry.items():
+                self._hold(Key("appended", name, detail=path), leaf)
+        if not isinstance(output, Mapping):
+            return
+        extras = {name: value for name, value in output.items() if name != "loss"}
+
+        def is_leaf(node: Any) -> bool:
+            if not isinstance(node, list):
+                return id(node) in piece.origins
+            is_record = node and all(_has_rows(item, len(piece.rows)) for item in node) and len(node) != len(piece.rows)
+            return not is_record
+
+        leaves = tree.leaves(extras, is_leaf)
+        for path, leaf in leaves.items():
+            whole = piece.origins.get(id(leaf))
+            key = Key("returned", str(path[0]), detail=path)
+            self._hold(key, leaf if whole is None else _Final(partial(lambda value: value, whole)))
+        self._output = tree.replace(extras, dict.fromkeys(leaves)) | (self._output or {})
+
+    def end_piece(self, piece: Piece, weights: dict[Weighting | None, Number]) -> None:
+        for key, value in self._values.items():
+            self.parts.setdefault(key, []).append(Part(value, piece.rows, piece.cut, weights))
+        self._values, self._calls, self._metric_results = {}, Counter(), {}
+
+    def joinable(self) -> dict[Key, list[Part]]:
+        return {key: parts for key, parts in self.parts.items() if not isinstance(parts[0].value, _Final | Metric)}
+
+    def pass_on(self, rules: JoinRules) -> dict[str, Any] | None:
+        """Update the metrics and log, once. Returns what the step returned beside its loss, if that was a mapping."""
+        joined = {
+            key: parts[0].value
+            if len(parts) == 1 and not parts[0].cut
+            else rules.join(key, parts, self.reductions.get(key))
+            for key, parts in self.joinable().items()
+        }
+        for key, method in self._held_updates.items():
+            given: dict[Any, Any] = {
+                each.detail: value for each, value in joined.items() if each._replace(detail=None) == key
+            }
+            args = [given.pop(position) for position in range(len(given)) if position in given]
+            update = self._recorder.metric(key.name)
+            self._step_values[key] = (update if method == "forward" else update.update)(*args, **given)
+        for key, batch_metric in self._batch_metrics.items():
+            metric = self._recorder.metric(key.name)
+            self._step_values[key] = private.compute(batch_metric, across_ranks=metric.dist_sync_on_step)
+            private.set_step_value(metric, self._step_values[key])
+        for key in self.parts.keys() - joined.keys():
+            value = self.parts[key][0].value
+            joined[key] = value.get() if isinstance(value, _Final) else value
+        for key, log in self._log_calls.items():
+            batch_size = joined.get(key._replace(detail="batch_size"))
+            log(joined[key], **({} if batch_size is None else {"batch_size": batch_size}))
+        for name in {key.name for key in joined if key.kind == "appended"}:
+            entry: dict[Any, Any] = {key: value for key, value in joined.items() if key[:2] == ("appended", name)}
+            # The check's rows together gave one entry too; else it is one a row.
+            if self._appends and any(rules.knows(key) or key in rules.inexact for key in entry):
+                self._appends.join(name, {key.detail: value for key, value in entry.items()})
+        if self._output is None:
+            return None
+        returned: dict[Any, Any] = {key.detail: value for key, value in joined.items() if key.kind == "returned"}
+        return tree.replace(self._output, returned)
+
+    def _next_key(self, kind: Literal["logged", "metric"], name: str) -> Key:
+        self._calls[kind, name] += 1
+        return Key(kind, name, self._calls[kind, name] - 1)
+
+    def _hold(self, key: Key, value: Any) -> None:
+        if key.kind != "metric" and id(value) in self._metric_results:
+            value = self._metric_results[id(value)][1]
+        elif isinstance(value, Tensor):
+            # The step may go on to change a logged value in place, as in `loss += penalty`.
+            value = value.detach() if key.kind in ("returned", "appended") else value.detach().clone()
+            value = value.reshape(()) if key.kind == "logged" and value.numel() == 1 else value
+        elif isinstance(value, list):
+            value = [item.detach() if isinstance(item, Tensor) else item for item in value]
+        self._values[key] = value
+
+    def _step_value(self, key: Key, path: tree.Path) -> Any:
+        return tree.get(self._step_values[key], path)
+
+
+def _has_rows(value: Any, count: int) -> bool:
+    return isinstance(value, Tensor) and value.shape[:1] == (count,)
+
+
+def _outermost_metrics(
+    parent: Any, prefix: str = "", seen: set[int] | None = None
+) -> Iterator[tuple[str, Metric, bool]]:
+    """(name, metric, whether a collection holds it) for each metric that is not part of another."""
+    seen = set() if seen is None else seen
+    for name, child in parent.named_children():
+        if id(child) in seen:
+            continue
+        seen.add(id(child))
+        if isinstance(child, Metric):
+            yield prefix + name, child, isinstance(parent, MetricCollection)
+        else:
+            yield from _outermost_metrics(child, f"{prefix}{name}.", seen)

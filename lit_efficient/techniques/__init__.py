@@ -1,0 +1,1 @@
+"""The techniques. Each is plain PyTorch functions and a thin callback."""

@@ -1,0 +1,146 @@
+"""Sends each call down its chosen way, in eager and in compiled code."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from lit_efficient.core import private
+from lit_efficient.core.attention import sdpa, varlen
+from lit_efficient.core.attention.aside import aside
+from lit_efficient.core.attention.call import Call, Mask
+from lit_efficient.core.attention.choice import Chooser, Outcome, Way
+from lit_efficient.techniques.attention.journal import Journal
+from lit_efficient.trials.randomness import dropout_rate
+
+_SECOND_DERIVATIVE = (
+    "This step differentiates through the backward of attention (`create_graph=True`), which FlashAttention's kernels "
+    "cannot do. Run that forward under `torch.nn.attention.sdpa_kernel(SDPBackend.MATH)`, or remove the callback."
+)
+_AS_IT_WAS, _FUSED, _REPAIRED = -1, -2, -3
+
+
+class Router:
+    def __init__(self, chooser: Chooser, journal: Journal) -> None:
+        self.chooser, self.journal = chooser, journal
+        self.fingerprint = journal.fingerprint
+
+
+active: list[Router] = []
+"""The last one serves all threads, because backward recomputes blocks on a thread of its own."""
+
+
+def is_on() -> bool:
+    """Exported and transformed code gets torch's own attention, as does a reference that outlives the run."""
+    if not active or private.is_exporting() or torch.jit.is_tracing():
+        return False
+    return not private.inside_function_transform()
+
+
+def attend(call: Call) -> Tensor | None:
+    """(rows, heads, queries, size), or ``None`` if the model's own way is as good as any."""
+    return _attend_compiled(call) if torch.compiler.is_dynamo_compiling() else _attend_eagerly(call)
+
+
+@torch.compiler.assume_constant_result
+def note_quadratic(reason: str, compiled: bool) -> None:
+    """Record an attention that never becomes a call."""
+    active[-1].journal.note(Outcome(None, reason), compiled=compiled)
+
+
+def note_untouched() -> None:
+    if is_on() and not torch.compiler.is_compiling():
+        active[-1].journal.note(Outcome("SDPA, as the model calls it", "its tensors or arguments are unusual"))
+
+
+# Reached from a frame that the compiler gave up on, each function below this would be compiled on its own.
+@torch.compiler.disable
+def _attend_eagerly(call: Call) -> Tensor | None:
+    router = active[-1]
+    if call.dropout:
+        call = call._replace(dropout=dropout_rate(call.query, call.dropout))
+    way = router.chooser.choose(call)
+    router.journal.note(way.outcome)
+    if _is_as_it_was(way, call):
+        return None
+    if way.kernel is not None:
+        output = varlen.run(way.kernel, call, way.plan)
+    elif way.is_repaired:
+        output = sdpa.run_repaired(call, way.plan)
+    else:
+        output = sdpa.run(call) if way.plan is None else sdpa.run_plan(call._replace(masks=()), way.plan)
+    if output.grad_fn is not None:
+        output.grad_fn.register_prehook(_refuse_second_derivative)
+    return output
+
+
+def _is_as_it_was(way: Way, call: Call) -> bool:
+    is_changed = way.kernel is not None or way.plan is not None or way.is_repaired or call.was_quadratic
+    return way.outcome.kernel is None or not is_changed
+
+
+def _refuse_second_derivative(gradients: Any) -> None:
+    # flash-attn would leave the second-order terms out without a word.
+    if torch.is_grad_enabled():
+        raise RuntimeError(_SECOND_DERIVATIVE)
+
+
+def _attend_compiled(call: Call) -> Tensor | None:
+    """The way is chosen while tracing, from facts that neither rows nor lengths change, and becomes a constant."""
+    router = active[-1]
+    query, key, value = call.query, call.key, call.value
+    way = _choose_while_tracing(
+        router.fingerprint,
+        query.device,
+        query.dtype,
+        (guard_scalar(query.shape[-1]), guard_scalar(value.shape[-1])),
+        guard_scalar(query.shape[1] // key.shape[1]),
+        tuple((mask.tensor.dtype, mask.tensor.requires_grad) for mask in call.masks),
+        guard_scalar(call.dropout),
+        call.causal,
+        not call.causal or guard_scalar(query.shape[2] == key.shape[2]),
+        guard_scalar(query.stride(-1) == 1)
+        and guard_scalar(key.stride(-1) == 1)
+        and guard_scalar(value.stride(-1) == 1),
+        call.was_quadratic,
+    )
+    if way >= 0:
+        return varlen.run(router.chooser.flash[way], call, None)
+    if way == _AS_IT_WAS:
+        return None
+    return sdpa.run_repaired(call, None) if way == _REPAIRED else sdpa.run(call)
+
+
+@torch.compiler.assume_constant_result
+def _choose_while_tracing(
+    fingerprint: str,  # only so that the compiler guards on it, and another model or setting is traced anew
+    device: torch.device,
+    dtype: torch.dtype,
+    sizes: tuple[int, int],
+    group: int,
+    masks: tuple[tuple[torch.dtype, bool], ...],
+    dropout: float,
+    causal: bool,
+    is_square: bool,
+    is_adjacent: bool,
+    was_quadratic: bool,
+) -> int:
+    """Choose for a miniature of the call. Gives the index of a flash-attn kernel, or one of the negative codes."""
+    router, keys = active[-1], 8 if is_square else 16
+
+    def blank(heads: int, length: int, size: int) -> Tensor:
+        tensor = torch.zeros(1, heads, length, size, dtype=dtype, device=device)
+        return tensor if is_adjacent else tensor.mT.contiguous().mT
+
+    with aside(device):
+        tensors = blank(2 * group, 8, sizes[0]), blank(2, keys, sizes[0]), blank(2, keys, sizes[1])
+        blank_masks = tuple(
+            Mask(torch.zeros(1, 1, 8, keys, dtype=kind, device=device, requires_grad=learns)) for kind, learns in masks
+        )
+        call = Call(*tensors, blank_masks, dropout, causal, None, was_quadratic)
+        way = router.chooser.choose(call, compiled=True)
+    router.journal.note(way.outcome, compiled=True)
+    if way.kernel is not None:
+        return router.chooser.flash.index(way.kernel)
+    return _AS_IT_WAS if _is_as_it_was(way, call) else _REPAIRED if way.is_repaired else _FUSED

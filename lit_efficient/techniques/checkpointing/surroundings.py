@@ -1,0 +1,52 @@
+"""The global state that a forward pass runs in, and that is gone by the time of backward."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.backends import cuda
+
+from lit_efficient.core import private
+from lit_efficient.core.attach import Attachments
+from lit_efficient.trials.snapshot import Snapshot
+
+# (read, write) for what Lightning's precision plugins, `sdpa_kernel` and torch function modes set around a step.
+_SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
+    (cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
+    (cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
+    (cuda.math_sdp_enabled, cuda.enable_math_sdp),
+    (private.attention_priority, private.set_attention_priority),
+    (private.function_modes, private.set_function_modes),
+]
+_NO_LAYERS = nn.Module()
+
+
+def random_generators(device: torch.device) -> Snapshot:
+    """Those of Python, NumPy and torch."""
+    return Snapshot(_NO_LAYERS, device)
+
+
+class Surroundings:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._generators = random_generators(device)
+        self._switches = [read() for read, _ in _SWITCHES]
+        self._autocasts = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
+            for kind in {"cpu", device.type}
+            if torch.amp.is_autocast_available(kind)
+        ]
+
+    def enter(self, attachments: Attachments) -> None:
+        """Bring them back until the attachments close."""
+        attachments.callback(random_generators(self._device).restore)
+        self._generators.restore()
+        for settings in self._autocasts:
+            attachments.enter_context(torch.autocast(*settings))
+        for (read, write), value in zip(_SWITCHES, self._switches, strict=True):
+            if (now := read()) != value:
+                attachments.callback(write, now)
+                write(value)

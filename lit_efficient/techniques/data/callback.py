@@ -1,0 +1,187 @@
+"""``DataPreloading``."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.utils.data import DataLoader, IterableDataset
+from typing_extensions import override
+
+from lit_efficient.core import log, private, tree
+from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.order import Stage
+from lit_efficient.core.technique import Report, Run, Technique
+from lit_efficient.techniques.data import draws
+from lit_efficient.techniques.data.feed import Feed, PassMaker, Shared
+from lit_efficient.techniques.data.transfer import Transfer
+from lit_efficient.techniques.data.with_workers import PassWithWorkers, Verdict
+from lit_efficient.techniques.data.without_workers import PassWithoutWorkers, Trust
+
+_ROLES: dict[Any, str] = {
+    RunningStage.SANITY_CHECKING: "validation",
+    RunningStage.VALIDATING: "validation",
+    RunningStage.TESTING: "test",
+    RunningStage.PREDICTING: "prediction",
+}
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
+
+
+class DataPreloading(Technique):
+    """Measures how long the step waits for each loader, and adds the workers that end the wait.
+
+    The module gets the same samples in the same order as without it; only random augmentations get other draws. Where
+    workers would change more than that they are not used, and a warning says why. On CUDA, batches are pinned and
+    copied on a side stream.
+
+    Example::
+
+        Trainer(callbacks=[DataPreloading()])
+
+    Args:
+        num_workers: ``"auto"`` leaves a loader that keeps up alone, and gives any other as many workers as it needs
+            and the CPUs can serve. A number is used without measuring; 0 adds none.
+        pin_memory: Whether to pin batches and copy them on a side stream. ``"auto"`` does on CUDA.
+        prefetch: How many batches each added worker loads ahead, if shared memory has room.
+    """
+
+    _stage = Stage.DATA
+    _in_evaluation = True
+    _loaders: "_Loaders | None" = None
+    _most_workers = 0
+    """That a training loader of the last run was to have, for the monitor's advice."""
+
+    def __init__(self, *, num_workers: int | str = "auto", pin_memory: bool | str = "auto", prefetch: int = 2) -> None:
+        if not _is_auto(num_workers) and (type(num_workers) is not int or num_workers < 0):
+            raise SettingsError(
+                f"DataPreloading's `num_workers` must be a whole number of at least 0, or 'auto', not {num_workers!r}."
+            )
+        if not _is_auto(pin_memory) and not isinstance(pin_memory, bool):
+            raise SettingsError(f"DataPreloading's `pin_memory` must be true, false or 'auto', not {pin_memory!r}.")
+        if type(prefetch) is not int or prefetch < 1:
+            raise SettingsError(f"DataPreloading's `prefetch` must be a whole number of at least 1, not {prefetch!r}.")
+        self.num_workers: int | Literal["auto"] = num_workers if isinstance(num_workers, int) else "auto"
+        self.pin_memory: bool | Literal["auto"] = pin_memory if isinstance(pin_memory, bool) else "auto"
+        self.prefetch = prefetch
+
+    @override
+    def _refuse_unsupported(self, run: Run) -> None:
+        """Loaders are the same under every strategy."""
+
+    @override
+    def _prepare(self, run: Run) -> None:
+        # A `configure_optimizers` that asks for `estimated_stepping_batches` starts the first pass.
+        self._loaders = _Loaders(self, run)
+
+    @override
+    def _apply(self, run: Run) -> Report:
+        loaders, self._loaders = self._loaders, None
+        assert loaders is not None
+        return loaders.rows
+
+
+class _Loaders:
+    """Joins each loader as Lightning finishes preparing it, and so after it has added a distributed sampler."""
+
+    def __init__(self, settings: DataPreloading, run: Run) -> None:
+        self._settings, self._run = settings, run
+        strategy = run.trainer.strategy
+        on_cuda = _is_cuda(strategy.root_device)
+        pins = bool(settings.pin_memory) and on_cuda
+        self._own_hook = next(_own_transfer_hooks(run), None)
+        transfer = Transfer(strategy.root_device) if pins and self._own_hook is None else None
+        asked = None if settings.num_workers == "auto" else settings.num_workers
+        self._shared = Shared(run.trainer, asked, settings.prefetch, on_cuda, pins, transfer, settings._warn_no_effect)
+        self._feeds: dict[str, list[Feed]] = {}
+        self._obstacles: dict[str, None] = {}
+        if transfer is not None:
+            run.attachments.wrap(strategy, "batch_to_device", transfer.to_device)
+            run.attachments.callback(transfer.forget)
+        run.attachments.wrap(strategy, "process_dataloader", self._processed)
+        run.attachments.callback(self._release)
+        for early in tree.leaves(run.trainer.train_dataloader if run.fitting else ()).values():
+            if why_left_alone(early) is None:  # started by a `setup` hook, so served from its second pass on
+                self._join(early, "training")
+
+    def rows(self) -> list[tuple[str, str]]:
+        feeds = self._feeds.get("training", [])
+        if not any(feed.has_started for feed in feeds) and not self._obstacles:
+            self._leave("training", "its class iterates by itself, or this epoch began during `setup`")
+        rows = [("loader", f"unchanged: {obstacle}") for obstacle in self._obstacles]
+        if any(feed.has_started for feed in feeds):
+            asked = self._shared.asked_workers
+            plan = "added if the next batches show that the step waits" if asked is None else f"{asked}, once checked"
+            rows.append(("workers", "none added" if asked == 0 else plan))
+        return [*rows, ("copies", self._describe_copies())]
+
+    def _describe_copies(self) -> str:
+        if not self._shared.has_accelerator:
+            return "unchanged: pinned memory and a side stream are for CUDA"
+        if not self._shared.pins:
+            return "unchanged: `pin_memory` is false"
+        return "pinned, on a side stream" if self._own_hook is None else f"left to your `{self._own_hook}`"
+
+    def _processed(self, process: Callable[[Any], Any], loader: Any) -> Any:
+        loader, trainer = process(loader), self._run.trainer
+        role = _ROLES.get(trainer.state.stage, "training")
+        obstacle = why_left_alone(loader)
+        if role == "training" and (obstacle is not None or loader.num_workers):
+            self._shared.order_generators |= draws.NAMES  # what its shuffle draws from is not watched
+        if obstacle is not None:
+            self._leave(role, obstacle)
+        elif not any(feed.loader is loader for feeds in self._feeds.values() for feed in feeds):
+            self._join(loader, role)
+        return loader
+
+    def _join(self, loader: DataLoader[Any], role: str) -> None:
+        feeds, trainer = self._feeds.setdefault(role, []), self._run.trainer
+        in_use = tree.leaves([trainer.train_dataloader, trainer.val_dataloaders]).values()
+        for replaced in [feed for feed in feeds if feed.has_started and not any(feed.loader is x for x in in_use)]:
+            feeds.remove(replaced)  # reloaded each epoch: its dataset must not be kept alive
+            replaced.release()
+        feed = Feed(loader, f"{role} loader", self._shared)
+        with_own, without = partial(PassWithWorkers, feed, Verdict()), partial(PassWithoutWorkers, feed, Trust(feed))
+        private.replace_iterators(
+            loader, feed.attachments, PassMaker(feed, with_own if loader.num_workers else without)
+        )
+        feeds.append(feed)
+
+    def _leave(self, role: str, obstacle: str) -> None:
+        if role != "training":
+            log.info(f"DataPreloading: the {role} loader is left as it is: {obstacle}.")
+        elif obstacle not in self._obstacles:
+            self._obstacles[obstacle] = None
+            self._settings._warn_no_effect(f"the training loader is left as it is: {obstacle}")
+
+    def _release(self) -> None:
+        self._settings._most_workers = max((feed.wanted for feed in self._feeds.get("training", [])), default=0)
+        for feeds in self._feeds.values():
+            for feed in feeds:
+                feed.release()
+
+
+def why_left_alone(loader: Any) -> str | None:
+    if not isinstance(loader, DataLoader):
+        return f"a {type(loader).__name__} is not a DataLoader"
+    if not private.makes_usual_iterators(loader) or hasattr(loader, "load_state_dict"):
+        return f"{type(loader).__name__} keeps its own place in the data"
+    if isinstance(loader.dataset, IterableDataset):
+        return "workers would repeat or reorder the samples of an IterableDataset"
+    return None
+
+
+def _own_transfer_hooks(run: Run) -> Iterator[str]:
+    """They expect to find the batch on the host."""
+    owners = ((run.module, LightningModule), (getattr(run.trainer, "datamodule", None), LightningDataModule))
+    return (name for name in _TRANSFER_HOOKS for owner, base in owners if is_overridden(name, owner, base))
+
+
+def _is_cuda(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _is_auto(setting: object) -> bool:
+    return isinstance(setting, str) and setting.strip().lower() == "auto"

@@ -1,0 +1,67 @@
+"""Puts adapters and quantized layers into a module, and freezes the rest."""
+
+import torch
+from torch import nn
+
+from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.extras import require
+from lit_efficient.core.layers import is_transposed
+from lit_efficient.techniques.lora import multihead, targets
+from lit_efficient.techniques.lora.settings import Settings
+from lit_efficient.techniques.lora.stand_in import StandIn, put_in_place, stand_ins
+
+
+def require_packages(settings: Settings) -> None:
+    require("peft", needed_by="LoRA")
+    if settings.quantize is not None:
+        require("bitsandbytes", needed_by="LoRA's `quantize`")
+
+
+def add_adapters(module: nn.Module, settings: Settings, device: torch.device) -> targets.Choice:
+    """Afterwards only the adapters and ``also_train`` require gradients. ``device`` does the quantizing."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    if any(isinstance(layer, BaseTunerLayer) for layer in module.modules()):
+        raise SettingsError("The module has peft adapters of its own. Remove either those or the LoRA callback.")
+    trained = targets.fully_trained(module, settings.also_train)
+    choice = targets.choose(module, settings, trained)
+    module.requires_grad_(False)
+    for name in dict.fromkeys([*choice.adapted, *choice.quantized]):
+        adapts, quantizes = name in choice.adapted, name in choice.quantized
+        if multihead.can_split(layer := module.get_submodule(name)):
+            multihead.split(layer)
+            name, layer = f"{name}.in_proj", layer.get_submodule("in_proj")
+        put_in_place(module, name, _stand_in(layer, settings, device, adapts=adapts, quantizes=quantizes))
+    for weight in trained:
+        weight.requires_grad_(weight.is_floating_point() or weight.is_complex())
+    return choice
+
+
+def settings_in(module: nn.Module) -> Settings | None:
+    """The settings of the adapters that ``module`` has already."""
+    return next((vars(layer)["settings"] for _, layer in stand_ins(module) if "settings" in vars(layer)), None)
+
+
+def adapters_of(module: nn.Module) -> dict[str, list[torch.Tensor]]:
+    """The two matrices of each adapter, by the name of its layer."""
+    from lit_efficient.techniques.lora.adapters import Adapted
+
+    return {name: [*each.matrices.values()] for name, each in module.named_modules() if isinstance(each, Adapted)}
+
+
+def _stand_in(layer: nn.Module, settings: Settings, device: torch.device, *, adapts: bool, quantizes: bool) -> StandIn:
+    from lit_efficient.techniques.lora.adapters import adapted
+
+    new: StandIn | None = adapted(layer, settings) if adapts else None
+    if quantizes:
+        from lit_efficient.techniques.lora.quantized import QuantizedLinear
+
+        assert settings.quantize is not None
+        base = QuantizedLinear(layer, settings.quantize, device, is_transposed=is_transposed(layer))
+        if new is None:
+            new = base
+        else:
+            new.base_layer = base
+    assert new is not None
+    new.use_plain_keys()
+    return new

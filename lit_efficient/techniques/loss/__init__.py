@@ -1,0 +1,1 @@
+"""``ChunkedLoss``: a head and its cross-entropy without the full logits."""

@@ -1,0 +1,1 @@
+"""``BatchScaling``: grows the loader's batch."""

@@ -1,0 +1,207 @@
+"""The memory of a run by category, against its limit."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch.nn.parallel import DistributedDataParallel
+
+from lit_efficient.core import tree
+from lit_efficient.core.devices import may_have_another_cause
+from lit_efficient.core.errors import MemoryLimitError
+from lit_efficient.core.sizes import show
+from lit_efficient.core.technique import Technique, callbacks_of
+from lit_efficient.core.workspace import large_embeddings
+from lit_efficient.trials.attributes import Holdings
+from lit_efficient.trials.gradients import sketch_bytes, with_dense_gradients
+from lit_efficient.trials.limits import Limit, find_limit
+from lit_efficient.trials.meter import bytes_of
+from lit_efficient.trials.optimizer_trial import state_tensors
+from lit_efficient.trials.steps import Measurement
+from lit_efficient.trials.trial import is_half
+
+Remedies = dict[str, tuple[str, float]]
+"""By name: what to do, and roughly the bytes that it would save."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes at the peak of a step."""
+
+    weights: float = 0
+    gradients: float = 0
+    optimizer: float = 0
+    activations: float = 0
+    other: float = 0
+    """The batch, and on CUDA whatever else the process keeps there."""
+
+    @property
+    def total(self) -> float:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.other
+
+    def __str__(self) -> str:
+        names = {"optimizer": "optimizer state", "other": "batch and other"}
+        parts = ", ".join(f"{names.get(name, name)} {show(size)}" for name, size in vars(self).items())
+        return f"{show(self.total)} ({parts})"
+
+
+class Budget:
+    """What stays on the device whatever the piece, and so how much room pieces have."""
+
+    def __init__(
+        self, trainer: Trainer, module: LightningModule, asked: int | None, *, copies_of_gradients: int
+    ) -> None:
+        self._trainer, self._module, self._asked = trainer, module, asked
+        self.has_asked_limit = asked is not None
+        self._device = trainer.strategy.root_device
+        wrapper = trainer.strategy.model
+        self._has_buckets = isinstance(wrapper, DistributedDataParallel)
+        self._copies = copies_of_gradients + self._has_buckets
+        self._limit: Limit | None = None
+        self._fixed = Footprint()
+        self._optimizer_step = 0
+        self.batch_bytes = 0
+        self.sparse_gradients = 0.0
+
+    @property
+    def limit(self) -> Limit:
+        """Found at first use, when weights and restored state are in place."""
+        if self._limit is None:
+            held = self.held_now()
+            trained = bytes_of(with_dense_gradients(self._module), self._device)
+            self._fixed = replace(held, gradients=trained * self._copies if self._trainer.optimizers else 0)
+            self._limit = find_limit(self._asked, self._device, int(held.total), self._trainer.num_devices)
+        return self._limit
+
+    @property
+    def fixed(self) -> Footprint:
+        _ = self.limit
+        gradients = self._fixed.gradients + self.sparse_gradients
+        return replace(self._fixed, gradients=gradients, other=self._fixed.other + self.batch_bytes)
+
+    @property
+    def room(self) -> float:
+        """The bytes that plans may give to activations."""
+        return self.limit.usable - self.fixed.total
+
+    @property
+    def has_half_weights(self) -> bool:
+        return any(map(is_half, self._module.parameters()))
+
+    @property
+    def bytes_of_a_sketch(self) -> int:
+        """Checks keep their sketches of gradients on the host."""
+        trained = (weight for weight in self._module.parameters() if weight.requires_grad)
+        return sketch_bytes(trained) if self._device.type == "cpu" else 0
+
+    def held_now(self) -> Footprint:
+        weights = list(self._module.parameters())
+        state = [tensor for optimizer in self._trainer.optimizers for tensor in state_tensors(optimizer)]
+        groups = ([*weights, *self._module.buffers()], [weight.grad for weight in weights], state)
+        held = Footprint(*(bytes_of(group, self._device) for group in groups))
+        if self._device.type != "cuda":
+            return replace(held, other=self._held_by_callbacks(groups[0])) if self.has_asked_limit else held
+        return replace(held, other=max(0, torch.cuda.memory_allocated(self._device) - held.total - self.batch_bytes))
+
+    def _held_by_callbacks(self, counted: list[Any]) -> int:
+        """Such as an averaged copy of the model."""
+        holdings = Holdings(apart_from=[*self._module.modules(), *counted])
+        for callback in callbacks_of(self._trainer):
+            if not isinstance(callback, Technique):
+                holdings.add(callback)
+        return bytes_of(holdings.tensors, self._device)
+
+    def held_with(self, batch: Any) -> Footprint:
+        """What is held while a step without gradients runs on ``batch``."""
+        held = self.held_now()
+        if self._device.type == "cuda":  # the allocator has counted every batch
+            return replace(held, other=held.other + self.batch_bytes)
+        buckets = self.fixed.gradients / self._copies if self._has_buckets else 0
+        other = held.other + self.batch_bytes + bytes_of(tree.leaves(batch).values(), self._device)
+        return replace(held, gradients=held.gradients + buckets, other=other)
+
+    def see_batch(self, batch: Any) -> None:
+        # For a loader of unknown length Lightning holds the next batch too, on the host.
+        has_next = self._device.type == "cpu" and self._trainer.num_training_batches == float("inf")
+        self.batch_bytes = (1 + has_next) * bytes_of(tree.leaves(batch).values(), self._device)
+
+    def learn(self, measurement: Measurement) -> None:
+        _ = self.limit
+        # CUDA's libraries take their lasting workspaces at first use.
+        self._fixed = replace(self._fixed, other=self.held_now().other)
+        if measurement.optimizer is not None:
+            state, self._optimizer_step = measurement.optimizer
+            self._fixed = replace(self._fixed, gradients=measurement.gradients * self._copies, optimizer=state)
+
+    def spare(self) -> float:
+        """The bytes that a trial could take now, whatever the user's limit. CUDA's allocator keeps to that anyway."""
+        return find_limit(None, self._device, 0, self._trainer.num_devices).usable - self.fixed.gradients
+
+    def absent_state(self) -> float:
+        """The bytes of optimizer state that are counted but do not exist yet."""
+        return max(0.0, self.fixed.optimizer - self.held_now().optimizer)
+
+    def expect_buckets(self) -> None:
+        """Leave room for DDP's copy of the gradients, for a later run. Before anything is measured."""
+        self._copies += 1
+
+    def expect_optimizer(self, state: float) -> None:
+        """A guess at the bytes of state and gradients, until the optimizer has been measured."""
+        _ = self.limit
+        gradients = bytes_of(with_dense_gradients(self._module), self._device) * self._copies
+        self._fixed, self._optimizer_step = replace(self._fixed, gradients=gradients, optimizer=state), 0
+
+    def need(self, activations: float) -> Footprint:
+        """The higher of a step's two peaks: in forward and backward, and in the optimizer."""
+        fixed = self.fixed
+        if self._optimizer_step > activations:
+            return replace(fixed, optimizer=fixed.optimizer + self._optimizer_step)
+        return replace(fixed, activations=activations)
+
+    def error(
+        self, what: str, need: Footprint, failure: str | None = None, remedies: Remedies | None = None
+    ) -> MemoryLimitError:
+        """Says what does not fit, and what would help.
+
+        ``failure`` is the error of a real allocation. ``remedies`` take the place of the usual ones of their names.
+        """
+        if failure is not None and may_have_another_cause(failure):
+            return MemoryLimitError(
+                f"{what} fails ({failure}). cuDNN says so when memory is short, but also of inputs that it cannot take."
+            )
+        gap = need.total - self.limit.most
+        if failure is None:
+            facts = f"{what} needs about {need}, which is {show(gap)} over the limit of {self.limit}."
+        else:
+            facts = f"{what} ran out of memory ({failure}). Known needs: {need}; the limit is {self.limit}."
+        savings = dict((self._remedies(need, is_known=failure is None) | (remedies or {})).values())
+        ranked = sorted((remedy for remedy in savings if savings[remedy]), key=savings.__getitem__, reverse=True)
+        enough = [remedy for remedy in ranked if failure is None and savings[remedy] >= gap]
+        advice = ["Each of these should close the gap:", *enough] if enough else ["These would help:", *ranked]
+        text = f"{facts} " + "\n  - ".join(advice)
+        if self.limit.is_users and failure is None:
+            text += f"\nOr set a `memory_limit` of {show(1.05 * need.total)} or more."
+        return MemoryLimitError(text)
+
+    def _remedies(self, need: Footprint, *, is_known: bool) -> Remedies:
+        in_use = {type(callback).__name__ for callback in callbacks_of(self._trainer)}
+        activations = need.activations if is_known else need.total  # a real failure's are unknown, and the likely cause
+        has_logits = "ChunkedLoss" not in in_use and bool(large_embeddings(self._module))
+        in_16_bits, trained = "16" in str(self._trainer.precision), need.gradients + need.optimizer
+        checkpointing = 0.3 if "ActivationCheckpointing" in in_use else 0.7
+        batch = 0.9 * need.other * (need.other > 0.1 * need.total)
+        mixed = 0.4 * activations * (not in_16_bits)
+        return {
+            "checkpointing": ("`ActivationCheckpointing` with `policy: full`", checkpointing * activations),
+            "loss": ("`ChunkedLoss`", 0.4 * activations * has_logits),
+            "rows": ("shorter rows or smaller images", 0.5 * activations),
+            "precision": ("mixed precision (`AutoPrecision`), which changes the numbers", mixed),
+            "optimizer": (
+                "`LeanOptimizer` with `name: adamw_8bit`, or `adafactor` for even less",
+                0.75 * need.optimizer,
+            ),
+            "adapters": ("`LoRA`, or freezing layers", 0.95 * trained),
+            "model": ("a smaller or quantized model", 0.7 * (need.weights + trained)),
+            "batch": ("a smaller batch in the loader, with `accumulate_grad_batches`", batch),
+        }

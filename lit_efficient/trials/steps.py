@@ -1,0 +1,238 @@
+"""Trial steps that measure memory and time: forward, backward, the optimizer, and evaluation."""
+
+import gc
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lit_efficient.core import log, private, workspace
+from lit_efficient.core.devices import is_out_of_memory
+from lit_efficient.core.errors import MemoryLimitError, SettingsError
+from lit_efficient.trials import timer
+from lit_efficient.trials.gradients import Sketch, sketch, with_dense_gradients
+from lit_efficient.trials.meter import STOPPED, Kind, MemoryMeter, Shape, bytes_of
+from lit_efficient.trials.optimizer_trial import bytes_to_come, state_tensors, step_taken_back, trained_weights
+from lit_efficient.trials.trial import CommunicatesError, Trial, trial
+
+Step = Callable[[Any], Any]
+"""One of the strategy's steps, for one batch or piece."""
+
+Result = TypeVar("Result")
+
+
+def loss_of(output: Any) -> Tensor | None:
+    """The loss in what ``training_step`` returned."""
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    if output is not None and not isinstance(loss, Tensor):
+        raise MisconfigurationException(
+            "`training_step` must return a tensor, a dict with a tensor under 'loss', or None to skip the step."
+        )
+    return loss
+
+
+def index_arguments(step: Callable[..., Any]) -> tuple[int, ...]:
+    """What Lightning passes to one of the module's steps after the first batch: its index, if the step takes one."""
+    return (0,) if is_param_in_hook_signature(step, "batch_idx", min_args=2) else ()
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A trial that raised. Holds no traceback, which would keep the trial's activations alive."""
+
+    summary: str
+    out_of_memory: bool = False
+
+    @property
+    def is_real_shortage(self) -> bool:
+        """As opposed to a trial that its meter has stopped."""
+        return self.out_of_memory and STOPPED not in self.summary
+
+
+def attempt(work: Callable[[], Result]) -> Result | Failure:
+    """Run a trial. A fault of the user's step is not raised here: the real step meets it again."""
+    try:
+        return work()
+    except (CommunicatesError, SettingsError, MemoryLimitError):
+        raise
+    except Exception as error:
+        failure = Failure(log.summary(error), is_out_of_memory(error))
+    if failure.out_of_memory:
+        release_memory()
+    return failure
+
+
+def release_memory() -> None:
+    """After a failed allocation: the error's frames may have been part of a cycle."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+@dataclass
+class Measurement:
+    timeline: np.ndarray
+    chunk_growth: float
+    gradients: int = 0
+    optimizer: tuple[int, int] | None = None
+    """The bytes of its state, and of what its step needs beside that."""
+    kept: int = 0
+    """What an evaluation step returns or stores."""
+    sparse_gradients: int = 0
+
+
+class StepTrials:
+    """``make_batch`` must give a fresh copy each time, since a step may change its batch."""
+
+    def __init__(self, trainer: Trainer, module: LightningModule, step: Step) -> None:
+        self._trainer, self._module, self._step = trainer, module, step
+        self._device = trainer.strategy.root_device
+        self._unseen_bytes = 0
+        self.writes: bool | None = None
+        """Whether the step writes to weights or large buffers; known once it has been measured."""
+
+    def measure(
+        self,
+        make_batch: Callable[[], Any],
+        shape: Shape,
+        *,
+        with_optimizer: bool,
+        most: float = math.inf,
+        leeway: float = math.inf,
+    ) -> Measurement:
+        """Measure a piece that adds to gradients which are already there, as all but a batch's first do."""
+        weights = list(self._module.parameters())
+        with trial(self._trainer, self._module) as state:
+            self._start_gradients()
+            with self._metered(shape, most, leeway) as meter:
+                loss = self._forward_and_backward(make_batch, meter)
+            self.writes = self.writes or state.has_seen_writes
+            for weight in weights:
+                if weight.grad is not None and not meter.was_reached(weight.grad):
+                    weight.grad = None
+            gradients = bytes_of((weight.grad for weight in weights), self._device)
+            sparse = sum(private.sparse_bytes(weight.grad) for weight in weights if weight.grad is not None)
+            timeline = meter.timeline
+            timeline[:, Kind.UNBORN] -= timeline[-1, Kind.UNBORN]  # those that backward never reaches
+            timeline[:, Kind.OTHER] += self._unseen_bytes
+            optimizer = self._optimizer_step(state, loss) if with_optimizer else None
+        return Measurement(timeline, meter.chunk_growth, gradients, optimizer, sparse_gradients=sparse)
+
+    def measure_evaluation(self, make_batch: Callable[[], Any], shape: Shape) -> Measurement:
+        with (
+            trial(self._trainer, self._module),
+            self._metered(shape) as meter,
+        ):
+            with workspace.shared_by_pieces([], self._device, meter.expect_chunk):
+                output = self._step(make_batch())
+            kept = meter.live
+        del output
+        timeline = meter.timeline
+        timeline[:, Kind.OTHER] += self._unseen_bytes
+        timeline[:, Kind.UNBORN] = 0
+        return Measurement(timeline, meter.chunk_growth, kept=kept)
+
+    def time(
+        self, make_batch: Callable[[], Any], *, alone: bool, with_optimizer: bool = False, compiled: bool = False
+    ) -> float:
+        """The seconds of forward and backward. ``alone``: as the batch's only piece."""
+        losses: list[Tensor] = []
+        watched = with_optimizer or self._needs_watching
+        with trial(self._trainer, self._module, watched=watched, compiled=compiled) as state:
+            if not alone:
+                self._start_gradients()
+            seconds = timer.seconds(lambda: losses.append(self._forward_and_backward(make_batch)), self._device)
+            if with_optimizer:
+                self._optimizer_step(state, losses[0])
+        return seconds
+
+    def gradient(self, make_batch: Callable[[], Any], *, compiled: bool) -> Sketch:
+        """At the run's precision, and with the same random numbers every time."""
+        with trial(self._trainer, self._module, watched=self._needs_watching, compiled=compiled):
+            self._forward_and_backward(make_batch)
+            return sketch({name: weight.grad for name, weight in self._module.named_parameters()})
+
+    @property
+    def _needs_watching(self) -> bool:
+        return self.writes is not False or self._trainer.world_size > 1
+
+    def time_optimizer(self, make_batch: Callable[[], Any]) -> float:
+        """The seconds of an update once the state exists; 0 for an optimizer that cannot be tried."""
+        with trial(self._trainer, self._module) as state:
+            loss = self._forward_and_backward(make_batch)
+
+            def second_step(optimizer: Optimizer) -> float:
+                with self._steps_taken_back(state, optimizer, loss) as step:
+                    step()
+                    return timer.seconds(step, self._device)
+
+            outcomes = [attempt(partial(second_step, optimizer)) for optimizer in self._trainer.optimizers]
+        return sum(outcome for outcome in outcomes if isinstance(outcome, float))
+
+    def _start_gradients(self) -> None:
+        for weight in with_dense_gradients(self._module):
+            weight.grad = torch.zeros_like(weight)
+
+    def _forward_and_backward(self, make_batch: Callable[[], Any], meter: MemoryMeter | None = None) -> Tensor:
+        embeddings = workspace.large_embeddings(self._module)
+        with workspace.shared_by_pieces(embeddings, self._device, meter.expect_chunk if meter else None) as space:
+            loss = loss_of(self._step(make_batch()))
+            if loss is None:
+                raise ValueError("the step skips these rows")
+            with space.backward():
+                self._module.backward(loss)
+        return loss.detach()
+
+    @contextmanager
+    def _metered(self, shape: Shape, most: float = math.inf, leeway: float = math.inf) -> Iterator[MemoryMeter]:
+        is_cuda = self._device.type == "cuda"
+        held, highest = (
+            (torch.cuda.memory_allocated(self._device), torch.cuda.max_memory_allocated(self._device))
+            if is_cuda
+            else (0, 0)
+        )
+        with MemoryMeter(self._device, shape, self._module.parameters(), most, leeway) as meter:
+            yield meter
+        # Kernels' own scratch shows only in the allocator's peak, which is the user's and so is not reset.
+        reached = torch.cuda.max_memory_allocated(self._device) if is_cuda else 0
+        # Libraries' lasting workspaces are no part of a piece.
+        lasting = max(0, torch.cuda.memory_allocated(self._device) - held - meter.live) if is_cuda else 0
+        self._unseen_bytes = max(0, reached - held - lasting - meter.peak) if reached > highest else 0
+
+    @contextmanager
+    def _steps_taken_back(self, state: Trial, optimizer: Optimizer, loss: Tensor) -> Iterator[Callable[[], Any]]:
+        state.stop_watching([*trained_weights(optimizer), *state_tensors(optimizer)])
+        with step_taken_back(optimizer):
+            # Not through the module's `optimizer_step`, which may also step schedules and averages.
+            yield partial(optimizer.step, closure=lambda: loss)
+
+    def _optimizer_step(self, state: Trial, loss: Tensor) -> tuple[int, int]:
+        def metered_step(optimizer: Optimizer) -> tuple[int, int]:
+            with self._steps_taken_back(state, optimizer, loss) as step, MemoryMeter(self._device) as meter:
+                step()
+                return bytes_of(state_tensors(optimizer), self._device), meter.peak
+
+        kept = transient = 0
+        for optimizer in self._trainer.optimizers:
+            before = bytes_of(state_tensors(optimizer), self._device)
+            outcome = attempt(partial(metered_step, optimizer))
+            if isinstance(outcome, Failure):
+                if outcome.out_of_memory:
+                    raise torch.OutOfMemoryError(f"out of memory in the optimizer's step ({outcome.summary})")
+                # It needs the real loop, or there is no room for the file: assume Adam's two moments.
+                outcome = (max(before, 2 * bytes_of(trained_weights(optimizer), self._device)), 0)
+            kept, transient = (
+                kept + max(outcome[0], bytes_to_come(optimizer)),
+                max(transient, outcome[1] - (outcome[0] - before)),
+            )
+        return kept, transient

@@ -1,0 +1,232 @@
+"""Trial steps: the user's own step on a live module, with everything that it changes put back."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers.logger import DummyLogger, Logger
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.overrides import TorchFunctionMode
+from torchmetrics import Metric
+
+from lit_efficient.core.attach import Attachments
+from lit_efficient.core.tf32 import without_tf32
+from lit_efficient.trials.gradients import gradients_set_aside
+from lit_efficient.trials.snapshot import FullSnapshot
+
+Result = TypeVar("Result")
+
+_WRITING_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
+_depth = 0
+_observer: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+
+class CommunicatesError(Exception):
+    """The step exchanges data with other ranks, so a trial on one rank would leave them waiting."""
+
+
+class Trial(TorchFunctionMode):
+    """What a running trial has changed. Weights and large tensors are copied only when a step is about to write."""
+
+    def __init__(self, trainer: Trainer, module: LightningModule) -> None:
+        super().__init__()
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        self._snapshot = FullSnapshot(module, trainer.strategy.root_device, [*groups, *schedulers])
+        self._weights = {name: (weight, weight.data) for name, weight in module.named_parameters()}
+        self._watched: dict[int | None, list[tuple[Tensor, Tensor]]] = {}
+        for tensor in {id(each): each for each in (*module.parameters(), *self._snapshot.uncopied)}.values():
+            if (address := _address(tensor)) and 0 not in tensor.stride():
+                self._watched.setdefault(address, []).append((tensor, tensor.data))
+        self._before_writing: dict[int | None, list[Tensor]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (getattr(func, "__module__", None) or "").startswith("torch.distributed."):
+            raise CommunicatesError
+        for address in map(_address, _written_by(func, args, kwargs)):
+            if address in self._watched and address not in self._before_writing:
+                self._before_writing[address] = [data.to("cpu", copy=True) for _, data in self._watched[address]]
+        return func(*args, **kwargs)
+
+    def stop_watching(self, tensors: Iterable[Tensor]) -> None:
+        """The caller is about to write to these, and has its own way to put them back."""
+        for address in set(map(_address, tensors)) - self._before_writing.keys():
+            self._watched.pop(address, None)
+
+    @property
+    def has_seen_writes(self) -> bool:
+        return bool(self._before_writing)
+
+    def written_weights(self) -> dict[str, Tensor]:
+        return {
+            name: weight
+            for name, (weight, data) in self._weights.items()
+            if _address(data) in self._before_writing or _address(weight) != _address(data)
+        }
+
+    def changed_buffers(self) -> dict[str, Tensor]:
+        return self._snapshot.changed_buffers(
+            tensor for address in self._before_writing for tensor, _ in self._watched[address]
+        )
+
+    def restore(self) -> None:
+        for name, weight in self.written_weights().items():
+            weight.data = self._weights[name][1]
+        for address, copies in self._before_writing.items():
+            for (_, data), values in zip(self._watched[address], copies, strict=True):
+                if not data.is_inference() or torch.is_inference_mode_enabled():
+                    data.copy_(values)
+        self._before_writing.clear()
+        self._snapshot.restore()
+
+
+class _SilentLogger(DummyLogger):
+    """Logs nothing, and tells a step where the real logger keeps its files."""
+
+    def __init__(self, real: Logger) -> None:
+        super().__init__()
+        self._real = real
+
+    name = property(lambda self: self._real.name)
+    version = property(lambda self: self._real.version)
+    log_dir = property(lambda self: self._real.log_dir)
+    save_dir = property(lambda self: self._real.save_dir)
+    root_dir = property(lambda self: self._real.root_dir)
+
+
+@contextmanager
+def trial(
+    trainer: Trainer, module: LightningModule, *, watched: bool = True, compiled: bool = False
+) -> Iterator[Trial]:
+    """Run steps that leave no trace.
+
+    A step that a ``watched`` trial has shown to write to no large tensor may run unwatched, at its real speed, and then
+    also ``compiled``.
+    """
+    global _depth
+    with nullcontext() if _depth else _observer(), Attachments() as attachments:
+        state = Trial(trainer, module)
+        attachments.callback(state.restore)
+        attachments.enter_context(gradients_set_aside(list(module.parameters())))
+        attachments.enter_context(warnings.catch_warnings(action="ignore"))
+        # Under a mode, and at the trial's odd shapes, compiled code would recompile or give up for good.
+        if watched or not compiled:
+            attachments.enter_context(torch.compiler.set_stance("force_eager"))
+        attachments.set(trainer, "loggers", [_SilentLogger(logger) for logger in trainer.loggers])
+        attachments.set(module, "log", _log_nothing)
+        attachments.set(trainer, "should_stop", trainer.should_stop)
+        attachments.set(trainer.strategy, "model", module)  # past the DDP wrapper, which expects all ranks
+        if trainer.world_size > 1:
+            for collective in ("reduce", "all_gather", "broadcast", "barrier"):
+                attachments.set(trainer.strategy, collective, _refuse_to_communicate)
+            for metric in (layer for layer in module.modules() if isinstance(layer, Metric)):
+                attachments.set(metric, "dist_sync_on_step", False)
+        if watched:
+            attachments.enter_context(state)
+        _depth += 1
+        try:
+            yield state
+        finally:
+            _depth -= 1
+
+
+@contextmanager
+def observed_by(observer: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Run each trial that starts in the block inside ``observer()``."""
+    global _observer
+    earlier, _observer = _observer, observer
+    try:
+        yield
+    finally:
+        _observer = earlier
+
+
+def is_running() -> bool:
+    """Whether the running step is a trial."""
+    return _depth > 0
+
+
+def backward(loss: Tensor, scale: float = 1.0) -> None:
+    """``loss.backward()`` that keeps torch function modes on, so that checkpointed blocks recompute alike."""
+    # A call that names a tensor is itself sent to the modes, which are then off until it returns.
+    torch.autograd.backward([get_gradient_edge(loss)], [torch.full_like(loss, scale)])
+
+
+def in_full_precision(trainer: Trainer, module: LightningModule, work: Callable[[], Result]) -> Result:
+    """Call ``work`` with autocast and TF32 off, and with 16-bit weights replaced by 32-bit copies."""
+    widened = {
+        f"module.{name}": tensor.detach().float().requires_grad_(tensor.requires_grad)
+        for name, tensor in (*module.named_parameters(), *module.named_buffers())
+        if is_half(tensor)
+    }
+    with Attachments() as attachments:
+        if trainer.precision != "64-true":
+            attachments.set(trainer.precision_plugin, "train_step_context", nullcontext)
+        attachments.enter_context(without_tf32())
+        return torch.func.functional_call(_Caller(module), widened, (work,)) if widened else work()
+
+
+def is_half(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+
+
+@contextmanager
+def last_bits_flipped(module: nn.Module) -> Iterator[None]:
+    """Move every 32-bit weight by one rounding step and back, to see what rounding alone does to a result."""
+
+    def flip() -> None:
+        for weight in module.parameters():
+            if weight.dtype == torch.float32 and type(weight) is nn.Parameter:
+                # Zeros stay: their neighbours are denormal, which is very slow on a CPU.
+                is_normal = (weight.data.abs() >= torch.finfo(torch.float32).tiny) & weight.data.isfinite()
+                weight.data.view(torch.int32).bitwise_xor_(is_normal)
+
+    flip()
+    try:
+        yield
+    finally:
+        flip()
+
+
+class _Caller(nn.Module):
+    """Lets ``functional_call`` swap a module's tensors around any function, backward included."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, work: Callable[[], Result]) -> Result:
+        return work()
+
+
+def _log_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _refuse_to_communicate(*args: Any, **kwargs: Any) -> None:
+    raise CommunicatesError
+
+
+def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    name = getattr(func, "__name__", "")
+    targets = kwargs.get("out")
+    if func is F.embedding and kwargs.get("max_norm") is not None:
+        targets = args[1]
+    elif name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_"):
+        targets = args[0] if args else kwargs.get("tensor")
+    targets = targets if isinstance(targets, list | tuple) else [targets]
+    return [target for target in targets if isinstance(target, Tensor)]
+
+
+def _address(tensor: Tensor) -> int | None:
+    has_storage = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    try:
+        return tensor.untyped_storage().data_ptr() if has_storage else None
+    except NotImplementedError:  # inside vmap and other transforms
+        return None

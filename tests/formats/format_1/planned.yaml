@@ -1,0 +1,2 @@
+trainer:
+  strategy: {class_path: EfficientStrategy, init_args: {memory_limit: 500KiB}}

@@ -25,7 +25,7 @@ from lit_efficient import (
     LeanOptimizer,
     MicroBatching,
 )
-from lit_efficient.planner.setup import Setup
+from lit_efficient.planner.switches import Switches
 from lit_efficient.trials.meter import StepMeter
 from lit_efficient.trials.optimizer_trial import state_tensors
 
@@ -108,7 +108,7 @@ class Runs:
 def plan_of(trainer: Trainer) -> str:
     stored = next(each._stored for each in trainer.callbacks if getattr(each, "_stored", None))
     size = stored["micro_batching"]["size"]
-    return f"{Setup(**stored['plan']['setup'])}" + f", size {size}" * bool(size)
+    return f"{Switches(**stored['plan']['setup'])}" + f", size {size}" * bool(size)
 
 
 def grid(workload: Workload, run: Runs) -> dict[Point, Watch]:

@@ -3,7 +3,6 @@
 from lit_efficient.core.errors import MemoryLimitError, NoEffectWarning
 from lit_efficient.mixin import EfficientMixin
 from lit_efficient.monitor.callback import EfficiencyMonitor
-from lit_efficient.step.callbacks import AveragedAccumulation, MicroBatching
 from lit_efficient.strategies.efficient import EfficientStrategy
 from lit_efficient.strategies.zero.strategy import ZeroStrategy
 from lit_efficient.techniques.attention.callback import FlashAttention
@@ -13,7 +12,9 @@ from lit_efficient.techniques.data.callback import DataPreloading
 from lit_efficient.techniques.experts.callback import MixtureOfExperts
 from lit_efficient.techniques.lora.callback import LoRA
 from lit_efficient.techniques.loss.callback import ChunkedLoss
+from lit_efficient.techniques.micro_batching import AveragedAccumulation, MicroBatching
 from lit_efficient.techniques.optim.callback import LeanOptimizer
+from lit_efficient.techniques.packing.callback import SequencePacking
 from lit_efficient.techniques.precision.auto import AutoPrecision
 from lit_efficient.techniques.precision.float8 import Float8Precision
 from lit_efficient.techniques.scaling.callback import BatchScaling
@@ -37,5 +38,6 @@ __all__ = [
     "MicroBatching",
     "MixtureOfExperts",
     "NoEffectWarning",
+    "SequencePacking",
     "ZeroStrategy",
 ]

@@ -54,7 +54,7 @@ def test_declared_techniques_apply(kind):
     plain.load_state_dict(module.state_dict())
     record = fit(module, text_batches())
     assert_same_gradients(record, fit(plain, text_batches()))
-    assert len(record.pieces[0]) == 8
+    assert len(record.micro_batches[0]) == 8
     own = ["LearningRateMonitor"] * (kind in (OwnCallbacks, CallsSuper))
     assert kinds(record.trainer) == ["ChunkedLoss", *own, "MicroBatching", "Record"]
 
@@ -69,8 +69,8 @@ def test_load_from_checkpoint(kind, tmp_path):
 
 
 def test_the_trainers_callback_wins_over_the_modules_which_wins_over_the_strategys():
-    assert len(fit(MixinLast(), text_batches(), MicroBatching(size=4)).pieces[0]) == 2
-    assert len(fit(MixinLast(), text_batches(), strategy="efficient").pieces[0]) == 8
+    assert len(fit(MixinLast(), text_batches(), MicroBatching(size=4)).micro_batches[0]) == 2
+    assert len(fit(MixinLast(), text_batches(), strategy="efficient").micro_batches[0]) == 8
 
 
 def test_a_second_fit_adds_nothing_twice():

@@ -1,9 +1,10 @@
 """What differs between devices: what reading a value costs, how they fail, and their constants."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -66,24 +67,32 @@ def choose(condition: bool | Tensor, if_true: Number, if_false: Number) -> Numbe
     return if_true if condition else if_false
 
 
+def read_later(flag: Tensor) -> Callable[[], bool]:
+    """Starts bringing ``flag`` to the host. Asking for it then waits only for the work that came before it."""
+    if flag.is_cpu:
+        return partial(bool, flag)
+    copy = flag.to("cpu", non_blocking=True)
+    arrived = torch.accelerator.current_stream(flag.device).record_event()
+
+    def read() -> bool:
+        arrived.synchronize()
+        return bool(copy)
+
+    return read
+
+
 @dataclass(frozen=True)
 class Traits:
     """Rough constants of a kind of device."""
 
-    flops: float
-    """Matrix work a second."""
-    bytes_per_second: float
-    """Memory traffic a second."""
-    seconds_per_layer: float
-    """Host time to launch one layer's forward and backward, whatever its size."""
     chunk_logits: int
     """How many logits a chunk of the loss should have."""
-    width_multiple: int
-    """Cut lengths are rounded up to a multiple of this, for the matrix units."""
+    group_slack: float
+    """The most positions for each real token in a group of rows. More groups cost an accelerator launches."""
 
 
-_CPU = Traits(flops=2e11, bytes_per_second=1e10, seconds_per_layer=1e-4, chunk_logits=2**20, width_multiple=1)
-_ACCELERATOR = Traits(flops=2e14, bytes_per_second=2e12, seconds_per_layer=1e-4, chunk_logits=2**27, width_multiple=8)
+_CPU = Traits(chunk_logits=2**20, group_slack=1.15)
+_ACCELERATOR = Traits(chunk_logits=2**27, group_slack=1.5)
 
 
 def traits(device: torch.device) -> Traits:

@@ -1,11 +1,14 @@
 """Puts a function in front of a layer's ``forward``, without changing its class, its keys or its hooks."""
 
+import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from lit_efficient.core.attach import Attachments
+from lit_efficient.core.order import Stage
 
 Forward = Callable[..., Any]
 Handler = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
@@ -17,29 +20,49 @@ _CHECKPOINTING_LAYER = "GradientCheckpointingLayer"
 
 
 class _Intercepted:
-    def __init__(self, layer: nn.Module, handler: Handler) -> None:
-        self._layer, self.handler = layer, handler
-        self.was_a_method = "forward" not in vars(layer)
-        self.__wrapped__ = layer.forward  # the name by which `inspect.signature` finds it
+    def __init__(self, layer: nn.Module, handlers: dict[Stage, Handler]) -> None:
+        self._layer, self.handlers = layer, handlers
+        earlier = _interception_of(layer)
+        self.was_a_method: bool = "forward" not in vars(layer) if earlier is None else earlier.was_a_method
+        # The name by which `inspect.signature` finds it.
+        self.__wrapped__: Forward = layer.forward if earlier is None else earlier.__wrapped__
+        self._call = self.__wrapped__
+        for stage in sorted(handlers, reverse=True):
+            self._call = partial(_hand_over, handlers[stage], self._call)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.handler(self.__wrapped__, args, kwargs)
+        return self._call(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy or a pickle of the layer gets its own plain method.
         return getattr, (self._layer, "forward")
 
 
-def intercept(attachments: Attachments, layer: nn.Module, handler: Handler) -> None:
-    attachments.set(layer, "forward", _Intercepted(layer, handler))
+def _hand_over(handler: Handler, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return handler(forward, args, kwargs)
 
 
-def step_aside(attachments: Attachments, layer: nn.Module, handler: Handler) -> None:
-    """Take ``handler`` away from ``layer`` until the attachments close."""
+def _interception_of(layer: nn.Module) -> _Intercepted | None:
     forward = vars(layer).get("forward")
-    if isinstance(forward, _Intercepted) and forward.handler == handler:
-        attachments.set(layer, "forward", forward.__wrapped__)
-        if forward.was_a_method:  # the compiler tells a method of the class from one on the instance
+    return forward if isinstance(forward, _Intercepted) else None
+
+
+def handlers_of(layer: nn.Module) -> dict[Stage, Handler]:
+    found = _interception_of(layer)
+    return {} if found is None else found.handlers
+
+
+def intercept(attachments: Attachments, layer: nn.Module, stage: Stage, handler: Handler) -> None:
+    """The handler of an earlier stage gets the call first, whichever was attached first."""
+    attachments.set(layer, "forward", _Intercepted(layer, handlers_of(layer) | {stage: handler}))
+
+
+def step_aside(attachments: Attachments, layer: nn.Module, stage: Stage) -> None:
+    """Take the handler of ``stage`` away from ``layer``, if it is the only one, until the attachments close."""
+    found = _interception_of(layer)
+    if found is not None and list(found.handlers) == [stage]:
+        attachments.set(layer, "forward", found.__wrapped__)
+        if found.was_a_method:  # the compiler tells a method of the class from one on the instance
             del vars(layer)["forward"]
 
 
@@ -56,6 +79,12 @@ def checkpoints_whole_call(layer: nn.Module) -> bool:
 def checkpoints_in_forward(layer: nn.Module) -> bool:
     """Older transformers checkpoints in ``__call__``, and so before an intercepted ``forward`` is reached."""
     return checkpoints_whole_call(layer) and type(layer).__call__ is nn.Module.__call__
+
+
+def is_cache(value: Any) -> bool:
+    """Whether an argument of a layer is a key-value cache of transformers."""
+    utilities = sys.modules.get("transformers.cache_utils")
+    return utilities is not None and isinstance(value, utilities.Cache)
 
 
 def no_checkpoint(function: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -2,12 +2,13 @@
 
 Each step needs the one before it:
 
-    MoE → attention and loss → quantization or float8 → LoRA → activation checkpointing → compile →
-    device, DDP or sharding → optimizer → restored state → size search
+    MoE → attention, loss and packing → quantization or float8 → LoRA → activation checkpointing → compile →
+    device, DDP or sharding → optimizer → restored state → plan
 
-Patches match the original classes; adapters sit on quantized layers; a recomputation runs the compiled graph; the
-optimizer needs the final parameters; and its state counts toward memory. A later wrapper of ``training_step`` goes
-around an earlier one, so pieces and trial steps run with everything else in place.
+Patches match the original classes; adapters sit on quantized layers; a recomputation runs the compiled graph on packed
+tokens; the optimizer needs the final parameters; and its state counts toward memory. A later wrapper of
+``training_step`` goes around an earlier one, so trials run with everything else in place. In front of a layer's
+``forward``, the earlier stage comes first.
 """
 
 from enum import IntEnum, auto
@@ -19,6 +20,8 @@ class Stage(IntEnum):
     EXPERTS = auto()
     ATTENTION = auto()
     LOSS = auto()
+    PACKING = auto()
+    """Its place in front of a block. Its callback comes at ``GUARD``."""
     ADAPTERS = auto()
     CHECKPOINTING = auto()
     COMPILE = auto()
@@ -26,6 +29,8 @@ class Stage(IntEnum):
     """Schedulers are sized by the batch, so this search comes first, and tries sizes with a throwaway optimizer."""
     OPTIMIZER = auto()
     BATCHING = auto()
+    GUARD = auto()
+    """Packing needs an executor that can undo a batch, and brings one unless batching has."""
     PLANNING = auto()
     """Switches the techniques of earlier stages, each in its own place."""
     DATA = auto()

@@ -1,6 +1,6 @@
-"""Finds what may be padding in a batch, and cuts it off. Only the proof decides whether that is harmless."""
+"""Finds what may be padding in a batch. Only a gradient check decides whether leaving it out is harmless."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,9 +11,6 @@ from torch import Tensor
 from lit_efficient.core import tree
 from lit_efficient.core.rows import Rows
 from lit_efficient.core.tree import Path
-
-# A model that shifts its inputs needs two columns to have any left.
-_NARROWEST = 2
 
 
 @dataclass(frozen=True)
@@ -47,6 +44,10 @@ class Profile:
     def values(self, path: Path) -> np.ndarray | None:
         """The entries of an integer vector."""
         return self._measures.get((path, "value"))
+
+    @cached_property
+    def guess(self) -> "Padding | None":
+        return guess_padding(self)
 
     @cached_property
     def differences(self) -> dict[Hashable, np.ndarray]:
@@ -94,7 +95,8 @@ class Axis:
     def fits(self, profile: Profile) -> bool:
         parts = profile.rows.parts
         return all(profile.end(path, left=self.left) for path, _ in self.markers) and all(
-            parts[path].shape[dim] == self.width(profile.rows) + offset for path, dim, offset in self.members
+            path in parts and parts[path].shape[dim] == self.width(profile.rows) + offset
+            for path, dim, offset in self.members
         )
 
     def row_lengths(self, profile: Profile) -> np.ndarray:
@@ -104,33 +106,53 @@ class Axis:
         return np.max([self.width(profile.rows) - spare, *stated], axis=0)
 
 
+@dataclass(frozen=True, eq=False)
+class Spans:
+    """The columns from ``start`` up to ``stop`` of each row hold its real tokens."""
+
+    width: int
+    start: np.ndarray
+    stop: np.ndarray
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.stop - self.start
+
+    def of_rows(self, rows: Sequence[int]) -> "Spans":
+        chosen = slice(rows.start, rows.stop) if isinstance(rows, range) else list(rows)
+        return Spans(self.width, self.start[chosen], self.stop[chosen])
+
+
+def spans_at(width: int, axes: Iterable[Spans]) -> Spans | None:
+    """For a tensor of the step's, which may have gained or lost a column. It keeps what any such axis has as real."""
+    near = [axis for axis in axes if abs(axis.width - width) <= 1]
+    if not near:
+        return None
+    stop = np.max([np.minimum(axis.stop + max(0, width - axis.width), width) for axis in near], axis=0)
+    return Spans(width, np.minimum(np.min([axis.start for axis in near], axis=0), stop - 1), stop)
+
+
 @dataclass(frozen=True)
 class Padding:
-    """A way to cut the batches of one structure. ``margin`` columns of padding stay."""
+    """A way to read the batches of one structure."""
 
     axes: tuple[Axis, ...]
-    margin: int = 0
 
-    def lengths(self, profile: Profile, multiple: int = 1) -> np.ndarray | None:
-        """The columns that each row needs, shaped (rows, axes); ``None`` if this batch has none to spare."""
-        if not all(axis.fits(profile) for axis in self.axes):
-            return None
-        needed = np.stack([axis.row_lengths(profile) for axis in self.axes], axis=1) + self.margin
-        needed = -(-np.maximum(needed, _NARROWEST) // multiple) * multiple
-        widths = self.widths(profile.rows)
-        return np.minimum(needed, widths) if (needed < widths).any() else None
+    def fits(self, profile: Profile) -> bool:
+        return all(axis.fits(profile) for axis in self.axes)
 
-    def widths(self, rows: Rows) -> np.ndarray:
-        return np.array([axis.width(rows) for axis in self.axes])
-
-    def cut(self, rows: Rows, columns: Sequence[int]) -> dict[Path, Tensor]:
-        """Views of the tensors that lose ``columns[axis]`` columns."""
-        views: dict[Path, Tensor] = {}
-        for axis, count in zip(self.axes, columns, strict=True):
-            for path, dim, _ in axis.members:
-                tensor = views.get(path, rows.parts[path])
-                views[path] = tensor.narrow(dim, count if axis.left else 0, tensor.shape[dim] - count)
-        return views
+    def spans(self, profile: Profile) -> list[Spans]:
+        """One for each axis, and a full one for any other tensor of ids, which an axis must not be taken for."""
+        found, count = [], profile.rows.count
+        for axis in self.axes:
+            # With left padding, a causal model predicts a row's first token from the last column of padding.
+            width = axis.width(profile.rows)
+            lengths = np.clip(axis.row_lengths(profile) + axis.left, 1, width)
+            found.append(Spans(width, (width - lengths) * axis.left, np.full(count, width) if axis.left else lengths))
+        members = {path for axis in self.axes for path, _, _ in axis.members}
+        others = [each for path, each in profile.rows.tensors.items() if path not in members and each.ndim == 2]
+        widths = {each.shape[1] for each in others if not each.is_floating_point()}
+        return found + [Spans(width, np.zeros(count, dtype=int), np.full(count, width)) for width in widths]
 
     def describe(self) -> str:
         names = dict.fromkeys(tree.name_of(path) for axis in self.axes for path, _, _ in axis.members)

@@ -46,6 +46,10 @@ class Technique(Callback):
                 "Use one device or `strategy: ddp`, or remove the callback."
             )
 
+    def _brings(self, trainer: Trainer) -> list["Technique"]:
+        """Techniques to apply with this one, unless they are listed themselves."""
+        return []
+
     def _reshape(self, run: "Run") -> None:
         """Add, replace or freeze parameters, for good: after ``configure_model``, and before weights are restored.
 
@@ -125,6 +129,9 @@ class Run:
         self.fitting = fitting
         self.attachments = Attachments()
         last_of_each = {type(technique): technique for technique in listed if fitting or technique._in_evaluation}
+        for brought in [each for technique in last_of_each.values() for each in technique._brings(trainer)]:
+            if not is_covered(brought, listed):
+                brought._origin, last_of_each[type(brought)] = "strategy", brought
         self.techniques = sorted(last_of_each.values(), key=lambda technique: technique._stage)
         self._repeated = {type(technique) for technique in listed if technique not in self.techniques}
         self._reports: dict[Technique, Report] = {}
@@ -135,6 +142,8 @@ class Run:
         """The choices to save in checkpoints, as plain data."""
         self.checkpoint: dict[str, Any] | None = None
         """While techniques reshape the module: the checkpoint whose weights are about to be restored."""
+        self.services: dict[type, Any] = {}
+        """What techniques have set up for each other, by its class."""
         self._is_reshaped = False
         for technique in self.techniques:
             technique._refuse_unsupported(self)

@@ -1,14 +1,15 @@
-"""What the pieces of one batch share, so that a piece does not pay for a vocabulary-sized gradient.
+"""What the micro-batches of a batch share, so that each does not pay for a vocabulary-sized gradient.
 
-Left to autograd, every piece allocates, fills and frees one such gradient for the head and one for the embedding. On a
+Left to autograd, each allocates, fills and frees one such gradient for the head and one for the embedding. On a
 CPU, where fresh memory has to be paged in, that is a sixth of a language model's step.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,15 +19,22 @@ from lit_efficient.core.attach import Attachments
 
 _LARGE_TABLE = 2**20
 
-ChunkListener = Callable[[int, int, int], None]
-"""Is told of a chunk of logits before it is made: its rows, the rows of a full one, and its columns."""
+
+class Listener(Protocol):
+    """Is told of sizes that the shape of a micro-batch does not show."""
+
+    def expect_chunk(self, rows: int, most_rows: int, columns: int) -> None:
+        """Before a chunk of logits is made: its rows, the rows of a full one, and its columns."""
+
+    def expect_packed(self, totals: Iterable[int], lengths: Iterable[int]) -> None:
+        """Before blocks run on packed rows of ``totals`` tokens, or on trimmed rows of ``lengths``."""
 
 
 class Workspace:
     """Lends scratch tensors, and says when a gradient may be added straight to its parameter."""
 
-    def __init__(self, *, keeps_scratch: bool = False, on_chunk: ChunkListener | None = None) -> None:
-        self.on_chunk = on_chunk
+    def __init__(self, *, keeps_scratch: bool = False, listener: Listener | None = None) -> None:
+        self.listener = listener
         self._keeps_scratch = keeps_scratch
         self._scratch: dict[Hashable, Tensor] = {}
         self._in_backward = False
@@ -70,14 +78,14 @@ def large_embeddings(module: nn.Module) -> list[nn.Embedding]:
 
 
 @contextmanager
-def shared_by_pieces(
-    embeddings: list[nn.Embedding], device: torch.device, on_chunk: ChunkListener | None = None
+def shared(
+    embeddings: list[nn.Embedding], device: torch.device, listener: Listener | None = None
 ) -> Iterator[Workspace]:
     """An accelerator's allocator keeps freed blocks anyway, and sparse gradients would make it wait for the host."""
     is_cpu = device.type == "cpu"
     with Attachments() as attachments:
         attachments.callback(
-            _shared.reset, _shared.set(workspace := Workspace(keeps_scratch=is_cpu, on_chunk=on_chunk))
+            _shared.reset, _shared.set(workspace := Workspace(keeps_scratch=is_cpu, listener=listener))
         )
         attachments.callback(workspace._scratch.clear)
         for layer in embeddings if is_cpu else ():

@@ -61,8 +61,8 @@ class _Adviser:
             yield self._for_waiting(wait)
         padding = summary.metrics.get("padding_fraction", 0)
         if padding > _NOTABLE and self._module.automatic_optimization:
-            evidence = f"{padding:.0%} of the tokens are padding, which pieces of like length leave out."
-            yield from self._add("MicroBatching", evidence, padding * self._compute)
+            evidence = f"{padding:.0%} of the tokens are padding, which the blocks need not compute."
+            yield from self._add("SequencePacking", evidence, padding * self._compute)
         if (share := tally.share("optimizer")) > _NOTABLE / 10 and self._has_unfused_adam():
             evidence = f"The optimizer takes {share:.0%} of a step, and has a fused kernel."
             yield from self._add("LeanOptimizer", evidence, share / 2, "name: fused")

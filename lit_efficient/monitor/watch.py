@@ -38,7 +38,7 @@ class Watch:
             (peak_flops, "`peak_flops`") if peak_flops else hardware.peak_flops(self._device, run.trainer.precision)
         )
         self._counter, self._probe = BatchCounter(run.module), Probe(run.trainer, run.module)
-        self._cuts_padding = any(getattr(each, "trim_padding", False) for each in run.techniques)
+        self._packs = any(each._stage == Stage.GUARD for each in run.techniques)
         self._ranks = AcrossRanks().to(self._device) if run.trainer.world_size > 1 else None
         self._whole, self._recent, self._history = Tallies.empty(), Tallies.empty(), History()
         self._batch: Any = None
@@ -106,7 +106,7 @@ class Watch:
         return self.timeline.phase in ("forward", "backward")
 
     def _work(self, size: Size) -> float:
-        return (size.tokens if self._cuts_padding else size.cells) or size.values or 1
+        return (size.tokens if self._packs else size.cells) or size.values or 1
 
     def _add_finished(self, *, wait: bool = False) -> None:
         for seconds, batch in self.timeline.finished(wait=wait):

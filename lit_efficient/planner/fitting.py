@@ -1,4 +1,4 @@
-"""Finds the cheapest way to make a piece fit: savings that cost nothing first, then the least checkpointing."""
+"""Finds the cheapest way to make a micro-batch fit: savings that cost nothing first, then the least checkpointing."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from lit_efficient.core.blocks import NONE_FOUND, find_blocks
 from lit_efficient.core.technique import Technique
-from lit_efficient.planner.bench import Bench, TrialError
-from lit_efficient.planner.setup import Setup
+from lit_efficient.planner.switches import Switches
+from lit_efficient.planner.trial_runner import TrialError, TrialRunner
 from lit_efficient.techniques.attention.callback import FlashAttention
 from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.techniques.checkpointing.store import can_offload
@@ -25,12 +25,14 @@ _A_SAVING = 0.97
 class Fitter:
     """``dropped`` gains each technique that fails or does nothing, with the reason."""
 
-    def __init__(self, bench: Bench, free: Collection[type[Technique]], dropped: dict[type[Technique], str]) -> None:
-        self._bench, self._free, self.dropped = bench, free, dropped
-        self.blocks = find_blocks("blocks", None, bench.run.module)
+    def __init__(
+        self, runner: TrialRunner, free: Collection[type[Technique]], dropped: dict[type[Technique], str]
+    ) -> None:
+        self._runner, self._free, self.dropped = runner, free, dropped
+        self.blocks = find_blocks("blocks", None, runner.run.module)
         loss = ChunkedLoss()
         loss._origin = "strategy"
-        self.head = max(loss._candidates(bench.run.module).values(), key=lambda head: head.out_features, default=None)
+        self.head = max(loss._candidates(runner.run.module).values(), key=lambda head: head.out_features, default=None)
 
     def may_use(self, kind: type[Technique]) -> bool:
         return kind in self._free and kind not in self.dropped
@@ -43,25 +45,25 @@ class Fitter:
         finally:
             self._free = free
 
-    def works(self, kind: type[Technique], setup: Setup, rows: int) -> bool:
+    def works(self, kind: type[Technique], setup: Switches, rows: int) -> bool:
         """Whether ``kind``, which is new in ``setup``, runs and acts."""
         if not self.may_use(kind):
             return False
         try:
-            self._bench.need(setup, rows)
+            self._runner.need(setup, rows)
         except TrialError as error:
             self.dropped[kind] = f"its trial failed ({error})"
             return False
-        if reason := self._bench.why_idle(kind, setup):
+        if reason := self._runner.why_idle(kind, setup):
             self.dropped[kind] = reason
         return kind not in self.dropped
 
-    def fit(self, setup: Setup, rows: int) -> Setup:
+    def fit(self, setup: Switches, rows: int) -> Switches:
         """``setup`` with what it takes to fit the longest ``rows``, or failing that with all that saves memory."""
-        fits = self._bench.fits
+        fits = self._runner.fits
         if fits(setup, rows):
             return setup
-        setup = self._with_smaller_chunks(setup, _SHARE_OF_A_CHUNK * self._bench.room(setup), _FEWEST_FAST_TOKENS)
+        setup = self._with_smaller_chunks(setup, _SHARE_OF_A_CHUNK * self._runner.room(setup), _FEWEST_FAST_TOKENS)
         if fits(setup, rows):
             return setup
         most = self._checkpointed(setup, rows)
@@ -71,32 +73,32 @@ class Fitter:
                 return setup
         if fits(most, rows):
             return self._with_fewest_blocks(setup, most, rows)
-        if most.fraction and can_offload(self._bench.run.trainer.strategy.root_device):
+        if most.fraction and can_offload(self._runner.run.trainer.strategy.root_device):
             offloaded = replace(most, offload=True)
             most = offloaded if self._need(offloaded, rows) <= self._need(most, rows) else most
         return most if fits(most, rows) else self._with_smaller_chunks(most, 0, _FEWEST_TOKENS)
 
-    def leanest(self, setup: Setup) -> Setup:
-        setup = self._with_smaller_chunks(setup, _SHARE_OF_A_CHUNK * self._bench.room(setup), _FEWEST_FAST_TOKENS)
+    def leanest(self, setup: Switches) -> Switches:
+        setup = self._with_smaller_chunks(setup, _SHARE_OF_A_CHUNK * self._runner.room(setup), _FEWEST_FAST_TOKENS)
         return self._checkpointed(setup, 0)
 
-    def tighter(self, setup: Setup) -> Setup:
+    def tighter(self, setup: Switches) -> Switches:
         """The next step when an allocation has failed that no measurement foresaw."""
         if not self.blocks or not self.may_use(ActivationCheckpointing):
             return self._with_smaller_chunks(setup, 0, _FEWEST_FAST_TOKENS)
         if setup.fraction < 1 or setup.policy != "full":
             return replace(setup, policy="full", fraction=min(1.0, max(0.5, 2 * setup.fraction)))
-        offload = can_offload(self._bench.run.trainer.strategy.root_device)
+        offload = can_offload(self._runner.run.trainer.strategy.root_device)
         return self._with_smaller_chunks(replace(setup, offload=offload), 0, _FEWEST_FAST_TOKENS)
 
-    def _need(self, setup: Setup, rows: int) -> float:
-        return self._bench.need(setup, rows).total
+    def _need(self, setup: Switches, rows: int) -> float:
+        return self._runner.need(setup, rows).total
 
-    def _saves(self, kind: type[Technique], setup: Setup, without: Setup, rows: int) -> bool:
-        before = self._bench.need(without, rows).activations
-        return self.works(kind, setup, rows) and self._bench.need(setup, rows).activations <= _A_SAVING * before
+    def _saves(self, kind: type[Technique], setup: Switches, without: Switches, rows: int) -> bool:
+        before = self._runner.need(without, rows).activations
+        return self.works(kind, setup, rows) and self._runner.need(setup, rows).activations <= _A_SAVING * before
 
-    def _with_smaller_chunks(self, setup: Setup, most_bytes: float, fewest: int) -> Setup:
+    def _with_smaller_chunks(self, setup: Switches, most_bytes: float, fewest: int) -> Switches:
         if not setup.chunked or self.head is None or not self.may_use(ChunkedLoss):
             return setup
         fitting = max(fewest, int(most_bytes / (4 * self.head.out_features)))
@@ -104,15 +106,15 @@ class Fitter:
         is_smaller = tokens < (setup.chunk_tokens or usual_chunk_tokens(self.head))
         return replace(setup, chunk_tokens=tokens) if is_smaller else setup
 
-    def _checkpointed(self, setup: Setup, rows: int) -> Setup:
+    def _checkpointed(self, setup: Switches, rows: int) -> Switches:
         if not self.blocks and self.may_use(ActivationCheckpointing):
             self.dropped[ActivationCheckpointing] = NONE_FOUND
         most = replace(setup, fraction=1.0)
         return most if self.works(ActivationCheckpointing, most, rows) else setup
 
-    def _with_fewest_blocks(self, too_large: Setup, fitting: Setup, rows: int) -> Setup:
+    def _with_fewest_blocks(self, too_large: Switches, fitting: Switches, rows: int) -> Switches:
         """Memory falls about evenly with each block, so the first guess is mostly right."""
-        count, limit = len(self.blocks), self._bench.budget.limit.usable
+        count, limit = len(self.blocks), self._runner.budget.limit.usable
         low, high = round(too_large.fraction * count), count
         while high - low > 1:
             above, below = self._need(too_large, rows), self._need(fitting, rows)
@@ -120,7 +122,7 @@ class Fitter:
             share = (above - limit) / (above - below) if is_known else 0.5
             guess = min(max(low + math.ceil(share * (high - low)), low + 1), high - 1)
             setup = replace(fitting, fraction=round(guess / count, 4))
-            if self._bench.fits(setup, rows):
+            if self._runner.fits(setup, rows):
                 high, fitting = guess, setup
             else:
                 low, too_large = guess, setup

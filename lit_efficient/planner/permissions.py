@@ -6,8 +6,7 @@ import torch
 from lightning.pytorch.plugins import Precision
 
 from lit_efficient.core.technique import Run, Technique
-from lit_efficient.planner.setup import SWITCHED
-from lit_efficient.step.callbacks import MicroBatching
+from lit_efficient.planner.switches import SWITCHED
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.precision.hardware import inspect_hardware
 
@@ -18,7 +17,6 @@ class Permissions:
     def __init__(self, run: Run, allow: Collection[str], exclude: Collection[str]) -> None:
         self._run, self.allow, self.exclude = run, allow, exclude
         self.free = [kind for kind in SWITCHED if self.is_free(kind)]
-        self.may_keep_padding = self.is_free(MicroBatching)
         self.lean_optimizers: list[str] = []
         """Those that could take the place of the user's, allowed or not; known once that exists."""
         self.why_not_mixed = _why_not_mixed(run)

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from lit_efficient.core import log
@@ -12,22 +13,22 @@ from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.pages import free_name
 from lit_efficient.core.technique import Run
 from lit_efficient.planner import optimizers
-from lit_efficient.planner.allowance import Allowance
-from lit_efficient.planner.bench import Bench, TrialError
 from lit_efficient.planner.fitting import Fitter
 from lit_efficient.planner.overlay import overlay
 from lit_efficient.planner.permissions import INEXACT_SPLIT, MIXED_PRECISION, Permissions
 from lit_efficient.planner.planning import Findings, Planning
 from lit_efficient.planner.search import Candidate
-from lit_efficient.planner.setup import Setup
 from lit_efficient.planner.switchboard import Switchboard
-from lit_efficient.step.callbacks import MicroBatching, own_loop
+from lit_efficient.planner.switches import Switches
+from lit_efficient.planner.time_budget import TimeBudget
+from lit_efficient.planner.trial_runner import TrialError, TrialRunner
 from lit_efficient.step.layout import Layout, OpaqueLayout
-from lit_efficient.step.stepper import Stepper
+from lit_efficient.step.loops import TrainingLoop, own_loop
 from lit_efficient.techniques.loss.callback import ChunkedLoss
 from lit_efficient.techniques.optim import resuming
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.precision.auto import AutoPrecision
+from lit_efficient.trials import limits
 from lit_efficient.trials.steps import Step, index_arguments
 from lit_efficient.trials.trial import CommunicatesError
 
@@ -40,7 +41,7 @@ class PlannedError(BaseException):
 
     rows: list[tuple[str, str]]
     candidates: list[Candidate]
-    chosen: Setup
+    chosen: Switches
     batch_rows: int
     overlay: str
 
@@ -50,7 +51,8 @@ class RunningPlan:
         self.run, self.permissions, self._only_plans = run, permissions, only_plans
         self.findings = Findings()
         self._why_unplanned: str | None = "no batch has come"
-        self.stepper: Stepper | None = None
+        self._loop: TrainingLoop | None = None
+        self._inexact_size: int | None = None
         self._rows = 0
         self._stored = run.restored.get(_STORED_AS, {})
         self._is_due = True
@@ -65,21 +67,23 @@ class RunningPlan:
         if lean is not None:
             (resumed := LeanOptimizer(name=lean))._origin = "strategy"
             run.replace(run.find(LeanOptimizer), resumed)
-        first = Setup(chunked=ChunkedLoss in permissions.free, mixed=plugin is not None, optimizer=lean)
+        first = Switches(chunked=ChunkedLoss in permissions.free, mixed=plugin is not None, optimizer=lean)
         self._board = Switchboard(run, permissions.free, first, plugin)
 
     @property
-    def setup(self) -> Setup:
+    def setup(self) -> Switches:
         return self._board.setup
 
     def attach(self, *, for_ddp: bool) -> None:
-        batching = self.run.find(MicroBatching)
-        self.stepper = batching._stepper if batching else None
-        if self.stepper is not None and self.stepper.tuner is not None:
-            self.stepper.tuner.may_split_inexactly = self.permissions.allows(INEXACT_SPLIT)
-            self.stepper.tuner.tighten = self._tighten
+        loop = self.run.services.get(TrainingLoop)
+        if loop is not None and loop.planner.sizer is not None:
+            self._loop = loop
+            loop.planner.may_split_inexactly, loop.planner.tighten = (
+                self.permissions.allows(INEXACT_SPLIT),
+                self._tighten,
+            )
             if for_ddp:
-                self.stepper.tuner.budget.expect_buckets()
+                loop.planner.budget.expect_buckets()
         if self.permissions.is_free(LeanOptimizer) and self.run.trainer.ckpt_path is None:
             self.permissions.lean_optimizers = optimizers.lean_choices(self.run)
         if self.setup.optimizer is not None:  # the run that is resumed began with the user's own
@@ -99,7 +103,7 @@ class RunningPlan:
         return rows + [("saved as", str(self._file))] * (self._file is not None)
 
     @property
-    def acting(self) -> Setup:
+    def acting(self) -> Switches:
         """The setup without a chunked loss that has found nothing to do."""
         return self.setup.without(ChunkedLoss) if ChunkedLoss in self.findings.dropped else self.setup
 
@@ -119,49 +123,51 @@ class RunningPlan:
 
     def _plan(self, batch: Any, batch_index: int) -> str | None:
         """Returns why there can be no plan, if so."""
-        stepper, first = self.stepper, self.setup
-        if stepper is None or (tuner := stepper.tuner) is None:
+        loop, first = self._loop, self.setup
+        if loop is None:
             return own_loop(self.run) or "trials need micro-batching, which is in `exclude`"
-        if isinstance(layout := stepper.read(batch), OpaqueLayout):
+        if isinstance(layout := loop.read(batch), OpaqueLayout):
             return f"the batch cannot be split, since {layout.reason}"
-        arguments = [batch_index for _ in index_arguments(self.run.module.training_step)]
-
-        def step(piece: Any) -> Any:
-            return stepper.inner_step(piece, *arguments)
-
-        allowance = Allowance(self.run.trainer, tuner.batches_left(), is_unlimited=self._only_plans)
-        self._setting = [
-            *tuner.setting(layout),
-            sorted(self.permissions.allow),
-            [k.__name__ for k in self.permissions.free],
-        ]
+        step = loop.trial_step(*(batch_index for _ in index_arguments(self.run.module.training_step)))
+        time_budget = TimeBudget(self.run.trainer, is_unlimited=self._only_plans)
+        self._setting = self._setting_for(layout, loop.planner.budget.asked)
         is_known = self._stored.get("setting") == self._setting and not self._only_plans
-        stored, self._rows = Setup(**self._stored["setup"]) if is_known else None, layout.count
-        bench = Bench(self.run, stepper, self._board, layout, step)
+        stored, self._rows = Switches.restored(self._stored["setup"]) if is_known else None, layout.count
+        runner = TrialRunner(self.run, loop.planner, self._board, layout, step)
         try:
-            Planning(bench, self.permissions, allowance, self.findings).plan(first, stored)
+            Planning(runner, self.permissions, time_budget, self.findings).plan(first, stored)
         except (TrialError, CommunicatesError) as error:
-            self._board.use(replace(first, optimizer=bench.optimizer))
+            self._board.use(replace(first, optimizer=runner.optimizer))
             self._setting = []  # a resumed run has no plan to reuse
             return f"trial steps fail ({error})"
         self._board.close_unused()
-        allowance.show("finding the size of a piece")
-        tuner.prepare(layout, step)
-        tuner.plan(layout, step)
-        self.findings.how += f"; planned in {allowance.spent:.1f} s"
+        time_budget.show("finding the micro-batches")
+        plan = loop.planner.plan(layout, step, None)
+        if plan.is_split and loop.planner.splitting is not None and loop.planner.splitting.is_inexact:
+            self._inexact_size = len(plan.micro_batches[0])
+        self.findings.how += f"; planned in {time_budget.spent:.1f} s"
         return None
 
+    def _setting_for(self, layout: Layout, limit: int | None) -> list[Any]:
+        """What a stored plan holds for."""
+        trainer, device = self.run.trainer, self.run.trainer.strategy.root_device
+        is_cuda = device.type == "cuda"
+        name = torch.cuda.get_device_name(device) if is_cuda else f"{device.type}, {torch.get_num_threads()} threads"
+        rows = getattr(trainer.train_dataloader, "batch_size", None) or layout.count
+        permitted = sorted(self.permissions.allow), [kind.__name__ for kind in self.permissions.free]
+        return [name, limits.total_memory(device), limit, str(trainer.precision), rows, *permitted]
+
     def _tighten(self, layout: Layout, step: Step | None) -> bool:
-        assert self.stepper is not None
-        before, bench = self.setup, Bench(self.run, self.stepper, self._board, layout, step or _no_step)
-        fitter = Fitter(bench, self.permissions.free, self.findings.dropped)
+        assert self._loop is not None
+        before, runner = self.setup, TrialRunner(self.run, self._loop.planner, self._board, layout, step or _no_step)
+        fitter = Fitter(runner, self.permissions.free, self.findings.dropped)
         if (setup := fitter.tighter(before)) == before:
             return False
         if step is not None:
-            if not bench.tuner.gauge.has_measured:  # other weights are trained now
-                bench.expect_optimizer(bench.optimizer)
+            if not runner.planner.estimator.has_measured:  # other weights are trained now
+                runner.expect_optimizer(runner.optimizer)
             try:
-                bench.hand_over(setup := fitter.fit(before, bench.fewest_rows))
+                runner.hand_over(setup := fitter.fit(before, runner.fewest_rows))
             except TrialError:
                 setup = before
         self._board.use(setup)
@@ -172,12 +178,12 @@ class RunningPlan:
         return setup != before
 
     def _sizing(self) -> list[tuple[str, str]]:
-        return [] if self.stepper is None else [row for row in self.stepper.narrator.rows() if row[0] != "first batch"]
+        return [] if self._loop is None else self._loop.report.rows()
 
     def _overlay(self) -> str:
-        assert self.stepper is not None
-        assert self.stepper.tuner is not None
-        return overlay(self.run, self.acting, self.permissions, self.stepper.tuner)
+        assert self._loop is not None
+        limit = self._loop.planner.budget.limit.most
+        return overlay(self.run, self.acting, self.permissions, limit, self._inexact_size)
 
     def _save(self) -> None:
         self.run.stored[_STORED_AS] = {"setting": self._setting, "setup": asdict(self.setup)}

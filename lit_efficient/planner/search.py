@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from lit_efficient.core.blocks import kind_of
 from lit_efficient.core.sizes import show
 from lit_efficient.core.technique import Technique
-from lit_efficient.planner.allowance import Allowance
-from lit_efficient.planner.bench import Bench, TrialError
 from lit_efficient.planner.confirming import confirm_compiled
 from lit_efficient.planner.fitting import Fitter
 from lit_efficient.planner.permissions import LEAN_OPTIMIZER, MIXED_PRECISION, Permissions
-from lit_efficient.planner.setup import Setup
+from lit_efficient.planner.switches import Switches
+from lit_efficient.planner.time_budget import TimeBudget
+from lit_efficient.planner.trial_runner import TrialError, TrialRunner
 from lit_efficient.techniques.attention.callback import FlashAttention
 from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.techniques.compiling.callback import Compile
@@ -23,38 +23,38 @@ _GAIN_FOR_A_LEAN_OPTIMIZER = 1.15
 _NOISE_OF_TWO_ROUNDS = 0.12
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 7
 _COPIES_OF_LOGITS = 4
-_WORTH_A_DUEL = 1.2
 SECONDS_TO_COMPILE = 60.0
 """For each kind of block, with an empty cache."""
 
 
 @dataclass
 class Candidate:
-    setup: Setup
+    setup: Switches
     peak: float
-    pieces: int
+    micro_batches: int
     seconds: float = math.inf
     """The best time of a batch's forward and backward."""
 
 
 class Search:
-    def __init__(self, bench: Bench, fitter: Fitter, permissions: Permissions, allowance: Allowance) -> None:
-        self._bench, self._fitter, self._permissions, self._allowance = bench, fitter, permissions, allowance
-        self.candidates: dict[Setup, Candidate] = {}
+    def __init__(self, runner: TrialRunner, fitter: Fitter, permissions: Permissions, time_budget: TimeBudget) -> None:
+        self._runner, self._fitter, self._permissions, self._time_budget = runner, fitter, permissions, time_budget
+        self.candidates: dict[Switches, Candidate] = {}
         self.gains: dict[str, str] = {}
         """What each entry that is missing from ``allow`` would give."""
         self.notes: dict[str, str] = {}
         self.is_cut_short = False
-        self._best, self._rows, self._seconds_per_timing = Setup(), 1, 0.0
-        self._relative: dict[Setup, float] = {}
+        self._best, self._rows, self._seconds_per_timing = Switches(), 1, 0.0
+        self._relative: dict[Switches, float] = {}
 
-    def fastest(self, first: Setup, rows: int) -> Setup:
-        """``first`` fits a piece of ``rows`` rows, the fewest that can run."""
+    def fastest(self, first: Switches, rows: int) -> Switches:
+        """``first`` fits a micro-batch of ``rows`` rows, the fewest that can run."""
         self._best, self._rows, self._relative = first, rows, {first: 1.0}
         try:
-            self._allowance.show(f"timing {first}")
-            self._allowance.step_seconds = self._time(first)
-        except TrialError:  # the size search copes with that
+            self._runner.times_a_share = not self._runner.is_held_back(first)
+            self._time_budget.show(f"timing {first}")
+            self._time_budget.step_seconds = self._time(first)
+        except TrialError:
             return first
         self._try_switches()
         self._try_more_checkpointing()
@@ -76,25 +76,13 @@ class Search:
             self._challenge(replace(self._relaxed, mixed=False))
         if self._best.chunked and self._has_room_for_logits():
             self._challenge(self._relaxed.without(ChunkedLoss))
-        if self._permissions.may_keep_padding and self._might_be_faster_uncut():
-            self._challenge(replace(self._best, uncut=True))
-
-    def _might_be_faster_uncut(self) -> bool:
-        bench, shapes = self._bench, self._bench.shapes(self._best)
-        if bench.padding(self._best) is None or bench.is_held_back(self._best):
-            return False
-        # The shortest row alone bounds a piece's fixed cost, which is all that one padded piece could save.
-        seconds = self.candidates[self._best].seconds
-        fixed = min(bench.seconds_of_the_least(self._best), seconds / len(shapes))
-        growth = bench.layout.count * bench.layout.shape([0], None).extent / sum(s.rows * s.extent for s in shapes)
-        return fixed + growth * (seconds - len(shapes) * fixed) < _WORTH_A_DUEL * seconds and growth < len(shapes)
 
     def _try_more_checkpointing(self) -> None:
-        bench = self._bench
+        runner = self._runner
         while self._fitter.may_use(ActivationCheckpointing) and self._best.fraction < 1:
-            if bench.pieces(self._best) == bench.pieces(self._best, by_memory=False):
+            if runner.micro_batches(self._best) == runner.micro_batches(self._best, by_memory=False):
                 break
-            rows = min(2 * bench.shapes(self._best)[0].rows, bench.layout.count)
+            rows = min(2 * len(runner.micro_batches(self._best)[0]), runner.layout.count)
             if rows <= self._rows or not self._challenge(self._best, rows=rows):
                 break
         if self._best.fraction and not self._best.offload:
@@ -104,11 +92,11 @@ class Search:
         choices = self._permissions.lean_optimizers
         if self._best.optimizer is not None or not choices:
             return
-        is_allowed, frees = self._permissions.allows(LEAN_OPTIMIZER), show(self._bench.saving(choices[0]))
+        is_allowed, frees = self._permissions.allows(LEAN_OPTIMIZER), show(self._runner.saving(choices[0]))
         gain = None
-        if self._bench.is_held_back(self._best):
+        if self._runner.is_held_back(self._best):
             # On a CPU the slower update takes back what the memory gives.
-            may_win = is_allowed and self._bench.run.trainer.strategy.root_device.type == "cuda"
+            may_win = is_allowed and self._runner.run.trainer.strategy.root_device.type == "cuda"
             margin = _GAIN_FOR_A_LEAN_OPTIMIZER if may_win else math.inf
             gain = self._compare(replace(self._relaxed, optimizer=choices[0]), self._rows, margin)
         if not is_allowed:
@@ -121,24 +109,24 @@ class Search:
                 self.gains[MIXED_PRECISION] = f"would {_speed(gain)}"
 
     def _try_compiling(self) -> None:
-        bench, fitter, allowance, eager = self._bench, self._fitter, self._allowance, self._best
+        runner, fitter, time_budget, eager = self._runner, self._fitter, self._time_budget, self._best
         if not fitter.may_use(Compile) or not fitter.blocks:
             return
         expected = SECONDS_TO_COMPILE * len({kind_of(block) for block in fitter.blocks.values()})
-        if bench.trials.writes:
+        if runner.trials.writes:
             fitter.dropped[Compile] = "the step writes to weights, which a compiled trial could not undo"
-        elif not allowance.knows_length:
+        elif not time_budget.knows_length:
             self.notes["Compile"] = "not tried: the run's length is unknown; set `max_steps`"
-        elif not allowance.run_covers(expected):
+        elif not time_budget.run_covers(expected):
             self.notes["Compile"] = f"not tried: the run is too short to win back about {expected:.0f} s"
         else:
-            allowance.show("compiling")
-            start, compiled = allowance.spent, replace(eager, compiled=True)
-            confirmation = confirm_compiled(bench, eager)
-            if reason := confirmation.outcome if confirmation.is_refuted else bench.board.why_idle(Compile):
+            time_budget.show("compiling")
+            start, compiled = time_budget.spent, replace(eager, compiled=True)
+            confirmation = confirm_compiled(runner, eager)
+            if reason := confirmation.outcome if confirmation.is_refuted else runner.board.why_idle(Compile):
                 fitter.dropped[Compile] = reason
                 return
-            cost, run_seconds = allowance.spent - start, allowance.batches * allowance.step_seconds
+            cost, run_seconds = time_budget.spent - start, time_budget.batches * time_budget.step_seconds
             margin = max(_CLEAR_GAIN, 1 / max(1e-9, 1 - cost / run_seconds))
             gain = self._duel(compiled, margin)
             if gain is not None:
@@ -146,49 +134,50 @@ class Search:
                 self.notes["Compile"] = f"{verdict}{gain:.2f}× as fast for {cost:.0f} s; {confirmation.outcome}"
 
     @property
-    def _relaxed(self) -> Setup:
+    def _relaxed(self) -> Switches:
         """The best without its checkpointing, of which another setup may need less or more."""
         return self._best.without(ActivationCheckpointing)
 
     def _has_room_for_logits(self) -> bool:
-        bench, head = self._bench, self._fitter.head
-        if head is None or bench.is_held_back(self._best):
+        runner, head = self._runner, self._fitter.head
+        # Packed, the plain loss would still pass over the logits of all the padding.
+        if head is None or runner.layout.packing is not None or runner.is_held_back(self._best):
             return False
-        tokens = max(shape.rows * max(shape.widths, default=1) for shape in bench.shapes(self._best))
+        tokens = max(map(len, runner.micro_batches(self._best))) * (runner.layout.width or 1)
         logits = 4 * tokens * head.out_features
-        return bench.peak(self._best).total + _COPIES_OF_LOGITS * logits <= bench.budget.limit.usable
+        return runner.peak(self._best).total + _COPIES_OF_LOGITS * logits <= runner.budget.limit.usable
 
-    def _challenge(self, setup: Setup, *, rows: int | None = None, new: type[Technique] | None = None) -> bool:
+    def _challenge(self, setup: Switches, *, rows: int | None = None, new: type[Technique] | None = None) -> bool:
         before = self._best
         self._compare(setup, rows or self._rows, _CLEAR_GAIN, new)
         self._rows = rows if rows and self._best != before else self._rows
         return self._best != before
 
-    def _compare(self, setup: Setup, rows: int, margin: float, new: type[Technique] | None = None) -> float | None:
+    def _compare(self, setup: Switches, rows: int, margin: float, new: type[Technique] | None = None) -> float | None:
         """How many times as fast as the best ``setup`` is once it fits; it becomes the best above ``margin``."""
-        if not self._allowance.covers((2 * _FEWEST_ROUNDS + 1) * self._seconds_per_timing):
+        if not self._time_budget.covers((2 * _FEWEST_ROUNDS + 1) * self._seconds_per_timing):
             self.is_cut_short = True
             return None
         try:
             if new is not None and not self._fitter.works(new, replace(setup, fraction=self._best.fraction), rows):
                 return None
             setup = self._fitter.fit(setup, rows)
-            is_rival = setup != self._best and self._bench.fits(setup, rows)
+            is_rival = setup != self._best and self._runner.fits(setup, rows)
         except TrialError as error:
             self.notes[str(setup)] = f"not used: its trial failed ({error})"
             return None
         return self._duel(setup, margin) if is_rival else None
 
-    def _duel(self, rival: Setup, margin: float) -> float | None:
+    def _duel(self, rival: Switches, margin: float) -> float | None:
         """In turns, so that a change in the machine's speed hits both."""
-        self._allowance.show(f"timing {rival}")
+        self._time_budget.show(f"timing {rival}")
         ours = theirs = math.inf
         try:
             for rounds in range(1, _MOST_ROUNDS + 1):
                 theirs, ours = min(theirs, self._time(rival)), min(ours, self._time(self._best))
                 noise = 1 + _NOISE_OF_TWO_ROUNDS / max(1, rounds - 1)
                 is_clear = not 1 / noise < ours / theirs / margin < noise
-                is_last = is_clear or not self._allowance.covers(8 * self._seconds_per_timing)
+                is_last = is_clear or not self._time_budget.covers(8 * self._seconds_per_timing)
                 if rounds >= _FEWEST_ROUNDS and is_last:
                     break
         except TrialError as error:
@@ -197,14 +186,14 @@ class Search:
         self._relative[rival] = self._relative[self._best] * theirs / ours
         if ours / theirs > margin:
             self._best = rival
-        self._allowance.step_seconds = self.candidates[self._best].seconds
+        self._time_budget.step_seconds = self.candidates[self._best].seconds
         return ours / theirs
 
-    def _time(self, setup: Setup) -> float:
-        start = self._allowance.spent
-        seconds = self._bench.seconds(setup)
-        self._seconds_per_timing = self._allowance.spent - start
-        known = Candidate(setup, self._bench.peak(setup).total, len(self._bench.shapes(setup)), seconds)
+    def _time(self, setup: Switches) -> float:
+        start = self._time_budget.spent
+        seconds = self._runner.seconds(setup)
+        self._seconds_per_timing = self._time_budget.spent - start
+        known = Candidate(setup, self._runner.peak(setup).total, len(self._runner.micro_batches(setup)), seconds)
         known.seconds = min(seconds, self.candidates.get(setup, known).seconds)
         self.candidates[setup] = known
         return seconds

@@ -9,7 +9,7 @@ from typing_extensions import override
 
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.technique import Report, Run, Technique
-from lit_efficient.planner.setup import Setup
+from lit_efficient.planner.switches import Switches
 from lit_efficient.techniques.attention import router
 from lit_efficient.techniques.attention.callback import FlashAttention
 from lit_efficient.techniques.precision.auto import AutoPrecision
@@ -94,7 +94,7 @@ class _Slot(Technique):
 class Switchboard:
     """``plugin`` is the run's precision plugin, if it is the planner's to switch."""
 
-    def __init__(self, run: Run, kinds: list[type[Technique]], first: Setup, plugin: AutoPrecision | None) -> None:
+    def __init__(self, run: Run, kinds: list[type[Technique]], first: Switches, plugin: AutoPrecision | None) -> None:
         self._run, self._plugin = run, plugin
         self._slots = {kind: _Slot(kind, run, first.arguments().get(kind)) for kind in kinds}
         for kind, slot in self._slots.items():
@@ -102,8 +102,8 @@ class Switchboard:
         self._precision = run.attachments.enter_context(Attachments())
         self.setup = first
 
-    def use(self, setup: Setup) -> bool:
-        """Returns whether any technique was applied anew. The optimizer and the cutting of padding stay."""
+    def use(self, setup: Switches) -> bool:
+        """Returns whether any technique was applied anew. The optimizer stays."""
         if setup.mixed != self.setup.mixed:
             self._precision.close()
             if self._plugin is not None and not setup.mixed:

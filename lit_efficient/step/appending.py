@@ -9,20 +9,20 @@ from lit_efficient.trials.snapshot import lists_of
 
 
 class Appends:
-    """An epoch's mean over such a list is right only with one entry a batch, so the pieces' entries are joined.
+    """An epoch's mean over such a list is right only with one entry a batch, so the micro-batches' entries are joined.
 
-    Entries without a float scalar, such as predictions, are as good in pieces, and stay.
+    Entries without a float scalar, such as predictions, are as good in micro-batches, and stay.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._lengths = {name: len(items) for name, items in lists_of(module).items()}
-        self._pieces = 0
+        self._calls = 0
         self._counts: dict[str, int] = {}
 
-    def of_piece(self) -> dict[str, dict[tree.Path, Any]]:
-        """The leaves of the entry that the last piece added, for each list."""
-        found, self._pieces = {}, self._pieces + 1
+    def of_micro_batch(self) -> dict[str, dict[tree.Path, Any]]:
+        """The leaves of the entry that the last micro-batch added, for each list."""
+        found, self._calls = {}, self._calls + 1
         for name, items in lists_of(self._module).items():
             leaves = _leaves(items[-1]) if len(items) == self._lengths.get(name, 0) + 1 else {}
             self._lengths[name] = len(items)
@@ -31,10 +31,10 @@ class Appends:
         return found
 
     def join(self, name: str, leaves: dict[tree.Path, Any]) -> None:
-        """Put one entry in place of the pieces', if each piece added one."""
-        if self._counts.get(name) == self._pieces:
+        """Put one entry in place of the micro-batches', if each micro-batch added one."""
+        if self._counts.get(name) == self._calls:
             items = lists_of(self._module)[name]
-            items[-self._pieces :] = [tree.replace(items[-1], leaves)]
+            items[-self._calls :] = [tree.replace(items[-1], leaves)]
 
 
 def _leaves(entry: Any) -> dict[tree.Path, Any]:

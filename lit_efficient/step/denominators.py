@@ -43,7 +43,7 @@ class LossReading:
         return COMPILED if self.is_compiled else (min(self.terms, _MOST_DENOMINATORS), len(self.denominators))
 
     def silence_if_zero(self, weight: Tensor) -> None:
-        """Keep the 0/0 of a piece without labels out of the gradients, without reading ``weight``."""
+        """Keep the 0/0 of a micro-batch without labels out of the gradients, without reading ``weight``."""
 
         def silence(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
             return tuple(None if each is None else torch.where(weight == 0, 0.0, each) for each in gradients)

@@ -3,14 +3,12 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from lit_efficient.step.joining import ByRow, Chain, Extreme, Join, Mean, Part, Total, distance, is_count, is_scalar
+from lit_efficient.step.joining import Chain, Extreme, Join, Mean, Part, Total, distance, is_count, is_scalar
 from lit_efficient.step.weighting import BySamples, Weighting
 
 _ROUNDING = 3e-7
@@ -27,16 +25,14 @@ class JoinRules:
         self._refuted: dict[Hashable, set[Join]] = defaultdict(set)
         self.inexact: set[Hashable] = set()
         """Values that no way reproduces, such as a median."""
-        self.refilled: set[Hashable] = set()
-        """Tensors that are right except at the padding that was cut."""
         self.undecided: set[Hashable] = set()
-        """Values that were equal in all pieces, and so could not tell the ways apart."""
+        """Values that were equal in all micro-batches, and so could not tell the ways apart."""
         self._seen_as: dict[Hashable, float] = {}
         self._asked_about: Counter[Hashable] = Counter()
 
     @property
     def weightings(self) -> set[Weighting]:
-        """The rules, besides the loss's, by which every piece has to be weighed."""
+        """The rules, besides the loss's, by which every micro-batch has to be weighed."""
         return {BySamples(), *(join.by for join in self._chosen.values() if isinstance(join, Mean) and join.by)}
 
     def join(self, key: Hashable, parts: Sequence[Part], reduction: str | None = None) -> Any:
@@ -52,9 +48,9 @@ class JoinRules:
         return key in self._chosen
 
     def telling_pairs(self, values: Mapping[Any, Sequence[Part]]) -> list[tuple[Sequence[int], Sequence[int]]]:
-        """Pairs of pieces to learn from, if real pieces differ in a value that has not shown its way yet.
+        """Pairs of micro-batches to learn from, if real micro-batches differ in a value that has not shown its way yet.
 
-        A rare event is in one half of the piece that stands out. That half twice tells a sum from the other ways, and
+        A rare event is in one half of the micro-batch that stands out. That half twice tells a sum from the other ways, and
         the two halves together tell a mean from an extreme.
         """
         for key, parts in values.items():
@@ -83,7 +79,7 @@ class JoinRules:
         reductions: Mapping[Any, str | None],
         tolerance: float,
     ) -> None:
-        """Learn from the values of some rows run together, and of the same rows in pieces."""
+        """Learn from the values of some rows run together, and of the same rows in micro-batches."""
         for key, parts in split.items():
             if key in whole:
                 self._learn(key, whole[key][0].value, parts, reductions.get(key), tolerance)
@@ -101,12 +97,10 @@ class JoinRules:
         matching = [join for join in ways if errors[join] <= max(4 * best, _ROUNDING)]
         self._refuted[key] |= {join for join in ways if errors[join] > max(tolerance, 1e-4)}
         self._chosen[key] = chosen = matching[0]
-        if isinstance(chosen, ByRow) and chosen.regrown and distance(chosen(parts), whole) > max(tolerance, 1e-4):
-            self.refilled.add(key)
         is_setting = not isinstance(whole, Tensor) and Total() not in matching  # such as a learning rate
         # One event in the rows fits a sum as well as a maximum.
         rivals = sum(join in matching for join in _BY_REDUCTION.values())
-        # Pieces that are nearly equal fit a mean almost as well as a root of mean squares.
+        # Micro-batches that are nearly equal fit a mean almost as well as a root of mean squares.
         is_near_miss = errors[chosen] > max(_ROUNDING / 2, 2 * best) and isinstance(chosen, Mean)
         is_near_miss &= any(getattr(join, "power", 1) != 1 and errors[join] == best for join in matching)
         if (rivals > 1 or is_near_miss) and not is_setting:
@@ -129,13 +123,10 @@ def _usual_ways(parts: Sequence[Part], reduction: str | None, *, is_loss: bool =
             yield Mean(BySamples())
         yield Mean()
     elif isinstance(value, Tensor | np.ndarray | list):
-        yield ByRow()
         yield Chain()
 
 
 def _all_ways(whole: Any, parts: Sequence[Part], reduction: str | None) -> Iterator[Join]:
-    if isinstance(whole, Tensor) and whole.ndim:
-        yield from _row_ways(whole, parts)
     yield from _usual_ways(parts, reduction)
     if is_scalar(whole) or isinstance(whole, Tensor):
         yield from (Mean(by) for by in parts[0].weights)
@@ -144,42 +135,9 @@ def _all_ways(whole: Any, parts: Sequence[Part], reduction: str | None) -> Itera
     yield Join()
 
 
-def _row_ways(whole: Tensor, parts: Sequence[Part]) -> Iterator[Join]:
-    """``ByRow`` with the dimensions that are as much shorter in each piece as the piece was cut."""
-    count = sum(len(part.rows) for part in parts)
-    for flattened in (False, True):
-        try:
-            full = whole.unflatten(0, (count, -1)) if flattened else whole
-            shapes = [(p.value.unflatten(0, (len(p.rows), -1)) if flattened else p.value).shape for p in parts]
-            regrown = {
-                dim: axis
-                for dim in range(1, full.ndim)
-                for axis in range(len(parts[0].cut))
-                if any(part.cut[axis] for part in parts)
-                and [full.shape[dim] - shape[dim] for shape in shapes] == [abs(part.cut[axis]) for part in parts]
-            }
-            join = ByRow(flattened, tuple(regrown.items()))
-            at_padding = whole[~_computed(join, parts)].unique().tolist() if regrown else []
-        except (*_MISFIT, AttributeError):
-            continue
-        yield replace(join, fill=float(at_padding[0])) if len(at_padding) == 1 else join
-
-
-def _computed(join: ByRow, parts: Sequence[Part]) -> Tensor:
-    """Where the joined tensor holds the pieces' values rather than filling."""
-    marks = [replace(part, value=torch.ones_like(part.value, dtype=torch.bool)) for part in parts]
-    return replace(join, fill=0.0)(marks)
-
-
 def _error(join: Join, whole: Any, parts: Sequence[Part]) -> float:
     try:
-        joined = join(parts)
-        if isinstance(join, ByRow) and join.regrown:
-            computed = _computed(join, parts)
-            joined, whole = joined[computed], whole[computed]
-        elif isinstance(join, Chain) and isinstance(whole, Tensor):
-            joined, whole = joined.double().sort(0).values, whole.double().sort(0).values
-        error = distance(joined, whole)
+        error = distance(join(parts), whole)
     except _MISFIT:
         return math.inf
     return error if math.isfinite(error) else math.inf

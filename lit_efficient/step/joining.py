@@ -1,4 +1,4 @@
-"""Ways to join what the pieces logged or returned into what the whole batch would have given."""
+"""Ways to join what the micro-batches logged or returned into what the whole batch would have given."""
 
 import math
 from collections.abc import Sequence
@@ -17,18 +17,17 @@ from lit_efficient.step.weighting import Weighting
 
 @dataclass(frozen=True)
 class Part:
-    """One piece's value, with what joining needs to know about the piece."""
+    """One micro-batch's value, with what joining needs to know about the micro-batch."""
 
     value: Any
     rows: Sequence[int]
-    cut: tuple[int, ...]
     weights: dict[Weighting | None, Number]
-    """The piece's weight by several rules; ``None`` stands for the loss's."""
+    """The micro-batch's weight by several rules; ``None`` stands for the loss's."""
 
 
 @dataclass(frozen=True)
 class Join:
-    """Takes the first piece's value: right for whatever does not depend on the rows."""
+    """Takes the first micro-batch's value: right for whatever does not depend on the rows."""
 
     def __call__(self, parts: Sequence[Part]) -> Any:
         return parts[0].value
@@ -77,7 +76,7 @@ class Mean(Join):
             values = [value.to(zero.device) if isinstance(value, Tensor) else zero + value for value in values]
         terms = [_widened(value) for value in values]
         terms = [term.log() if self.power == 0 else term**self.power for term in terms]
-        # The NaN of a piece that counts nothing must not spread.
+        # The NaN of a micro-batch that counts nothing must not spread.
         mean: Any = sum(choose(weight > 0, weight * term, 0.0) for weight, term in zip(weights, terms, strict=True))
         mean = mean / sum(weights)
         mean = mean.exp() if self.power == 0 else mean ** (1 / self.power)
@@ -89,46 +88,13 @@ class Mean(Join):
 
 @dataclass(frozen=True)
 class Chain(Join):
-    """One after the other, in the order of the pieces: for selections such as ``predictions[mask]``."""
+    """One after the other: for one entry a row, or selections such as ``predictions[mask]``."""
 
     def __call__(self, parts: Sequence[Part]) -> Any:
         values = [part.value for part in parts]
         if isinstance(values[0], list):
             return [item for value in values for item in value]
         return torch.cat(values) if isinstance(values[0], Tensor) else np.concatenate(values)
-
-
-@dataclass(frozen=True)
-class ByRow(Join):
-    """One entry a row, put back in the batch's order and at its width."""
-
-    flattened: bool = False
-    """The first dimension is rows × columns."""
-    regrown: tuple[tuple[int, int], ...] = ()
-    """(dimension, sequence axis) for each dimension that cutting shortened."""
-    fill: float = 0.0
-
-    def __call__(self, parts: Sequence[Part]) -> Any:
-        position = np.argsort([row for part in parts for row in part.rows])
-        if not isinstance(parts[0].value, Tensor):
-            chained = Chain()(parts)
-            if len(chained) != len(position):
-                raise ValueError("not one entry a row")
-            return [chained[at] for at in position] if isinstance(chained, list) else chained[position]
-        joined = torch.cat([self._at_full_width(part) for part in parts])
-        if len(joined) != len(position):
-            raise ValueError("not one entry a row")
-        if (np.diff(position) < 0).any():
-            joined = joined[torch.from_numpy(position).to(joined.device, non_blocking=True)]
-        return joined.flatten(0, 1) if self.flattened else joined
-
-    def _at_full_width(self, part: Part) -> Tensor:
-        value = part.value.unflatten(0, (len(part.rows), -1)) if self.flattened else part.value
-        for dim, axis in self.regrown if part.cut else ():
-            columns = part.cut[axis]
-            filler = value.new_full((*value.shape[:dim], abs(columns), *value.shape[dim + 1 :]), self.fill)
-            value = torch.cat([value, filler] if columns > 0 else [filler, value], dim)
-        return value
 
 
 def is_scalar(value: Any) -> bool:
@@ -148,7 +114,9 @@ def distance(found: Any, expected: Any) -> float:
         return 0.0 if np.array_equal(found, expected) else math.inf
     if not isinstance(expected, Tensor | np.ndarray | Real):
         return math.inf if isinstance(expected, str) and found != expected else 0.0
-    found, expected = (torch.as_tensor(value).cpu().double() for value in (found, expected))
+    if not isinstance(found, Tensor | np.ndarray | Real):
+        return math.inf
+    found, expected = (torch.as_tensor(value).to_dense().cpu().double() for value in (found, expected))
     if found.shape != expected.shape or not torch.equal(found.isnan(), expected.isnan()):
         return math.inf
     gap = float((found - expected).nan_to_num().norm())

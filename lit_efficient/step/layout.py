@@ -1,9 +1,10 @@
-"""One batch and the ways to take pieces of it: by its structure, or through the module's ``efficient_split_batch``."""
+"""One batch and the ways to take rows of it: by its structure, or through the module's ``efficient_split_batch``."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -13,27 +14,28 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lit_efficient.core import tree
-from lit_efficient.core.devices import traits
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.core.padding import Padding, Profile
+from lit_efficient.core.padding import Profile
 from lit_efficient.core.rows import RowFinder, Rows, select
 from lit_efficient.core.technique import module_hook
+from lit_efficient.step.packing import Guard, Packing
+from lit_efficient.trials.estimator import Sample
 from lit_efficient.trials.meter import Shape
-
-Groups = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Some rows of a batch, in the batch's own structure."""
+class MicroBatch:
+    """Consecutive rows at the batch's full width, in the batch's own structure."""
 
     batch: Any
-    rows: Sequence[int]
-    """Where they stand in the whole batch."""
-    cut: tuple[int, ...] = ()
-    """Columns removed from each sequence axis: from its end, or from its start if negative."""
+    rows: range
+    packing: Packing | None = None
     origins: dict[int, Any] = field(default_factory=dict)
-    """The whole batch's part for the ``id`` of each part of this piece."""
+    """The whole batch's part for the ``id`` of each part of this one."""
+
+    def guarded(self) -> AbstractContextManager[Guard]:
+        """Around its step and backward."""
+        return nullcontext(Guard()) if self.packing is None else self.packing.applied()
 
 
 class Layout(ABC):
@@ -42,53 +44,66 @@ class Layout(ABC):
     batch: Any
     count: int
     structure: Hashable = None
+    packing: Packing | None = None
+    """Set by whoever plans the batch. Its samples and micro-batches inherit it."""
 
     @abstractmethod
-    def pieces(self, groups: Groups, padding: Padding | None = None) -> Iterator[Piece]:
-        """One piece for each group of rows, made when it is asked for."""
+    def micro_batches(self, groups: Sequence[range]) -> Iterator[MicroBatch]:
+        """Copies, each made when it is asked for."""
 
     @abstractmethod
-    def sample(self, rows: Sequence[int], padding: Padding | None = None) -> "Layout":
-        """A small batch of these rows, for trials."""
+    def sample(self, rows: Sequence[int]) -> "Layout":
+        """A small batch of copies of these rows, for trials."""
 
-    def whole(self, *, may_repeat: bool = False) -> Piece:
-        """The batch itself. A step may change it in place, so for a repeat this layout moves to a copy."""
-        piece = Piece(self.batch, range(self.count))
-        if may_repeat:
-            self._move_to(tree.fresh(self.batch))
-        return piece
+    def whole(self) -> MicroBatch:
+        """The batch itself. A step may change it in place, so this layout moves to a copy."""
+        whole = MicroBatch(self.batch, range(self.count), self.packing)
+        self._move_to(tree.fresh(self.batch))
+        return whole
 
     def _move_to(self, batch: Any) -> None:
         self.batch = batch
 
-    def copy_of(self, rows: Sequence[int], padding: Padding | None) -> Any:
-        """A batch of these rows that a trial may change."""
-        return self.sample(rows, padding).batch
+    def for_trial(self, rows: Sequence[int]) -> Sample:
+        return Sample(self.shape(rows), partial(self._in_trial, rows))
 
-    def shape(self, rows: Sequence[int], padding: Padding | None) -> Shape:
-        widths = self.lengths(padding)[list(rows)].max(0).tolist()
-        return Shape(len(rows), tuple(widths) if padding or self.width else (), sum(widths) * self.cell(padding))
+    @contextmanager
+    def _in_trial(self, rows: Sequence[int]) -> Iterator[Any]:
+        sample = self.sample(rows)
+        with MicroBatch(sample.batch, range(sample.count), sample.packing).guarded():
+            yield sample.batch
 
-    def cell(self, padding: Padding | None) -> int:
-        """What memory grows with, for rows that are no sequences: the values in one. For sequences, 1."""
-        return 1 if padding or self.width else self._values_per_row
+    def shape(self, rows: Sequence[int] | None = None) -> Shape:
+        rows = range(self.count) if rows is None else rows
+        extent = self.width or self._values_per_row
+        if self.packing is None:
+            return Shape(len(rows), self.widths, extent)
+        return Shape(len(rows), self.widths, extent, self.packing.of_rows(rows).lengths(), self.packing.slack)
 
     @cached_property
     def _values_per_row(self) -> int:
         values = sum(leaf.numel() for leaf in tree.leaves(self.batch).values() if isinstance(leaf, Tensor))
         return max(1, values // self.count)
 
-    def lengths(self, padding: Padding | None) -> np.ndarray:
-        """The columns of each row after cutting, shaped (rows, axes). Rows that are no sequences have length 1."""
-        return np.full((self.count, 1), self.width or 1)
-
     @cached_property
-    def width(self) -> int | None:
-        """The uncut length of the rows, if they are sequences."""
+    def widths(self) -> tuple[int, ...]:
+        """Of each tensor of sequences."""
         tensors = [leaf for leaf in tree.leaves(self.batch).values() if isinstance(leaf, Tensor)]
         tokens = [tensor for tensor in tensors if tensor.ndim == 2 and not tensor.is_floating_point()]
         features = [tensor for tensor in tensors if tensor.ndim == 3 and tensor.is_floating_point()]
-        return max((tensor.shape[1] for tensor in tokens or features), default=None)
+        return tuple(tensor.shape[1] for tensor in tokens or features)
+
+    @property
+    def width(self) -> int | None:
+        return max(self.widths, default=None)
+
+    def lengths(self) -> np.ndarray:
+        """What looks like the real tokens of each row."""
+        return np.full(self.count, self.width or 1)
+
+    def by_length(self) -> list[int]:
+        """The rows, the shortest first."""
+        return np.argsort(self.lengths(), kind="stable").tolist()
 
 
 class RowLayout(Layout):
@@ -100,7 +115,6 @@ class RowLayout(Layout):
         self.structure = tuple((path, getattr(part, "ndim", None)) for path, part in rows.parts.items())
         self.device = device
         self._with_floats = with_floats
-        self._lengths: dict[Padding, np.ndarray] = {}
 
     def _move_to(self, batch: Any) -> None:
         parts = {path: tree.get(batch, path) for path in self.rows.parts}
@@ -117,34 +131,22 @@ class RowLayout(Layout):
     def profile(self) -> Profile:
         return Profile(self.rows, with_floats=self.may_be_padded)
 
-    def lengths(self, padding: Padding | None) -> np.ndarray:
-        if padding is None:
-            return super().lengths(None)
-        if padding not in self._lengths:
-            cut = padding.lengths(self.profile, traits(self.device).width_multiple)
-            self._lengths[padding] = np.tile(padding.widths(self.rows), (self.count, 1)) if cut is None else cut
-        return self._lengths[padding]
+    def lengths(self) -> np.ndarray:
+        guess = self.profile.guess if self.may_be_padded else None
+        return super().lengths() if guess is None else sum(axis.row_lengths(self.profile) for axis in guess.axes)  # type: ignore[return-value]
 
-    def pieces(self, groups: Groups, padding: Padding | None = None) -> Iterator[Piece]:
-        for group, (rows, cut) in zip(groups, self._take(groups, padding), strict=True):
-            origins = {id(part): self.rows.parts[path] for path, part in rows.parts.items()}
-            yield Piece(rows.batch, group, cut, origins)
+    def micro_batches(self, groups: Sequence[range]) -> Iterator[MicroBatch]:
+        for group in groups:
+            sample = self.sample(group)
+            origins = {id(part): self.rows.parts[path] for path, part in sample.rows.parts.items()}
+            yield MicroBatch(sample.batch, group, sample.packing, origins)
 
-    def sample(self, rows: Sequence[int], padding: Padding | None = None) -> "RowLayout":
-        return RowLayout(next(self._take([rows], padding))[0], self.device)
-
-    def _take(self, groups: Groups, padding: Padding | None) -> Iterator[tuple[Rows, tuple[int, ...]]]:
-        # One copy to the device serves all pieces, and does not make the host wait.
-        order = torch.tensor([row for group in groups for row in group]).to(self.device, non_blocking=True)
-        lengths = self.lengths(padding)
-        for group, index in zip(groups, order.split([len(group) for group in groups]), strict=True):
-            parts, cut = self.rows.parts, ()
-            if padding is not None:
-                columns = (padding.widths(self.rows) - lengths[list(group)].max(0)).tolist()
-                parts = parts | padding.cut(self.rows, columns)
-                cut = tuple(-count if axis.left else count for axis, count in zip(padding.axes, columns, strict=True))
-            taken = {path: select(part, group, index) for path, part in parts.items()}
-            yield self.rows.with_parts(len(group), taken), cut
+    def sample(self, rows: Sequence[int]) -> "RowLayout":
+        index = torch.tensor(list(rows)).to(self.device, non_blocking=True)
+        parts = {path: select(part, rows, index) for path, part in self.rows.parts.items()}
+        sample = RowLayout(self.rows.with_parts(len(rows), parts), self.device, with_floats=self._with_floats)
+        sample.packing = self.packing and self.packing.of_rows(rows)
+        return sample
 
 
 class HookLayout(Layout):
@@ -155,16 +157,16 @@ class HookLayout(Layout):
         self._hook = split
         self.count = len(self._split(batch, 1))
 
-    def pieces(self, groups: Groups, padding: Padding | None = None) -> Iterator[Piece]:
+    def micro_batches(self, groups: Sequence[range]) -> Iterator[MicroBatch]:
         size = max(map(len, groups))
         batches = self._split(self.batch, size)
         counts = [rows.count if (rows := RowFinder().find(batch)) else 0 for batch in batches]
         if sum(counts) != self.count or not all(0 < count <= size for count in counts):
             counts = [len(self._split(batch, 1)) for batch in batches]
         for batch, (start, stop) in zip(batches, pairwise([0, *accumulate(counts)]), strict=True):
-            yield Piece(tree.fresh(batch), range(start, stop))  # the hook may give views of the batch
+            yield MicroBatch(tree.fresh(batch), range(start, stop))  # the hook may give views of the batch
 
-    def sample(self, rows: Sequence[int], padding: Padding | None = None) -> "HookLayout":
+    def sample(self, rows: Sequence[int]) -> "HookLayout":
         batches = self._split(self.batch, len(rows))
         return HookLayout(tree.fresh(batches[min(rows[0] // len(rows), max(len(batches) - 2, 0))]), self._hook)
 
@@ -185,11 +187,11 @@ class OpaqueLayout(Layout):
     def __init__(self, batch: Any, reason: str) -> None:
         self.batch, self.count, self.reason = batch, 1, reason
 
-    def pieces(self, groups: Groups, padding: Padding | None = None) -> Iterator[Piece]:
+    def micro_batches(self, groups: Sequence[range]) -> Iterator[MicroBatch]:
         yield self.whole()
 
-    def sample(self, rows: Sequence[int], padding: Padding | None = None) -> "OpaqueLayout":
-        return self
+    def sample(self, rows: Sequence[int]) -> "OpaqueLayout":
+        return OpaqueLayout(tree.fresh(self.batch), self.reason)
 
 
 class LayoutReader:
@@ -199,8 +201,10 @@ class LayoutReader:
         self._split_hook = module_hook(module, "efficient_split_batch")
         self._device = trainer.strategy.root_device
         self._finder = RowFinder()
+        self._batches = 0
+        self._has_padded_floats = False
 
-    def read(self, batch: Any, expected_rows: int | None, *, with_floats: bool) -> Layout:
+    def read(self, batch: Any, expected_rows: int | None) -> Layout:
         if any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in tree.leaves(batch).values()):
             return OpaqueLayout(batch, "it was computed with gradients before the step; do that in `training_step`")
         if self._split_hook is not None:
@@ -210,4 +214,11 @@ class LayoutReader:
             return OpaqueLayout(
                 batch, f"a {type(batch).__name__} shows no rows; give the module `efficient_split_batch(batch, size)`"
             )
-        return RowLayout(rows, self._device, with_floats=with_floats)
+        # Looking for padding in floats costs a pass over them, so without a find it is done ever more rarely.
+        self._batches += 1
+        looks = self._batches.bit_count() == 1 and not self._has_padded_floats
+        layout = RowLayout(rows, self._device, with_floats=looks or self._has_padded_floats)
+        if looks and layout.may_be_padded and (guess := layout.profile.guess) is not None:
+            markers = (rows.parts[path] for axis in guess.axes for path, _ in axis.markers)
+            self._has_padded_floats = any(marker.is_floating_point() for marker in markers)
+        return layout

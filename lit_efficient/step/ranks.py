@@ -1,10 +1,11 @@
-"""What the ranks of a DDP run exchange. On one device every method is free.
+"""What the ranks of a run exchange, and all that a step knows of sharding. On one device every method is free.
 
-Pieces run past the DDP wrapper, so that ranks may have different numbers of them, or start a batch again, without
-waiting for each other. The gradients are reduced once, when all ranks have finished.
+Steps run past the DDP wrapper, so that ranks may have different numbers of micro-batches, or fail, without waiting for
+each other. The gradients are reduced once, when all ranks have finished. An engine that shards them communicates in
+every pass instead: then all ranks run as many passes, and trials run at agreed moments on gathered weights.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -14,22 +15,28 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from lit_efficient.core import log, private
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.devices import Number, as_number
-from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.errors import MemoryLimitError, SettingsError
+from lit_efficient.core.sharding import lockstep_of
 
 Item = TypeVar("Item")
 
 
 class Ranks:
-    def __init__(self, trainer: Trainer, module: LightningModule) -> None:
+    """Unless ``together``, each rank decides for itself."""
+
+    def __init__(self, trainer: Trainer, module: LightningModule, *, together: bool = True) -> None:
         self._strategy, self._module = trainer.strategy, module
         wrapper = trainer.strategy.model
         self._wrapper = wrapper if isinstance(wrapper, DistributedDataParallel) else None
-        self.are_several = trainer.world_size > 1
-        if self._wrapper is not None and self._wrapper.static_graph:
+        self.are_several = together and trainer.world_size > 1
+        self._engine = lockstep_of(trainer)
+        self.in_lockstep, self._has_room_for_trials = self._engine is not None, True
+        if together and self._wrapper is not None and self._wrapper.static_graph:
             raise SettingsError(
-                "Weighted pieces and batches cannot work with `static_graph=True`, which expects one backward a step. "
+                "Packing, micro-batches and weighted batches cannot work with `static_graph=True`, which expects one backward a step. "
                 "Remove that argument from the DDP strategy."
             )
         # Decisions travel between the hosts, so that they do not wait for the devices.
@@ -56,6 +63,46 @@ class Ranks:
         summed = torch.zeros((), device=self._strategy.root_device) + value
         dist.all_reduce(summed)
         return as_number(summed)
+
+    def shared(self, value: Number) -> Number:
+        """The same on all ranks, if their gradients are added up before they are scaled."""
+        return self.total(value) / dist.get_world_size() if self.in_lockstep else value
+
+    def passes_to_add(self, own: int) -> int:
+        return max(self.gather(own)) - own if self.in_lockstep else 0
+
+    def refuse_retry(self, error: Exception) -> None:
+        if self.in_lockstep:
+            raise MemoryLimitError(
+                f"A micro-batch ran out of memory ({log.summary(error)}). With sharded gradients it cannot be tried "
+                "again. Give MicroBatching a smaller `size`, `max_tokens` or `memory_limit`, or add "
+                "ActivationCheckpointing."
+            ) from error
+
+    @contextmanager
+    def trials(self, are_wanted: Callable[[], bool]) -> Iterator[bool | None]:
+        """Says whether trials may run inside. ``None`` if no rank wants any; false if the weights have no room."""
+        if self._engine is None:
+            yield True
+        elif not (self._has_room_for_trials and self.any(are_wanted())):
+            yield None
+        else:
+            with self._engine.whole_weights(self._strategy.root_device) as fit:
+                self._has_room_for_trials = not self.any(not fit)
+                yield self._has_room_for_trials
+
+    def scale_gradients(self, parameters: list[Tensor], factor: Number) -> None:
+        if self._engine is None:
+            private.scale_all([weight.grad for weight in parameters if weight.grad is not None], factor)
+        else:
+            self._engine.scale_gradients(factor)
+
+    def share_buffers(self) -> None:
+        """As the DDP wrapper does at the start of a plain evaluation step."""
+        if self._wrapper is not None:
+            with Attachments() as attachments:
+                attachments.set(self._module, "forward", lambda _: None)
+                self._wrapper(None)
 
     @contextmanager
     def alone(self) -> Iterator[None]:

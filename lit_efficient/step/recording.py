@@ -1,4 +1,4 @@
-"""Holds back what the pieces log, return and feed to metrics, and passes it on once, as the whole batch's."""
+"""Holds back what the micro-batches log, return and feed to metrics, and passes it on once, as the whole batch's."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -17,22 +17,26 @@ from lit_efficient.core.devices import Number
 from lit_efficient.step.appending import Appends
 from lit_efficient.step.join_rules import JoinRules
 from lit_efficient.step.joining import Part, is_scalar
-from lit_efficient.step.layout import Piece
+from lit_efficient.step.layout import MicroBatch
 from lit_efficient.step.weighting import Weighting
 
 
 class Key(NamedTuple):
-    """Names one value of a step. ``call`` numbers the calls that one piece makes with the same name."""
+    """Names one value of a step. ``call`` numbers the calls that one micro-batch makes with the same name."""
 
     kind: Literal["logged", "returned", "appended", "metric"]
     name: str
     call: int = 0
     detail: Hashable = None
 
+    def __str__(self) -> str:
+        is_plain = self[2:] in ((0, None), (0, (self.name,)))
+        return f"{self.kind} {self.name!r}" + ("" if is_plain else f" {self[2:]}")
+
 
 @dataclass(frozen=True)
 class _Final:
-    """A value that needs no joining, but can be had only after the last piece."""
+    """A value that needs no joining, but can be had only after the last micro-batch."""
 
     get: Callable[[], Any]
 
@@ -53,7 +57,7 @@ class Recorder:
             attachments.wrap(self.module, "log", recording.hold_log)
             for name, metric, in_collection in (each for each in metrics if split or each[1].dist_sync_on_step):
                 self._keep_blank(name, metric)
-                attachments.set(metric, "dist_sync_on_step", False)  # ranks have different numbers of pieces
+                attachments.set(metric, "dist_sync_on_step", False)  # ranks have different numbers of micro-batches
                 for method in ("forward", "update"):
                     attachments.wrap(metric, method, partial(recording.watch_metric, name, method, in_collection))
             yield recording
@@ -78,7 +82,7 @@ class Recorder:
 
 
 class Recording:
-    """What the pieces of one batch gave."""
+    """What the micro-batches of one batch gave."""
 
     def __init__(self, recorder: Recorder, appends: Appends | None) -> None:
         self._recorder, self._appends = recorder, appends
@@ -96,7 +100,7 @@ class Recording:
 
     @property
     def keys(self) -> set[Key]:
-        """The values that the running piece has given so far."""
+        """The values that the running micro-batch has given so far."""
         return set(self._values)
 
     def hold_log(self, log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any) -> None:
@@ -115,7 +119,7 @@ class Recording:
         given = dict(enumerate(args)) | kwargs
         self._inside_metric = True
         try:
-            # A metric fed with means, like MeanMetric with the loss, must get the batch's mean and not each piece's.
+            # A metric fed with means, like MeanMetric with the loss, must get the batch's mean and not each micro-batch's.
             # In a collection, updates that seem to do nothing would make it take its metrics for equal.
             if given and all(map(is_scalar, given.values())) and not in_collection:
                 self._held_updates[key] = method
@@ -135,9 +139,9 @@ class Recording:
                 self._metric_results[id(leaf)] = (leaf, _Final(partial(self._step_value, key, path)))
         return result
 
-    def hold_output(self, piece: Piece, output: Any) -> None:
+    def hold_output(self, micro_batch: MicroBatch, output: Any) -> None:
         """Keep what a step returned beside its loss, and what it appended to the module's lists."""
-        for name, entry in self._appends.of_piece().items() if self._appends else ():
+        for name, entry in self._appends.of_micro_batch().items() if self._appends else ():
             for path, leaf in entry.items():
                 self._hold(Key("appended", name, detail=path), leaf)
         if not isinstance(output, Mapping):
@@ -146,20 +150,24 @@ class Recording:
 
         def is_leaf(node: Any) -> bool:
             if not isinstance(node, list):
-                return id(node) in piece.origins
-            is_record = node and all(_has_rows(item, len(piece.rows)) for item in node) and len(node) != len(piece.rows)
+                return id(node) in micro_batch.origins
+            is_record = (
+                node
+                and all(_has_rows(item, len(micro_batch.rows)) for item in node)
+                and len(node) != len(micro_batch.rows)
+            )
             return not is_record
 
         leaves = tree.leaves(extras, is_leaf)
         for path, leaf in leaves.items():
-            whole = piece.origins.get(id(leaf))
+            whole = micro_batch.origins.get(id(leaf))
             key = Key("returned", str(path[0]), detail=path)
             self._hold(key, leaf if whole is None else _Final(partial(lambda value: value, whole)))
         self._output = tree.replace(extras, dict.fromkeys(leaves)) | (self._output or {})
 
-    def end_piece(self, piece: Piece, weights: dict[Weighting | None, Number]) -> None:
+    def end_micro_batch(self, micro_batch: MicroBatch, weights: dict[Weighting | None, Number]) -> None:
         for key, value in self._values.items():
-            self.parts.setdefault(key, []).append(Part(value, piece.rows, piece.cut, weights))
+            self.parts.setdefault(key, []).append(Part(value, micro_batch.rows, weights))
         self._values, self._calls, self._metric_results = {}, Counter(), {}
 
     def joinable(self) -> dict[Key, list[Part]]:
@@ -168,9 +176,7 @@ class Recording:
     def pass_on(self, rules: JoinRules) -> dict[str, Any] | None:
         """Update the metrics and log, once. Returns what the step returned beside its loss, if that was a mapping."""
         joined = {
-            key: parts[0].value
-            if len(parts) == 1 and not parts[0].cut
-            else rules.join(key, parts, self.reductions.get(key))
+            key: parts[0].value if len(parts) == 1 else rules.join(key, parts, self.reductions.get(key))
             for key, parts in self.joinable().items()
         }
         for key, method in self._held_updates.items():

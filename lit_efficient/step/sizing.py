@@ -1,82 +1,81 @@
-"""Decides how many rows a piece may have, and plans the pieces of each batch."""
+"""Divides a batch into the fewest runs of consecutive rows that keep to the user's sizes and fit in memory."""
 
 import math
-from dataclasses import dataclass
-
-import numpy as np
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 
 from lit_efficient.core import aligned_sizes
-from lit_efficient.core.padding import Padding
-from lit_efficient.step.ceiling import Ceiling
-from lit_efficient.step.grouping import group_rows
-from lit_efficient.step.layout import Groups, HookLayout, Layout
-from lit_efficient.trials.memory_model import MemoryModel
+from lit_efficient.step.layout import HookLayout, Layout
+from lit_efficient.trials.estimator import MemoryEstimator
+from lit_efficient.trials.memory_limit import MemoryLimit
+from lit_efficient.trials.search import largest
+from lit_efficient.trials.steps import StepTrials
+
+_MOST_TRIALS_PER_BATCH = 5
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The pieces of one batch."""
+class Sizer:
+    """``multiples`` are those that the device likes."""
 
-    groups: Groups
-    padding: Padding | None = None
+    size: int | None = None
+    max_tokens: int | None = None
+    multiples: tuple[int, ...] = (1,)
+    limit: MemoryLimit = field(default_factory=MemoryLimit)
 
     @property
-    def is_whole(self) -> bool:
-        return len(self.groups) == 1 and self.padding is None
+    def is_explicit(self) -> bool:
+        return self.size is not None or self.max_tokens is not None
 
+    def asked_rows(self, layout: Layout) -> int:
+        by_tokens = layout.count if self.max_tokens is None else self.max_tokens // (layout.width or 1)
+        return max(1, min(layout.count, self.size or layout.count, by_tokens))
 
-def whole(layout: Layout) -> Plan:
-    return Plan([range(layout.count)])
+    def fits(self, layout: Layout, estimator: MemoryEstimator, room: float, rows: range) -> bool:
+        shape = layout.shape(rows)
+        return shape.cells <= self.limit.cells and (not estimator.has_measured or estimator.peak(shape) <= room)
 
+    def divide(
+        self, layout: Layout, estimator: MemoryEstimator, room: float, fewest: int, trials: StepTrials | None = None
+    ) -> tuple[range, ...]:
+        """Predictions from afar run high, so while they hold the micro-batches back, the largest is measured."""
+        fits = partial(self.fits, layout, estimator, room)
+        groups = self._divide(layout, fits, fewest)
+        for _ in range(_MOST_TRIALS_PER_BATCH if estimator.has_measured and math.isfinite(room) else 0):
+            if (
+                trials is None
+                or estimator.trials_left <= 0
+                or len(groups) <= math.ceil(layout.count / self.asked_rows(layout))
+            ):
+                break
+            unknown = [
+                rows for rows in groups if fits(rows) and not estimator.model.is_near_a_measurement(layout.shape(rows))
+            ]
+            if not unknown or estimator.measure(layout.for_trial(max(unknown, key=len)), trials) is not None:
+                break
+            groups = self._divide(layout, fits, fewest)
+        return groups
 
-class Sizer:
-    """Holds every bound on a piece: the user's, the search's, the memory model's, and the ceiling after a failure.
-
-    ``overhead`` is the fixed cost of a piece in tokens, and ``steps`` are the multiples that the device likes.
-    """
-
-    def __init__(self, size: int | None, max_tokens: int | None, overhead: float, steps: tuple[int, ...]) -> None:
-        self.size, self._max_tokens, self.overhead, self.steps = size, max_tokens, overhead, steps
-        self.is_explicit = size is not None or max_tokens is not None
-        self.model = MemoryModel()
-        self.room = math.inf
-        """The bytes that the running batch's activations may take."""
-        self.ceiling = Ceiling()
-
-    def asked_rows(self, widths: np.ndarray) -> np.ndarray:
-        rows = np.full(len(widths), self.size or np.iinfo(np.int32).max)
-        return rows if self._max_tokens is None else np.minimum(rows, self._max_tokens // widths)
-
-    def fitting_rows(self, extents: np.ndarray) -> np.ndarray:
-        """The most rows that memory allows; perhaps none."""
-        rows = np.minimum(self.ceiling.cells / extents, np.iinfo(np.int32).max).astype(int)
-        return np.minimum(rows, self.model.most_rows(extents, self.room)) if self.model.shapes else rows
-
-    def fits(self, rows: int, extent: int, *, alone: bool = False) -> bool:
-        is_predicted_to = not self.model.shapes or self.model.peak(rows, extent, alone=alone) <= self.room
-        return is_predicted_to and rows * extent <= self.ceiling.cells
-
-    def plan(
-        self, layout: Layout, padding: Padding | None, fewest_rows: int, *, for_speed: bool, by_memory: bool = True
-    ) -> Plan:
-        """``for_speed`` allows more pieces than the bounds call for, where that saves padding."""
-        lengths = layout.lengths(padding)
-        widest = int(lengths.max(0).sum())
-        overhead = self.overhead if for_speed else float(widest * layout.count)
-        fewest_rows = 1 if isinstance(layout, HookLayout) else fewest_rows
-        groups = group_rows(lengths, self.asked_rows, overhead, fewest_rows)
-        if by_memory and not all(
-            self.fits(len(group), layout.shape(group, padding).extent, alone=len(groups) == 1) for group in groups
-        ):
-            # One prediction for each step of a ladder of widths; a piece takes the next step up.
-            ladder = np.unique(np.append(np.geomspace(lengths.sum(1).min(), widest, 64).round().astype(int), widest))
-            fitting = self.fitting_rows(ladder * layout.cell(padding))
-            if padding is None:  # with padding it is the tokens that fill the tiles, and their widths are rounded
-                fitting = np.array([aligned_sizes.round_down(int(rows), self.steps) for rows in fitting])
-            groups = group_rows(
-                lengths,
-                lambda widths: np.minimum(self.asked_rows(widths), fitting[ladder.searchsorted(widths)]),
-                overhead,
-                fewest_rows,
+    def _divide(self, layout: Layout, fits: Callable[[range], bool], fewest: int) -> tuple[range, ...]:
+        asked, groups, start = self.asked_rows(layout), [], 0
+        fewest = 1 if isinstance(layout, HookLayout) else fewest
+        size = None
+        while start < layout.count:
+            if size is None or layout.packing is not None:  # packed rows differ in what they need
+                cap = min(asked, layout.count - start)
+                size = cap if fits(range(start, start + cap)) else largest(1, cap, partial(_fit_from, fits, start))
+                if size < cap and layout.packing is None:
+                    size = aligned_sizes.round_down(size, self.multiples)
+            groups.append(range(start, start := min(start + max(size, fewest), layout.count)))
+        if len(groups) > 1 and len(groups[-1]) < fewest:
+            first, stop = groups[-2].start, layout.count
+            middle = stop - (stop - first) // 2
+            groups[-2:] = (
+                [range(first, middle), range(middle, stop)] if stop - middle >= fewest else [range(first, stop)]
             )
-        return Plan(groups if len(groups) > 1 else [range(layout.count)], padding)
+        return tuple(groups)
+
+
+def _fit_from(fits: Callable[[range], bool], start: int, count: int) -> bool:
+    return fits(range(start, start + count))

@@ -1,4 +1,4 @@
-"""The rules that may give a piece its share of the loss. The proof finds out which one is right."""
+"""The rules that may give a micro-batch its share of the loss. A check finds out which one is right."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,24 +10,24 @@ from lit_efficient.core import tree
 from lit_efficient.core.devices import Number, as_number, choose
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.step.denominators import LossReading
-from lit_efficient.step.layout import Piece
+from lit_efficient.step.layout import MicroBatch
 
 WEIGHT_BY = ("auto", "samples", "tokens", "sum")
 
 
 @dataclass(frozen=True)
 class Weighting:
-    """Gives the denominator of a piece's loss. The batch's loss is the pieces' mean with these weights."""
+    """Gives the denominator of a micro-batch's loss. The batch's loss is the micro-batches' mean with these weights."""
 
-    def __call__(self, piece: Piece, loss: Tensor, reading: LossReading) -> Number:
+    def __call__(self, micro_batch: MicroBatch, loss: Tensor, reading: LossReading) -> Number:
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Summed(Weighting):
-    """The loss has no denominator: the pieces' losses are added up."""
+    """The loss has no denominator: the micro-batches' losses are added up."""
 
-    def __call__(self, piece: Piece, loss: Tensor, reading: LossReading) -> Number:
+    def __call__(self, micro_batch: MicroBatch, loss: Tensor, reading: LossReading) -> Number:
         return 1.0
 
     def __str__(self) -> str:
@@ -36,8 +36,8 @@ class Summed(Weighting):
 
 @dataclass(frozen=True)
 class BySamples(Weighting):
-    def __call__(self, piece: Piece, loss: Tensor, reading: LossReading) -> Number:
-        return float(len(piece.rows))
+    def __call__(self, micro_batch: MicroBatch, loss: Tensor, reading: LossReading) -> Number:
+        return float(len(micro_batch.rows))
 
     def __str__(self) -> str:
         return "weighted by rows"
@@ -49,11 +49,11 @@ class ByDenominator(Weighting):
 
     position: int
     clamped: bool = True
-    """Reads 0 / 1 as an empty piece: ``count.clamp(min=1)`` is a common guard."""
+    """Reads 0 / 1 as an empty micro-batch: ``count.clamp(min=1)`` is a common guard."""
 
-    def __call__(self, piece: Piece, loss: Tensor, reading: LossReading) -> Number:
+    def __call__(self, micro_batch: MicroBatch, loss: Tensor, reading: LossReading) -> Number:
         if not reading.denominators:  # a stand-in, such as `0 * logits.sum()` when there are no labels
-            return choose(as_number(loss) == 0, 0.0, float(len(piece.rows)))
+            return choose(as_number(loss) == 0, 0.0, float(len(micro_batch.rows)))
         count = reading.denominators[min(self.position, len(reading.denominators) - 1)]
         return choose((count == 1) & (as_number(loss) == 0), 0.0, count) if self.clamped else count
 
@@ -69,10 +69,10 @@ class ByLabels(Weighting):
     ignored: int
     shifted: bool
 
-    def __call__(self, piece: Piece, loss: Tensor, reading: LossReading) -> Number:
-        labels = tree.get(piece.batch, self.path)
+    def __call__(self, micro_batch: MicroBatch, loss: Tensor, reading: LossReading) -> Number:
+        labels = tree.get(micro_batch.batch, self.path)
         if not isinstance(labels, Tensor):
-            return float(len(piece.rows))
+            return float(len(micro_batch.rows))
         return as_number((labels[:, 1:] if self.shifted else labels).ne(self.ignored).sum())
 
     def __str__(self) -> str:
@@ -84,15 +84,15 @@ class ByLabels(Weighting):
 class ByHook(Weighting):
     hook: Callable[[Any], Any] = field(compare=False)
 
-    def __call__(self, piece: Piece, loss: Tensor, reading: LossReading) -> Number:
-        given = self.hook(piece.batch)
+    def __call__(self, micro_batch: MicroBatch, loss: Tensor, reading: LossReading) -> Number:
+        given = self.hook(micro_batch.batch)
         try:
             weight = as_number(given)
         except (TypeError, ValueError, RuntimeError):
             weight = -1.0
         if isinstance(weight, float) and not 0 <= weight < float("inf"):
             raise SettingsError(
-                "`efficient_loss_weight(piece)` must return one number of at least 0, the denominator of the piece's "
+                "`efficient_loss_weight(piece)` must return one number of at least 0, the denominator of the micro-batch's "
                 f"loss, but it returned {given!r}."
             )
         return weight
@@ -117,7 +117,7 @@ def label_counts(batch: Any) -> list[Weighting]:
 
 
 def denominators(readings: Sequence[LossReading], rows: Sequence[int]) -> list[Weighting]:
-    """The denominators that grow with the data. ``readings`` and ``rows`` are the whole's, then its pieces'."""
+    """The denominators that grow with the data. ``readings`` and ``rows`` are the whole's, then its micro-batches'."""
     rules: list[Weighting] = []
     for position, whole in enumerate(readings[0].denominators):
         counts = [float(each.denominators[position]) if position < len(each.denominators) else 0.0 for each in readings]

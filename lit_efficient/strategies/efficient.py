@@ -13,13 +13,14 @@ from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.technique import Technique, callbacks_of, is_covered
 from lit_efficient.planner.callback import Planner
 from lit_efficient.planner.permissions import ALLOWABLE, LEAN_OPTIMIZER
-from lit_efficient.planner.setup import SWITCHED
-from lit_efficient.step.callbacks import MicroBatching
+from lit_efficient.planner.switches import SWITCHED
 from lit_efficient.techniques.data.callback import DataPreloading
 from lit_efficient.techniques.loss.callback import ChunkedLoss
+from lit_efficient.techniques.micro_batching import MicroBatching
 from lit_efficient.techniques.optim.callback import LeanOptimizer
+from lit_efficient.techniques.packing.callback import SequencePacking
 
-_DEFAULTS: tuple[type[Technique], ...] = (ChunkedLoss, LeanOptimizer, MicroBatching)
+_DEFAULTS: tuple[type[Technique], ...] = (ChunkedLoss, SequencePacking, LeanOptimizer, MicroBatching)
 _EXCLUDABLE = [kind.__name__ for kind in dict.fromkeys([*_DEFAULTS, *SWITCHED, DataPreloading])]
 
 _SEVERAL_DEVICES = """`strategy: efficient` trains on one device, but the Trainer has {count}. Set `devices: 1`, or \
@@ -106,8 +107,9 @@ class EfficientStrategy(SingleDeviceStrategy):
         assert self.lightning_module is not None
         callbacks = callbacks_of(self.lightning_module.trainer)
         callbacks[:] = [each for each in callbacks if not (isinstance(each, Technique) and each._origin == "strategy")]
+        keeps_padding = any(isinstance(each, MicroBatching) and not each.trim_padding for each in callbacks)
         for technique in self._defaults():
-            if not is_covered(technique, callbacks):
+            if not is_covered(technique, callbacks) and not (keeps_padding and isinstance(technique, SequencePacking)):
                 technique._origin = "strategy"
                 # Lightning wants checkpoint callbacks last.
                 callbacks.insert(sum(not isinstance(each, Checkpoint) for each in callbacks), technique)

@@ -6,6 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,7 @@ class Holdings:
             self.tensors += [] if nn.parameter.is_lazy(node) else [node]
         elif isinstance(node, dict | list | set | deque | tuple):
             if not isinstance(node, tuple):
-                self.undo.append(partial(_refill, node, dict(node) if isinstance(node, dict) else list(node)))
+                self.undo.append(partial(refill, node, dict(node) if isinstance(node, dict) else list(node)))
             if self._of_optimizer or not depth or len(node) <= _MOST_ITEMS:
                 for item in list(node.values() if isinstance(node, dict) else node):
                     self._visit(item, depth + 1)
@@ -83,6 +84,24 @@ def own_values(layer: nn.Module, depth: int = 2) -> Iterator[tuple[str, Any]]:
             yield from within(name, value, depth)
 
 
+def held_values(module: nn.Module) -> dict[str, Any]:
+    """The tensors and numbers that the layers hold in attributes, and at the ends of containers there, by name."""
+    found: dict[str, Any] = {}
+
+    def visit(name: str, value: Any, depth: int) -> None:
+        if isinstance(value, Tensor | np.ndarray | int | float):
+            found[name] = value
+        elif depth and isinstance(value, dict | list | tuple | deque):
+            keys = reversed(value) if isinstance(value, dict) else reversed(range(len(value)))
+            for key in islice(keys, _MOST_ITEMS):
+                visit(f"{name}[{key!r}]", value[key], depth - 1)
+
+    for prefix, layer in module.named_modules():
+        for name, value in own_values(layer, depth=0):
+            visit(f"{prefix}.{name}".lstrip("."), value, 3)
+    return found
+
+
 def _is_plain_object(node: object) -> bool:
     """Not the standard library's, whose queues and loggers other threads use."""
     package = str(type(node).__module__).partition(".")[0]
@@ -98,7 +117,7 @@ def _remember_generator(value: Any) -> Undo | None:
     return partial(value.setstate, value.getstate()) if type(value) is random.Random else None
 
 
-def _refill(container: Any, contents: Any) -> None:
+def refill(container: Any, contents: Any) -> None:
     is_same = len(container) == len(contents) and all(map(operator.is_, container, contents))
     if is_same and (not isinstance(container, dict) or all(map(operator.is_, container.values(), contents.values()))):
         return

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lit_efficient.core import tree
 from lit_efficient.core.devices import may_have_another_cause
 from lit_efficient.core.errors import MemoryLimitError
+from lit_efficient.core.sharding import lockstep_of
 from lit_efficient.core.sizes import show
 from lit_efficient.core.technique import Technique, callbacks_of
 from lit_efficient.core.workspace import large_embeddings
@@ -19,7 +20,6 @@ from lit_efficient.trials.limits import Limit, find_limit
 from lit_efficient.trials.meter import bytes_of
 from lit_efficient.trials.optimizer_trial import state_tensors
 from lit_efficient.trials.steps import Measurement
-from lit_efficient.trials.trial import is_half
 
 Remedies = dict[str, tuple[str, float]]
 """By name: what to do, and roughly the bytes that it would save."""
@@ -47,12 +47,12 @@ class Footprint:
 
 
 class Budget:
-    """What stays on the device whatever the piece, and so how much room pieces have."""
+    """What stays on the device whatever the micro-batch, and so how much room micro-batches have."""
 
     def __init__(
         self, trainer: Trainer, module: LightningModule, asked: int | None, *, copies_of_gradients: int
     ) -> None:
-        self._trainer, self._module, self._asked = trainer, module, asked
+        self._trainer, self._module, self.asked = trainer, module, asked
         self.has_asked_limit = asked is not None
         self._device = trainer.strategy.root_device
         wrapper = trainer.strategy.model
@@ -63,6 +63,14 @@ class Budget:
         self._optimizer_step = 0
         self.batch_bytes = 0
         self.sparse_gradients = 0.0
+        engine = lockstep_of(trainer)
+        self.is_sharded = engine is not None
+        """The engine then says what is held, since trials see gathered weights and no optimizer."""
+        if engine is not None:
+            self._fixed = Footprint(*engine.bytes_on_device())
+            is_cuda = self._device.type == "cuda"
+            held = torch.cuda.memory_allocated(self._device) if is_cuda else int(self._fixed.weights)
+            self._limit = find_limit(asked, self._device, held, trainer.num_devices)
 
     @property
     def limit(self) -> Limit:
@@ -71,7 +79,7 @@ class Budget:
             held = self.held_now()
             trained = bytes_of(with_dense_gradients(self._module), self._device)
             self._fixed = replace(held, gradients=trained * self._copies if self._trainer.optimizers else 0)
-            self._limit = find_limit(self._asked, self._device, int(held.total), self._trainer.num_devices)
+            self._limit = find_limit(self.asked, self._device, int(held.total), self._trainer.num_devices)
         return self._limit
 
     @property
@@ -86,8 +94,9 @@ class Budget:
         return self.limit.usable - self.fixed.total
 
     @property
-    def has_half_weights(self) -> bool:
-        return any(map(is_half, self._module.parameters()))
+    def leeway(self) -> float:
+        """How far a trial may overshoot the room without passing the limit."""
+        return self.limit.most - self.limit.usable + self.absent_state()
 
     @property
     def bytes_of_a_sketch(self) -> int:
@@ -96,6 +105,8 @@ class Budget:
         return sketch_bytes(trained) if self._device.type == "cpu" else 0
 
     def held_now(self) -> Footprint:
+        if self.is_sharded:
+            return self._fixed
         weights = list(self._module.parameters())
         state = [tensor for optimizer in self._trainer.optimizers for tensor in state_tensors(optimizer)]
         groups = ([*weights, *self._module.buffers()], [weight.grad for weight in weights], state)
@@ -128,6 +139,8 @@ class Budget:
 
     def learn(self, measurement: Measurement) -> None:
         _ = self.limit
+        if self.is_sharded:
+            return
         # CUDA's libraries take their lasting workspaces at first use.
         self._fixed = replace(self._fixed, other=self.held_now().other)
         if measurement.optimizer is not None:

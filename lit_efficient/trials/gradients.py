@@ -80,6 +80,16 @@ def relative_error(found: Sketch, expected: Sketch) -> float:
     return error if math.isfinite(error) else math.inf
 
 
+def distances(found: Sketch, expected: Sketch) -> dict[str, float]:
+    """The L2 distance for each tensor; infinite where ``found`` is not finite or has another shape."""
+    gaps = {}
+    for name in found.keys() | expected.keys():
+        own, known = found.get(name, torch.zeros(())), expected.get(name, torch.zeros(()))
+        is_alike = own.shape == known.shape or not (own.ndim and known.ndim)
+        gaps[name] = float((own.double() - known).norm().nan_to_num(math.inf, math.inf)) if is_alike else math.inf
+    return gaps
+
+
 def with_dense_gradients(module: nn.Module) -> list[nn.Parameter]:
     """The trained weights whose gradient is as large as they are."""
     tables = (layer for layer in module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag))

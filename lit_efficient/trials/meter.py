@@ -1,4 +1,4 @@
-"""Counts the bytes of the tensors that a piece of work makes, on any device, and how each would grow with the batch.
+"""Counts the bytes of the tensors that some work makes, on any device, and how each would grow with the batch.
 
 It is a dispatch mode rather than the profiler, since a profiler inside the user's own would empty theirs.
 """
@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,19 +33,42 @@ class Kind(IntEnum):
     OTHER = 3
     CHUNK = 4
     """A chunk of the loss, which stops growing when it is full."""
-    UNBORN = 5
-    """Not made by the work: the gradients that were there before and that backward has not reached yet."""
+    PACKED = 5
+    """Has an axis of real tokens only."""
+    PACKED_PAIRS = 6
 
 
 @dataclass(frozen=True)
 class Shape:
-    """The size of a piece."""
+    """The size of a batch or micro-batch."""
 
     rows: int
     widths: tuple[int, ...] = ()
-    """Of its sequence axes."""
+    """Of each tensor of sequences."""
     extent: int = 1
-    """What memory grows with, beside the rows: the sum of the widths, or without any the values in a row."""
+    """What memory grows with, beside the rows: the largest width, or without any the values in a row."""
+    lengths: tuple[int, ...] = ()
+    """If it is packed: the real tokens of each row, on each axis."""
+    slack: float = 1.0
+    """The most positions that packed blocks compute for a real token."""
+
+    @property
+    def cells(self) -> int:
+        return self.rows * self.extent
+
+    @cached_property
+    def tokens(self) -> int:
+        """The positions that blocks compute."""
+        return sum(self.lengths) or self.rows * (sum(set(self.widths)) or self.extent)
+
+    @cached_property
+    def pairs(self) -> int:
+        return sum(length**2 for length in self.lengths) or self.tokens * self.extent
+
+    def times_as_long_as(self, other: "Shape") -> float:
+        if not self.widths or len(self.widths) != len(other.widths):
+            return self.extent / other.extent
+        return max(own / max(known, 1) for own, known in zip(self.widths, other.widths, strict=True))
 
 
 class MemoryMeter(private.DispatchMode):
@@ -69,10 +93,11 @@ class MemoryMeter(private.DispatchMode):
         self._columns = {width + shift for width in shape.widths for shift in (-1, 0, 1)} - {0, 1}
         self._tokens = {shape.rows * columns for columns in self._columns}
         self._leading = self._tokens | {shape.rows}
-        self._unborn = {id(storage): storage for storage in _storages([weight.grad for weight in weights])}
+        self._totals: set[int] = set()
+        self._lengths: set[int] = set()
+        self._unreached = {id(storage): storage for storage in _storages([weight.grad for weight in weights])}
         self._sizes: dict[int, tuple[Kind, int]] = {}
         self._live = [0] * len(Kind)
-        self._live[Kind.UNBORN] = sum(storage.nbytes() for storage in self._unborn.values())
         self._moments = [tuple(self._live)]
         self._is_rising = False
         self._chunk_columns: int | None = None
@@ -85,17 +110,21 @@ class MemoryMeter(private.DispatchMode):
 
     @property
     def peak(self) -> int:
-        return int(self.timeline[:, : Kind.UNBORN].sum(1).max())
+        return int(self.timeline.sum(1).max())
 
     @property
     def live(self) -> int:
-        return sum(self._live[: Kind.UNBORN])
+        return sum(self._live)
 
     def was_reached(self, gradient: Tensor) -> bool:
-        return not any(id(storage) in self._unborn for storage in _storages([gradient]))
+        return not any(id(storage) in self._unreached for storage in _storages([gradient]))
 
     def expect_chunk(self, rows: int, most_rows: int, columns: int) -> None:
         self._chunk_columns, self.chunk_growth = columns, max(self.chunk_growth, most_rows / max(rows, 1))
+
+    def expect_packed(self, totals: Iterable[int], lengths: Iterable[int]) -> None:
+        self._totals.update(totals)
+        self._lengths.update(length for length in lengths if length > 1)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -105,9 +134,8 @@ class MemoryMeter(private.DispatchMode):
                 result = private.call_composite(func, *args, **kwargs)
             if result is not NotImplemented:
                 return result
-        # A buffer, such as the loss's, can dwarf any activation.
-        if func is torch.ops.aten.empty.memory_format and math.isfinite(self._most):
-            self._stop_above(self._bytes_to_come(args[0], kwargs))
+        if math.isfinite(self._most):
+            self._stop_above(self._bytes_to_come(func, args, kwargs))
         result = func(*args, **kwargs)
         results = result if isinstance(result, list | tuple) else [result]
         self._count(func, results, [*args, *kwargs.values()], has_out="out" in kwargs)
@@ -116,9 +144,18 @@ class MemoryMeter(private.DispatchMode):
         self._stop_above(max(0, self._largest - self._leeway))
         return result
 
-    def _bytes_to_come(self, sizes: Sequence[int], options: dict[str, Any]) -> int:
-        is_here = (options.get("device") or torch.device("cpu")).type == self._device.type
-        return is_here * math.prod(sizes) * (options.get("dtype") or torch.get_default_dtype()).itemsize
+    def _bytes_to_come(self, func: Any, args: Any, options: dict[str, Any]) -> int:
+        """Of the results that can dwarf every activation before them: buffers, logits and attention scores."""
+        aten = torch.ops.aten
+        if func in (aten.mm.default, aten.addmm.default, aten.bmm.default):
+            like, sizes = args[-1], (*args[-2].shape[:-1], args[-1].shape[-1])
+        elif func is aten.new_empty.default:
+            like, sizes = args
+        elif func is aten.empty.memory_format:
+            like, sizes = func([0], **options), args[0]
+        else:
+            return 0
+        return (like.device.type == self._device.type) * math.prod(sizes) * like.itemsize
 
     def _stop_above(self, more: float) -> None:
         if self.live + more > self._most:
@@ -132,9 +169,8 @@ class MemoryMeter(private.DispatchMode):
                 if storage.device.type != self._device.type:
                     continue
                 key = id(storage)
-                if key in self._unborn and not func.is_view:
-                    self._note_peak()
-                    self._live[Kind.UNBORN] -= self._unborn.pop(key).nbytes()
+                if not func.is_view:
+                    self._unreached.pop(key, None)
                 if key not in self._sizes:
                     given = given or {id(each) for each in _storages(operands)}
                     if key in given and not has_out:
@@ -174,13 +210,17 @@ class MemoryMeter(private.DispatchMode):
 
     def _kind(self, tensor: Tensor) -> Kind:
         sizes = tensor.shape
-        if sizes in self._weight_shapes and sizes and sizes[0] not in self._leading:
+        if sizes in self._weight_shapes and sizes and not (sizes[0] in self._leading or sizes[0] in self._totals):
             return Kind.CONSTANT
         if len(sizes) == 2 and sizes[1] == self._chunk_columns:
             return Kind.CHUNK
         if len(sizes) > 1 and sizes[-1] in self._columns and sizes[-2] in self._columns:
             return Kind.PAIRS
-        return Kind.TOKENS if any(size in self._columns or size in self._tokens for size in sizes) else Kind.OTHER
+        if len(sizes) > 3 and sizes[-1] in self._lengths and sizes[-2] in self._lengths:
+            return Kind.PACKED_PAIRS
+        is_padded = any(size in self._columns or size in self._tokens for size in sizes)
+        is_packed = any(size in self._totals or size in self._lengths for size in sizes[:-1])
+        return Kind.OTHER if is_padded == is_packed else Kind.PACKED if is_packed else Kind.TOKENS
 
 
 class StepMeter(MemoryMeter, private.Bystander):

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lit_efficient.core import private
-from lit_efficient.trials.attributes import Holdings, Undo, own_values
+from lit_efficient.trials.attributes import Holdings, Undo, own_values, refill
 
 # Larger tensors are nearly always constants (masks, tables), and copying them every step would cost too much.
 _SMALL_TENSOR = 2**16
 
 
 class Snapshot:
-    """The random generators, buffers and metrics of a module, and the ends of the lists that it appends to.
+    """The random generators, buffers, attributes and metrics of a module, and the ends of the lists that it appends to.
 
     Cheap enough to take at every step. ``changing`` names large buffers that a step is known to write.
     """
@@ -51,6 +51,7 @@ class Snapshot:
             partial(_truncate_nested, module, {id(each): len(each) for each in lists_of(module).values()})
         )
         for layer in layers:
+            self._undo.append(partial(refill, vars(layer), vars(layer).copy()))
             values = [value for _, value in own_values(layer)] if layer is module else list(vars(layer).values())
             # `isinstance` of an abstract class is slow, and a layer has a dozen tables of hooks.
             for metric in [each for each in (layer, *values) if Metric in type(each).__mro__]:

@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -26,7 +26,10 @@ from lit_efficient.trials.optimizer_trial import bytes_to_come, state_tensors, s
 from lit_efficient.trials.trial import CommunicatesError, Trial, trial
 
 Step = Callable[[Any], Any]
-"""One of the strategy's steps, for one batch or piece."""
+"""One of the strategy's steps, for one batch or micro-batch."""
+
+MakeBatch = Callable[[], AbstractContextManager[Any]]
+"""Gives a fresh copy each time, since a step may change its batch. The step and its backward run in the block."""
 
 Result = TypeVar("Result")
 
@@ -52,6 +55,10 @@ class Failure:
 
     summary: str
     out_of_memory: bool = False
+
+    @classmethod
+    def stopped(cls) -> "Failure":
+        return cls(STOPPED, out_of_memory=True)
 
     @property
     def is_real_shortage(self) -> bool:
@@ -92,10 +99,10 @@ class Measurement:
 
 
 class StepTrials:
-    """``make_batch`` must give a fresh copy each time, since a step may change its batch."""
+    """``trains`` is false for a validation or test step."""
 
-    def __init__(self, trainer: Trainer, module: LightningModule, step: Step) -> None:
-        self._trainer, self._module, self._step = trainer, module, step
+    def __init__(self, trainer: Trainer, module: LightningModule, step: Step, *, trains: bool = True) -> None:
+        self._trainer, self._module, self._step, self._trains = trainer, module, step, trains
         self._device = trainer.strategy.root_device
         self._unseen_bytes = 0
         self.writes: bool | None = None
@@ -103,73 +110,54 @@ class StepTrials:
 
     def measure(
         self,
-        make_batch: Callable[[], Any],
+        make_batch: MakeBatch,
         shape: Shape,
-        *,
         with_optimizer: bool,
         most: float = math.inf,
         leeway: float = math.inf,
     ) -> Measurement:
-        """Measure a piece that adds to gradients which are already there, as all but a batch's first do."""
-        weights = list(self._module.parameters())
+        """In training, gradients are there already: those of the last update, or of an earlier micro-batch."""
+        weights = list(self._module.parameters()) if self._trains else []
         with trial(self._trainer, self._module) as state:
-            self._start_gradients()
+            if self._trains:
+                self._start_gradients()
             with self._metered(shape, most, leeway) as meter:
-                loss = self._forward_and_backward(make_batch, meter)
+                result = self._run(make_batch, meter)
             self.writes = self.writes or state.has_seen_writes
             for weight in weights:
                 if weight.grad is not None and not meter.was_reached(weight.grad):
                     weight.grad = None
-            gradients = bytes_of((weight.grad for weight in weights), self._device)
-            sparse = sum(private.sparse_bytes(weight.grad) for weight in weights if weight.grad is not None)
-            timeline = meter.timeline
-            timeline[:, Kind.UNBORN] -= timeline[-1, Kind.UNBORN]  # those that backward never reaches
-            timeline[:, Kind.OTHER] += self._unseen_bytes
-            optimizer = self._optimizer_step(state, loss) if with_optimizer else None
-        return Measurement(timeline, meter.chunk_growth, gradients, optimizer, sparse_gradients=sparse)
+            gradients = [weight.grad for weight in weights if weight.grad is not None]
+            found = Measurement(meter.timeline, meter.chunk_growth, bytes_of(gradients, self._device))
+            found.timeline[:, Kind.OTHER] += self._unseen_bytes
+            found.sparse_gradients, found.kept = (
+                sum(map(private.sparse_bytes, gradients)),
+                meter.live * (not self._trains),
+            )
+            found.optimizer = self._optimizer_step(state, result) if with_optimizer else None
+        return found
 
-    def measure_evaluation(self, make_batch: Callable[[], Any], shape: Shape) -> Measurement:
-        with (
-            trial(self._trainer, self._module),
-            self._metered(shape) as meter,
-        ):
-            with workspace.shared_by_pieces([], self._device, meter.expect_chunk):
-                output = self._step(make_batch())
-            kept = meter.live
-        del output
-        timeline = meter.timeline
-        timeline[:, Kind.OTHER] += self._unseen_bytes
-        timeline[:, Kind.UNBORN] = 0
-        return Measurement(timeline, meter.chunk_growth, kept=kept)
-
-    def time(
-        self, make_batch: Callable[[], Any], *, alone: bool, with_optimizer: bool = False, compiled: bool = False
-    ) -> float:
-        """The seconds of forward and backward. ``alone``: as the batch's only piece."""
-        losses: list[Tensor] = []
-        watched = with_optimizer or self._needs_watching
-        with trial(self._trainer, self._module, watched=watched, compiled=compiled) as state:
+    def time(self, make_batch: MakeBatch, *, alone: bool, compiled: bool = False) -> float:
+        """The seconds of forward and backward. ``alone``: as the batch's only micro-batch."""
+        with trial(self._trainer, self._module, watched=self._needs_watching, compiled=compiled):
             if not alone:
                 self._start_gradients()
-            seconds = timer.seconds(lambda: losses.append(self._forward_and_backward(make_batch)), self._device)
-            if with_optimizer:
-                self._optimizer_step(state, losses[0])
-        return seconds
+            return timer.seconds(partial(self._run, make_batch), self._device)
 
-    def gradient(self, make_batch: Callable[[], Any], *, compiled: bool) -> Sketch:
+    def gradient(self, make_batch: MakeBatch, *, compiled: bool) -> Sketch:
         """At the run's precision, and with the same random numbers every time."""
         with trial(self._trainer, self._module, watched=self._needs_watching, compiled=compiled):
-            self._forward_and_backward(make_batch)
+            self._run(make_batch)
             return sketch({name: weight.grad for name, weight in self._module.named_parameters()})
 
     @property
     def _needs_watching(self) -> bool:
         return self.writes is not False or self._trainer.world_size > 1
 
-    def time_optimizer(self, make_batch: Callable[[], Any]) -> float:
+    def time_optimizer(self, make_batch: MakeBatch) -> float:
         """The seconds of an update once the state exists; 0 for an optimizer that cannot be tried."""
         with trial(self._trainer, self._module) as state:
-            loss = self._forward_and_backward(make_batch)
+            loss = self._run(make_batch)
 
             def second_step(optimizer: Optimizer) -> float:
                 with self._steps_taken_back(state, optimizer, loss) as step:
@@ -183,11 +171,14 @@ class StepTrials:
         for weight in with_dense_gradients(self._module):
             weight.grad = torch.zeros_like(weight)
 
-    def _forward_and_backward(self, make_batch: Callable[[], Any], meter: MemoryMeter | None = None) -> Tensor:
-        embeddings = workspace.large_embeddings(self._module)
-        with workspace.shared_by_pieces(embeddings, self._device, meter.expect_chunk if meter else None) as space:
-            loss = loss_of(self._step(make_batch()))
-            if loss is None:
+    def _run(self, make_batch: MakeBatch, meter: MemoryMeter | None = None) -> Any:
+        """Gives the loss, or what an evaluation step returns."""
+        embeddings = workspace.large_embeddings(self._module) if self._trains else []
+        with workspace.shared(embeddings, self._device, meter) as space, make_batch() as batch:
+            output = self._step(batch)
+            if not self._trains:
+                return output
+            if (loss := loss_of(output)) is None:
                 raise ValueError("the step skips these rows")
             with space.backward():
                 self._module.backward(loss)
@@ -205,7 +196,7 @@ class StepTrials:
             yield meter
         # Kernels' own scratch shows only in the allocator's peak, which is the user's and so is not reset.
         reached = torch.cuda.max_memory_allocated(self._device) if is_cuda else 0
-        # Libraries' lasting workspaces are no part of a piece.
+        # Libraries' lasting workspaces are no part of a step.
         lasting = max(0, torch.cuda.memory_allocated(self._device) - held - meter.live) if is_cuda else 0
         self._unseen_bytes = max(0, reached - held - lasting - meter.peak) if reached > highest else 0
 

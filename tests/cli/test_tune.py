@@ -9,7 +9,6 @@ import torch
 import yaml
 
 from lit_efficient.planner.search import Search
-from lit_efficient.step import search
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 DEEP = """\

@@ -40,7 +40,7 @@ def test_all_together_in_any_order(scope, order, accelerator):
     callbacks.append(FlashAttention())
     found = fit(module, batches, *callbacks[::order], accelerator=accelerator)
     assert_same_gradients(found, fit(module, batches, accelerator=accelerator))
-    assert [len(pieces) for pieces in found.pieces] == [2, 2]
+    assert [len(pieces) for pieces in found.micro_batches] == [2, 2]
     assert backend.runs >= 16  # two batches of two pieces through two blocks, twice
     assert not found.no_effect
     assert not found.messages
@@ -58,7 +58,7 @@ def test_checkpointing_lets_a_memory_limit_take_more_rows():
     alone = fit(module, batches, MicroBatching(memory_limit="10MB"))
     found = fit(module, batches, MicroBatching(memory_limit="10MB"), ActivationCheckpointing(policy="full"))
     assert_same_gradients(found, alone)
-    assert len(found.pieces[-1]) < len(alone.pieces[-1])
+    assert len(found.micro_batches[-1]) < len(alone.micro_batches[-1])
 
 
 def test_running_out_of_memory_in_a_recomputation_costs_only_a_retry():
@@ -71,7 +71,7 @@ def test_running_out_of_memory_in_a_recomputation_costs_only_a_retry():
     module = stack(Tight)
     found = fit(module, table_batches(3), MicroBatching(size=10), ActivationCheckpointing())
     assert_same_gradients(found, fit(module, table_batches(3)))
-    assert len(found.pieces[-1]) > 1
+    assert len(found.micro_batches[-1]) > 1
 
 
 def test_the_proof_of_pieces_holds_for_checkpointed_blocks_with_dropout():

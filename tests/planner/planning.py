@@ -5,7 +5,7 @@ from lightning.pytorch import Callback
 from torch import nn
 
 from lit_efficient import EfficientStrategy
-from lit_efficient.planner.setup import Setup
+from lit_efficient.planner.switches import Switches
 from tests.support.models import adamw, class_loss, text_batch, token_loss
 from tests.support.stacks import decoder
 from tests.support.training import Task, fit
@@ -78,4 +78,4 @@ def setup_of(record):
     checkpoint = {}
     for callback in record.trainer.callbacks:
         callback.on_save_checkpoint(record.trainer, record.module, checkpoint)
-    return Setup(**checkpoint["lit_efficient"]["plan"]["setup"])
+    return Switches.restored(checkpoint["lit_efficient"]["plan"]["setup"])

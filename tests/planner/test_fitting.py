@@ -9,7 +9,7 @@ from torch import nn
 
 from lit_efficient import ActivationCheckpointing, EfficientStrategy, LeanOptimizer, MemoryLimitError, MicroBatching
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.step import checks
+from lit_efficient.step import sampling
 from lit_efficient.techniques.loss import lazy_head
 from lit_efficient.trials import limits
 from tests.planner.planning import deep, planned, rows_of, setup_of, tables, with_batch_norm
@@ -61,7 +61,7 @@ def test_a_loss_that_cannot_be_split_is_fitted_by_checkpointing():
     module, batches = with_batch_norm(), tables(400, 400)
     record, plain = planned(module, batches, memory_limit="2.5MiB"), fit(module, batches)
     assert setup_of(record).fraction > 0
-    assert [len(pieces) for pieces in record.pieces] == [1, 1]
+    assert [len(pieces) for pieces in record.micro_batches] == [1, 1]
     assert_same_gradients(record, plain)
     torch.testing.assert_close(record.module.state_dict(), plain.module.state_dict())
 
@@ -78,7 +78,7 @@ def test_it_is_split_only_if_that_is_allowed():
     with pytest.raises(MemoryLimitError, match=r"(?s)BatchNorm.*close the gap.*allow: \[inexact_split\]"):
         planned(module, batches, Untrained(), memory_limit="0.9MiB")
     record = planned(module, batches, memory_limit="0.9MiB", allow=["inexact_split"])
-    assert len(record.pieces[0]) > 1
+    assert len(record.micro_batches[0]) > 1
     assert not setup_of(record).fraction
     assert "do not give the whole batch's gradient" in record.warned
 
@@ -119,10 +119,10 @@ def masked_if_padded(task, batch):
 
 def test_rows_that_keep_their_padding_are_measured_with_it(monkeypatch):
     """Two rows do not fit together, so no check can show that cutting is harmless."""
-    monkeypatch.setattr(checks, "WIDTHS", ())  # as for rows that cannot be narrowed
+    monkeypatch.setattr(sampling, "WIDTHS", ())  # as for rows that cannot be narrowed
     batches = [text_batch([240, 256])]
     options = {"exclude": ["ActivationCheckpointing", "ChunkedLoss", "FlashAttention"], "memory_limit": "2MiB"}
-    assert [tokens.shape for tokens, _ in planned(decoder(width=32), batches, **options).pieces[0]] == [(1, 256)] * 2
+    assert [tokens.shape for tokens, _ in planned(decoder(width=32), batches, **options).micro_batches[0]] == [(1, 256)] * 2
     with pytest.raises(MemoryLimitError, match="Nothing fits"):
         planned(decoder(width=32, step=masked_if_padded), batches, Untrained(), **options)
 
@@ -130,7 +130,7 @@ def test_rows_that_keep_their_padding_are_measured_with_it(monkeypatch):
 def test_shorter_batches_get_more_rows_than_a_first_that_ran_as_single_rows():
     batches = [text_batch([length] * 4) for length in (256, 16)]
     record = planned(decoder(width=32), batches, memory_limit="2MiB", exclude=["ChunkedLoss"])
-    assert [len(pieces) for pieces in record.pieces] == [4, 1]
+    assert [len(pieces) for pieces in record.micro_batches] == [4, 1]
 
 
 class NeedsCheckpointing(Residual):

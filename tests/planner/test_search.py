@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 import yaml
 from lightning.pytorch.loggers import CSVLogger
+from lit_efficient.planner.switches import Switches
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lit_efficient import MicroBatching
 from lit_efficient.planner import permissions, search
-from lit_efficient.planner.setup import Setup
 from lit_efficient.techniques.attention import router
 from lit_efficient.techniques.precision import plugin
 from lit_efficient.techniques.precision.hardware import Hardware
@@ -31,7 +31,7 @@ def test_checkpointing_is_used_when_the_larger_pieces_are_faster():
     short, long = (planned(module, batches, memory_limit="4MiB", exclude=others, steps=each) for each in (None, 20_000))
     assert not setup_of(short).fraction
     assert setup_of(long).fraction > 0
-    assert len(long.pieces[0]) < len(short.pieces[0])
+    assert len(long.micro_batches[0]) < len(short.micro_batches[0])
     assert_same_gradients(long, fit(module, batches))
 
 
@@ -42,7 +42,7 @@ def test_attention_and_the_chunked_loss_are_used_only_if_they_are_faster(is_fast
 
     module, batches = decoder(step=Slow(seconds)), [text_batch([16] * 4)]
     record = planned(module, batches, accelerator=accelerator, steps=20_000, exclude=["Compile"])
-    assert setup_of(record) == Setup(attention=is_faster, chunked=is_faster)
+    assert setup_of(record) == Switches(attention=is_faster, chunked=is_faster)
     assert_same_gradients(record, fit(module, batches), 1e-5 if accelerator == "cpu" else 1e-3)
     assert not router.active
 
@@ -60,7 +60,7 @@ def test_attention_that_was_added_to_fit_gives_way_to_checkpointing_if_that_is_f
     module, batches = decoder(step=Slow(lambda *_: NAP * (1 + (bool(router.active) != is_faster)))), rows_of(256, 1, 1)
     module.net[1] = nn.Sequential(*(Quadratic(16) for _ in range(8)))
     options = {"memory_limit": "2MiB", "exclude": ["ChunkedLoss", "Compile"]}
-    assert setup_of(planned(module, batches, **options)) == Setup(attention=True)
+    assert setup_of(planned(module, batches, **options)) == Switches(attention=True)
     record = planned(module, batches, steps=20_000, **options)
     assert (setup_of(record).attention, bool(setup_of(record).fraction)) == (is_faster, not is_faster)
     assert_same_gradients(record, fit(module, batches))
@@ -70,9 +70,9 @@ def test_padding_is_kept_when_one_piece_is_faster():
     module, batches = decoder(step=Slow(lambda *_: 3 * NAP)), [text_batch([512] * 3 + [200] * 5)]
     module.net[1] = nn.Identity()
     record = planned(module, batches, steps=2000, exclude=["ChunkedLoss", "FlashAttention"])
-    assert len(fit(module, batches, MicroBatching(size=8)).pieces[0]) == 2
+    assert len(fit(module, batches, MicroBatching(size=8)).micro_batches[0]) == 2
     assert setup_of(record).uncut
-    assert [tokens.shape for tokens, _ in record.pieces[0]] == [(8, 512)]
+    assert [tokens.shape for tokens, _ in record.micro_batches[0]] == [(8, 512)]
 
 
 def test_candidates_are_listed_at_their_speed_side_by_side(monkeypatch):
@@ -88,12 +88,12 @@ def test_candidates_are_listed_at_their_speed_side_by_side(monkeypatch):
     monkeypatch.setattr(search.Search, "fastest", lambda self, *args: fastest(seen.setdefault("search", self), *args))
     planned(decoder(step=Slow(seconds)), [text_batch([16] * 4)], steps=20_000, exclude=["Compile"])
     times = {setup: each.seconds for setup, each in seen["search"].candidates.items()}
-    assert times[Setup()] / times[Setup(chunked=True)] == pytest.approx(1.5, rel=0.01)
+    assert times[Switches()] / times[Switches(chunked=True)] == pytest.approx(1.5, rel=0.01)
 
 
 def test_with_nothing_to_win_the_plan_is_plain(caplog):
     record = planned(mlp(), table_batches(), steps=1_000_000, exclude=["Compile"])
-    assert len(record.pieces[0]) == 1
+    assert len(record.micro_batches[0]) == 1
     assert re.search("plan +plain steps", caplog.text)
 
 
@@ -208,4 +208,4 @@ def test_lazy_layers_are_planned_once_they_exist(caplog):
         return fit(module, table_batches(3), **options)
 
     assert_same_gradients(record := run(strategy="efficient"), run())
-    assert setup_of(record) == Setup(chunked=True)
+    assert setup_of(record) == Switches(chunked=True)

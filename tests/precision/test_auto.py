@@ -103,7 +103,7 @@ def test_with_techniques_there_is_one_table_and_pieces_stay_exact(pretend, caplo
     split = fit(module := gpt(), text_batches(), MicroBatching(size=3), plugins=pretend("bf16-mixed"))
     assert caplog.text.count("lit_efficient   what") == 1
     assert "AutoPrecision" in caplog.text
-    assert len(split.pieces[0]) > 1
+    assert len(split.micro_batches[0]) > 1
     assert_same_gradients(split, fit(module, text_batches()), 3e-2)
 
 

@@ -53,7 +53,7 @@ def test_with_the_other_techniques_on_a_llama(compiled, fit_float8, caplog, acce
     record = fit_float8(module, batches, *callbacks)
     rounded = error(fit(module, batches, precision="bf16-mixed").gradients[0], fit(module, batches).gradients[0])
     assert rounded < error(record.gradients[0], fit(module, batches).gradients[0]) < 0.1
-    assert len(record.pieces[0]) > 1
+    assert len(record.micro_batches[0]) > 1
     assert "10 of 15 in" in caplog.text
     assert not record.no_effect
 

@@ -13,7 +13,7 @@ from lightning.pytorch.tuner import Tuner
 
 from lit_efficient import ChunkedLoss, EfficientStrategy, MicroBatching
 from lit_efficient.core.errors import SettingsError
-from tests.batching.test_callbacks import Manual
+from tests.step.test_callbacks import Manual
 from tests.support.models import class_loss, gpt, mlp, table_batches, text_batch, text_batches, token_loss
 from tests.support.training import Task, assert_same_gradients, error, fit, loader_of, make_trainer
 
@@ -39,7 +39,7 @@ def test_one_line_applies_everything_and_says_so(caplog, accelerator):
     record = fit(module, RAGGED, strategy="efficient", accelerator=accelerator)
     assert_same_gradients(record, fit(module, RAGGED))
     assert record.trainer.strategy.root_device.type == accelerator
-    assert sum(tokens.numel() for tokens, _ in record.pieces[0]) < 300 or accelerator == "cuda"
+    assert sum(tokens.numel() for tokens, _ in record.micro_batches[0]) < 300 or accelerator == "cuda"
     [table] = [each.message for each in caplog.records if each.name == "lit_efficient"]
     for part in ("ChunkedLoss", "97 classes", "SGD", "fused", "MicroBatching", "gradient error", "cut;"):
         assert part in table
@@ -69,18 +69,18 @@ def test_a_listed_callback_wins_over_the_default():
         pass
 
     record = fit(gpt(), text_batches(), Mine(size=1), strategy="efficient")
-    assert len(record.pieces[0]) == 8
+    assert len(record.micro_batches[0]) == 8
     assert sum(isinstance(callback, MicroBatching) for callback in record.trainer.callbacks) == 1
 
 
 def test_of_a_technique_listed_twice_the_last_is_used(caplog):
-    assert len(fit(gpt(), text_batches(), MicroBatching(size=4), MicroBatching(size=1)).pieces[0]) == 8
+    assert len(fit(gpt(), text_batches(), MicroBatching(size=4), MicroBatching(size=1)).micro_batches[0]) == 8
     assert "listed more than once" in caplog.text
 
 
 def test_exclude(caplog):
     record = fit(gpt(), RAGGED, strategy=EfficientStrategy(exclude=["microbatching"]))
-    assert len(record.pieces[0]) == 1
+    assert len(record.micro_batches[0]) == 1
     assert "MicroBatching" not in caplog.text
     with pytest.raises(SettingsError, match="Did you mean 'ChunkedLoss'"):
         EfficientStrategy(exclude=["ChunkLoss"])

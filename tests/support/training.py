@@ -62,16 +62,16 @@ class Record(Callback):
     trainer: Trainer = None
     gradients: list = field(default_factory=list)
     outputs: list = field(default_factory=list)
-    pieces: list = field(default_factory=list)
+    micro_batches: list = field(default_factory=list)
     """For each batch, the batches of the real (not trial) calls of the step that reached backward."""
     warnings: list = field(default_factory=list)
     last_seen: object = None
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        self.pieces.append([])
+        self.micro_batches.append([])
 
     def on_before_backward(self, trainer, module, loss):
-        self.pieces[-1].append(self.last_seen)
+        self.micro_batches[-1].append(self.last_seen)
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         self.gradients.append(flat(torch.zeros_like(p) if p.grad is None else p.grad for p in module.parameters()))

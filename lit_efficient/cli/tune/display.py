@@ -19,14 +19,16 @@ def describe(plan: PlannedError) -> str:
             (
                 mark + " *" * (each.setup == plan.chosen),
                 str(each.setup),
-                str(each.pieces),
+                str(each.micro_batches),
                 show(each.peak),
                 _speed(plan.batch_rows / each.seconds),
             )
             for mark, each in marked.items()
         ]
         parts.append(
-            log.table(rows, ("", "candidate (* chosen)", "pieces", "peak", "samples a second, without the update"))
+            log.table(
+                rows, ("", "candidate (* chosen)", "micro-batches", "peak", "samples a second, without the update")
+            )
         )
         parts.append(plot({mark: (each.peak, plan.batch_rows / each.seconds) for mark, each in marked.items()}))
     return "\n".join([*parts, log.table(plan.rows, ("what", "outcome"))])

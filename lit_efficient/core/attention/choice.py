@@ -39,12 +39,15 @@ class Way(NamedTuple):
 
 
 class Chooser:
+    """``note`` is told the outcome for packed rows."""
+
     def __init__(self, backend: str, device: torch.device) -> None:
         self.is_named = backend in FLASH_ATTN
         self.flash = [kind(device) for name, kind in FLASH_ATTN.items() if backend in ("auto", name)]
         self.masks = MaskReader(at_any_cost=self.is_named)
         self._device = device
         self._varlen = TorchVarlen(device)
+        self.note: Callable[[Outcome], None] = lambda outcome: None
         self._failures: dict[tuple[Kernel, probe.Kind], str | None] = {}
 
     def choose(self, call: Call, *, compiled: bool = False) -> Way:
@@ -71,6 +74,26 @@ class Chooser:
         else:
             reason = way.outcome.reason
         return way._replace(outcome=Outcome(way.outcome.kernel, reason, is_refusal))
+
+    def kernel_for_packed(self, call: Call, reading: Reading) -> Kernel | None:
+        """The best kernel that takes the sequences of a packed row in one call. ``call`` has the padded masks."""
+        able = [*self.flash, self._varlen]
+        limits = {kernel: self._limit(kernel, call, False) for kernel in able}
+        has_able_kernel = any(limits[kernel] is None for kernel in self.flash)
+        reason = self._shape_obstacle(call._replace(causal=False), lambda: reading)
+        for kernel in able if reason is None else ():
+            limits[kernel] = limits[kernel] or self._failure(kernel, call, reading.plan)
+        kernel = next((each for each in able if limits[each] is None and reason is None), None)
+        name = _described(kernel, call, reading.plan) if kernel else sdpa.kernel_for(call._replace(masks=()))
+        if kernel in self.flash:
+            self.note(Outcome(name))
+        else:
+            is_refusal = self.is_named and not (has_able_kernel and reason)
+            del limits[self._varlen]
+            reason = (has_able_kernel and reason) or self._why_no_flash(call, limits)
+            is_quadratic = not is_refusal and (name is None or (call.has_learned_mask and not call.query.is_cuda))
+            self.note(Outcome(None, sdpa.why_quadratic(call)) if is_quadratic else Outcome(name, reason, is_refusal))
+        return kernel
 
     def _limit(self, kernel: Kernel, call: Call, compiled: bool) -> str | None:
         if kernel.obstacle is not None:
@@ -143,6 +166,10 @@ class Chooser:
             return None
         # Tiles have masks, and so on a GPU may need more repair than whole sequences.
         return Way(Outcome(f"{name}, in pieces that need no full mask"), plan=plan, is_repaired=True)
+
+
+preferred: list[Chooser] = []
+"""That of a running ``FlashAttention``, whose backend then holds for packed rows too."""
 
 
 def _fused(call: Call) -> tuple[str | None, bool]:

@@ -1,8 +1,9 @@
 """Reads masks, each once a step, because on an accelerator that makes the host wait."""
 
 import weakref
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from lit_efficient.core.attention.plan import Plan, make_plan
 from lit_efficient.core.devices import is_synchronous
 
 # Covers the customary -10000, also once bf16 has rounded it.
-_HIDING_BIAS = -9000.0
+HIDING_BIAS = -9000.0
 _ELEMENTS_AT_ONCE = {"cpu": 2**18, "cuda": 2**25}
 # An encoder-decoder has three masks, and a model that mixes sliding and full layers has two.
 _MOST_READS = 4
@@ -29,12 +30,26 @@ class Reading(NamedTuple):
     """No query is hidden from every key by a finite bias. Fused kernels give such a query another gradient."""
 
 
-class MaskReader:
+Result = TypeVar("Result")
+
+
+class MaskMemo(Generic[Result]):
     """Remembers masks by their memory, which views and the detached inputs of a recomputed block share."""
 
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[Result, list[weakref.ref[torch.UntypedStorage]]]] = {}
+
+    def get(self, masks: tuple[Mask, ...], sizes: Hashable, read: Callable[[], Result]) -> Result:
+        identity = (sizes, *map(_identity, masks))
+        if identity not in self._known or any(storage() is None for storage in self._known[identity][1]):
+            self._known[identity] = read(), [weakref.ref(mask.tensor.untyped_storage()) for mask in masks]
+        return self._known[identity][0]
+
+
+class MaskReader:
     def __init__(self, *, at_any_cost: bool) -> None:
         self._at_any_cost = at_any_cost
-        self._known: dict[Hashable, tuple[Reading, list[weakref.ref[torch.UntypedStorage]]]] = {}
+        self._known: MaskMemo[Reading] = MaskMemo()
         self._waits = self._uses = 0
         self._has_given_up = False
 
@@ -42,7 +57,7 @@ class MaskReader:
         # Only here, so that a block that is recomputed gets the answer that its forward got.
         self._has_given_up |= not self._at_any_cost and self._waits > max(_MOST_READS, self._uses // 2)
         self._waits = self._uses = 0
-        self._known.clear()
+        self._known = MaskMemo()
 
     def read(self, call: Call) -> Reading:
         if call.has_learned_mask:
@@ -53,13 +68,12 @@ class MaskReader:
             # Nothing tells whether such a mask has changed since the last layer.
             return _read(call) if self._at_any_cost else Reading(None, "masks are not read in inference mode")
         self._uses += 1
-        identity = (call.query.shape[0], call.query.shape[2], call.key.shape[2], *map(_identity, call.masks))
-        reading, storages = self._known.get(identity, (None, []))
-        if reading is None or any(storage() is None for storage in storages):
-            self._waits += not is_synchronous(call.query.device)
-            reading = _read(call)
-            self._known[identity] = reading, [weakref.ref(mask.tensor.untyped_storage()) for mask in call.masks]
-        return reading
+        sizes = call.query.shape[0], call.query.shape[2], call.key.shape[2]
+        return self._known.get(call.masks, sizes, partial(self._read_and_count, call))
+
+    def _read_and_count(self, call: Call) -> Reading:
+        self._waits += not is_synchronous(call.query.device)
+        return _read(call)
 
 
 def _identity(mask: Mask) -> Hashable:
@@ -70,18 +84,27 @@ def _identity(mask: Mask) -> Hashable:
 
 def _read(call: Call) -> Reading:
     rows, queries, keys = call.query.shape[0], call.query.shape[2], call.key.shape[2]
-    with aside(call.query.device):
-        parts = _summary(call.masks, keys)
-        on_host = torch.cat([part.flatten().int() for part in parts]).cpu().split([part.numel() for part in parts])
-        spans, is_seen, flags = (each.view(part.shape).numpy() for each, part in zip(on_host, parts, strict=True))
-    has_bias, hides_softly, varies_by_head = flags
-    if hides_softly:
-        return Reading(None, "the mask hides every key from some query with a finite number")
-    if has_bias or varies_by_head:
-        return Reading(None, "the mask adds a bias" if has_bias else "the mask differs between heads", True)
+    spans, is_seen, obstacle = keys_seen(call.masks, keys)
+    if obstacle is not None:
+        return obstacle
     first, last, count = np.broadcast_to(spans, (3, rows, queries))
     plan = make_plan(first, last, count, np.broadcast_to(is_seen, (rows, keys)))
     return Reading(plan, None if plan else "the mask is more than padding, packing, causality and a window", True)
+
+
+def keys_seen(masks: tuple[Mask, ...], keys: int) -> tuple[np.ndarray, np.ndarray, Reading | None]:
+    """On the host: the first two parts of ``_summary``, and the reading of masks that those cannot describe."""
+    with aside(masks[0].tensor.device):
+        parts = _summary(masks, keys)
+        on_host = torch.cat([part.flatten().int() for part in parts]).cpu().split([part.numel() for part in parts])
+        spans, is_seen, flags = (each.view(part.shape).numpy() for each, part in zip(on_host, parts, strict=True))
+    has_bias, hides_softly, varies_by_head = flags
+    obstacle = None
+    if hides_softly:
+        obstacle = Reading(None, "the mask hides every key from some query with a finite number")
+    elif has_bias or varies_by_head:
+        obstacle = Reading(None, "the mask adds a bias" if has_bias else "the mask differs between heads", True)
+    return spans, is_seen, obstacle
 
 
 def _summary(masks: tuple[Mask, ...], keys: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -100,8 +123,8 @@ def _summary(masks: tuple[Mask, ...], keys: int) -> tuple[Tensor, Tensor, Tensor
         assert chunk is not None
         if chunk.is_floating_point():
             highest = chunk.amax(-1)
-            flags[0] |= ~((chunk == 0) | (chunk <= _HIDING_BIAS)).all()
-            flags[1] |= ((highest <= _HIDING_BIAS) & highest.isfinite()).any()
+            flags[0] |= ~((chunk == 0) | (chunk <= HIDING_BIAS)).all()
+            flags[1] |= ((highest <= HIDING_BIAS) & highest.isfinite()).any()
             chunk = chunk == 0
         if heads > 1:
             flags[2] |= (chunk != chunk[:, :1]).any()

@@ -41,9 +41,8 @@ class Sequences:
         if backwards not in self._sides:
             order = -1 if backwards else 1
             bounds = np.concatenate([[0], self.lengths[::order].cumsum()])
-            with aside(device):
-                index = None if self.is_complete and not backwards else _sent(self.positions[::order], np.int64, device)
-                self._sides[backwards] = Side(index, _sent(bounds, np.int32, device), int(self.lengths.max()))
+            index = None if self.is_complete and not backwards else sent(self.positions[::order], np.int64, device)
+            self._sides[backwards] = Side(index, sent(bounds, np.int32, device), int(self.lengths.max()))
         return self._sides[backwards]
 
 
@@ -98,6 +97,8 @@ def _window(
     return Window(before, after) if fits_before and fits_after else None
 
 
-def _sent(values: np.ndarray, dtype: type, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(values.astype(dtype).copy())
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+def sent(values: np.ndarray, dtype: type, device: torch.device) -> Tensor:
+    """A tensor that may outlive the call that asks for it. The host does not wait for the copy."""
+    with aside(device):
+        tensor = torch.from_numpy(values.astype(dtype).copy())
+        return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

@@ -1,11 +1,19 @@
 """Runs a call on a kernel that takes sequences: into its layout, without the padding, and back."""
 
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lit_efficient.core.attention.call import CAUSAL, EVERYTHING, Call, Window
 from lit_efficient.core.attention.kernels import Kernel, TorchVarlen, padded_size
 from lit_efficient.core.attention.plan import Plan, Side
+
+_SECOND_DERIVATIVE = (
+    "This step differentiates through the backward of attention (`create_graph=True`), which FlashAttention's kernels "
+    "cannot do. Run that forward under `torch.nn.attention.sdpa_kernel(SDPBackend.MATH)`, or remove the callback."
+)
 
 
 def head_size(call: Call) -> int:
@@ -38,6 +46,18 @@ def run(kernel: Kernel, call: Call, plan: Plan | None) -> Tensor:
         tensors = [gathered(query, queries), gathered(key, keys), gathered(value, keys)]
         output = scattered(kernel.packed(tensors, queries, keys, window, scale, call.dropout), queries, query)
     return narrowed(output, call.value.shape[-1]).transpose(1, 2)
+
+
+def without_second_derivative(output: Tensor) -> Tensor:
+    """flash-attn would leave the second-order terms out without a word."""
+
+    def refuse(gradients: Any) -> None:
+        if torch.is_grad_enabled():
+            raise RuntimeError(_SECOND_DERIVATIVE)
+
+    if output.grad_fn is not None:
+        output.grad_fn.register_prehook(refuse)
+    return output
 
 
 def gathered(tensor: Tensor, side: Side) -> Tensor:

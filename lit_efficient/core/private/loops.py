@@ -2,12 +2,17 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.throughput import get_available_flops
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
+from lightning.pytorch.trainer.call import _call_strategy_hook
 from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource, _request_dataloader
+from torch import Tensor
 from torchmetrics import Metric
 
 from lit_efficient.core.attach import Attachments
@@ -71,6 +76,53 @@ def around_batches(trainer: Trainer, attachments: Attachments, wrapper: Callable
     loop = trainer.fit_loop.epoch_loop
     for optimization in (loop.automatic_optimization, loop.manual_optimization):
         attachments.wrap(optimization, "run", wrapper)
+
+
+class TrainingClosure:
+    """The parts of the closure that Lightning hands to the optimizer: step, ``zero_grad`` and backward."""
+
+    def __init__(self, trainer: Trainer, closure: Closure, batch: Any, *arguments: Any) -> None:
+        self._trainer, self._zero_grad, self._backward = trainer, closure._zero_grad_fn, closure._backward_fn
+        self.batch, self.arguments = batch, arguments
+
+    def step(self, batch: Any) -> Any:
+        output = _call_strategy_hook(self._trainer, "training_step", batch, *self.arguments)
+        self._trainer.strategy.post_training_step()
+        return output
+
+    def zero_grad(self) -> None:
+        """Acts once, and only for the first batch of an optimizer step."""
+        zero_grad, self._zero_grad = self._zero_grad, None
+        if zero_grad is not None:
+            zero_grad()
+
+    def backward(self, loss: Tensor) -> None:
+        assert self._backward is not None
+        self._backward(loss)
+
+
+def around_closures(trainer: Trainer, attachments: Attachments, run: Callable[[TrainingClosure], Any]) -> None:
+    """Have ``run`` do the work of each closure. It returns what ``training_step`` would."""
+
+    def make(make_closure: Callable[..., Closure], kwargs: dict[str, Any], *args: Any) -> Closure:
+        stock = make_closure(kwargs, *args)
+        return stock if stock._backward_fn is None else Closure(partial(work, stock, kwargs))
+
+    def work(stock: Closure, kwargs: dict[str, Any]) -> ClosureResult:
+        output = run(TrainingClosure(trainer, stock, *kwargs.values()))
+        return ClosureResult.from_training_step_output(output, trainer.accumulate_grad_batches)
+
+    attachments.wrap(trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure", make)
+
+
+@contextmanager
+def logging_as(module: LightningModule, hook: str) -> Iterator[None]:
+    """Inside, ``self.log`` has the defaults and the results of ``hook``."""
+    earlier, module._current_fx_name = module._current_fx_name, hook
+    try:
+        yield
+    finally:
+        module._current_fx_name = earlier
 
 
 def has_users_precision_plugin(trainer: Trainer) -> bool:

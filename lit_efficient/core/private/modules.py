@@ -1,5 +1,9 @@
 """What ``nn.Module``, its averaged copies and transformers' models keep to themselves."""
 
+import sys
+from collections.abc import Callable
+from typing import Any
+
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
@@ -45,6 +49,19 @@ CALL_HOOKS = (
     "_backward_pre_hooks",
     "_backward_hooks",
 )
+
+
+def call_hooks(layer: nn.Module) -> list[Callable[..., Any]]:
+    """Those that a call of ``layer`` runs in forward or backward, the global ones among them."""
+    names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    tables = [table for name in names for table in (vars(layer)[name], getattr(nn.modules.module, f"_global{name}"))]
+    return [getattr(hook, "hook", hook) for table in tables for hook in table.values()]
+
+
+def outputs_being_collected() -> set[str]:
+    """What the running transformers model gathers through hooks, such as ``hidden_states`` or ``router_logits``."""
+    collector = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
+    return {name for name in (collector and collector.get()) or () if not name.startswith("_")}
 
 
 def children_under_every_name(layer: nn.Module) -> list[tuple[str, nn.Module]]:

@@ -68,6 +68,10 @@ def has_gradient_hooks(weight: Tensor) -> bool:
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
+def gradient_is_watched(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
 def saved_tensors_are_hooked() -> bool:
     """Whether the running code is inside ``saved_tensors_hooks``, as under non-reentrant checkpointing."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

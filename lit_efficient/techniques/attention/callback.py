@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lit_efficient.core import log, private
-from lit_efficient.core.attention.choice import Chooser, Outcome
+from lit_efficient.core.attention.choice import Chooser, Outcome, preferred
 from lit_efficient.core.attention.kernels import FLASH_ATTN
 from lit_efficient.core.errors import one_of
 from lit_efficient.core.order import Stage
@@ -60,6 +60,9 @@ class FlashAttention(Technique):
         steps = _Steps(run, router.Router(chooser, Journal(run.module, self.backend, circumstances)))
         router.active.append(steps.router)
         run.attachments.callback(router.active.remove, steps.router)
+        chooser.note = steps.router.journal.note
+        preferred.append(chooser)
+        run.attachments.callback(preferred.remove, chooser)
         for way_in in (direct, multihead, eager):
             way_in.attach(run.module, run.attachments)
         for name in ("training_step", "validation_step", "test_step", "predict_step"):

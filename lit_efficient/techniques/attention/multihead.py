@@ -5,15 +5,15 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.attention import sdpa
-from lit_efficient.core.attention.call import Call, Mask, is_ordinary
+from lit_efficient.core.attention.call import Call, is_ordinary
+from lit_efficient.core.attention.discarding import caller_discards_second_result
+from lit_efficient.core.attention.multihead import joined, masks_of, projected
 from lit_efficient.techniques.attention import router
-from lit_efficient.techniques.attention.discarding import caller_discards_second_result
 
 _KEEPS_WEIGHTS = "its attention weights are asked for; pass `need_weights=False` if the model does not use them"
 
@@ -54,10 +54,10 @@ class MultiheadForward:
             elif _is_usual(layer, *inputs, key_padding_mask, attn_mask) and not (is_causal and attn_mask is None):
                 # As torch does, trust the hint only where it replaces all masks.
                 causal = is_causal and key_padding_mask is None and not need_weights
-                masks = () if causal else _masks(layer, key_padding_mask, attn_mask)
+                masks = () if causal else masks_of(layer, key_padding_mask, attn_mask)
                 dropout = layer.dropout if layer.training else 0.0
-                call = Call(*_projected(layer, *inputs), masks, dropout, causal, None, need_weights)
-                return _joined(layer, _attended(call)), None
+                call = Call(*projected(layer, *inputs), masks, dropout, causal, None, need_weights)
+                return joined(layer, _attended(call)), None
             elif need_weights:
                 router.note_quadratic(_KEEPS_WEIGHTS, compiled)
         return nn.MultiheadAttention.forward(
@@ -86,31 +86,6 @@ def _is_usual(
     return all(each is None or each.dtype == torch.bool or each.is_floating_point() for each in (padding, mask))
 
 
-def _masks(layer: nn.MultiheadAttention, padding: Tensor | None, mask: Tensor | None) -> tuple[Mask, ...]:
-    tensors = []
-    if mask is not None:
-        tensors.append(mask[None, None] if mask.ndim == 2 else mask.unflatten(0, (-1, layer.num_heads)))
-    if padding is not None:
-        tensors.append(padding[:, None, None])
-    return tuple(Mask(tensor, true_hides=True) for tensor in tensors)
-
-
-def _projected(
-    layer: nn.MultiheadAttention, query: Tensor, key: Tensor, value: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    weight, bias = layer.in_proj_weight, layer.in_proj_bias
-    if weight is not None and query is key and key is value:
-        projections = F.linear(query, weight, bias).chunk(3, dim=-1)
-    else:
-        separate = layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight
-        weights = separate if weight is None else weight.chunk(3)
-        biases = (None, None, None) if bias is None else bias.chunk(3)
-        projections = tuple(F.linear(*each) for each in zip((query, key, value), weights, biases, strict=True))
-    order = (0, 2, 1, 3) if layer.batch_first else (1, 2, 0, 3)
-    query, key, value = (each.unflatten(-1, (layer.num_heads, layer.head_dim)).permute(order) for each in projections)
-    return query, key, value
-
-
 def _attended(call: Call) -> Tensor:
     output = router.attend(call)
     if output is not None:
@@ -119,9 +94,3 @@ def _attended(call: Call) -> Tensor:
         return sdpa.run(call)
     with sdpa_kernel(SDPBackend.MATH):
         return sdpa.run(call)
-
-
-def _joined(layer: nn.MultiheadAttention, heads: Tensor) -> Tensor:
-    # Length first in memory whatever `batch_first` says, as torch has it: a dropout that follows draws in that order.
-    output = F.linear(heads.permute(2, 0, 1, 3).flatten(2).contiguous(), layer.out_proj.weight, layer.out_proj.bias)
-    return output.transpose(0, 1) if layer.batch_first else output

@@ -1,7 +1,5 @@
 """Sends each call down its chosen way, in eager and in compiled code."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -14,10 +12,6 @@ from lit_efficient.core.attention.choice import Chooser, Outcome, Way
 from lit_efficient.techniques.attention.journal import Journal
 from lit_efficient.trials.randomness import dropout_rate
 
-_SECOND_DERIVATIVE = (
-    "This step differentiates through the backward of attention (`create_graph=True`), which FlashAttention's kernels "
-    "cannot do. Run that forward under `torch.nn.attention.sdpa_kernel(SDPBackend.MATH)`, or remove the callback."
-)
 _AS_IT_WAS, _FUSED, _REPAIRED = -1, -2, -3
 
 
@@ -70,20 +64,12 @@ def _attend_eagerly(call: Call) -> Tensor | None:
         output = sdpa.run_repaired(call, way.plan)
     else:
         output = sdpa.run(call) if way.plan is None else sdpa.run_plan(call._replace(masks=()), way.plan)
-    if output.grad_fn is not None:
-        output.grad_fn.register_prehook(_refuse_second_derivative)
-    return output
+    return varlen.without_second_derivative(output)
 
 
 def _is_as_it_was(way: Way, call: Call) -> bool:
     is_changed = way.kernel is not None or way.plan is not None or way.is_repaired or call.was_quadratic
     return way.outcome.kernel is None or not is_changed
-
-
-def _refuse_second_derivative(gradients: Any) -> None:
-    # flash-attn would leave the second-order terms out without a word.
-    if torch.is_grad_enabled():
-        raise RuntimeError(_SECOND_DERIVATIVE)
 
 
 def _attend_compiled(call: Call) -> Tensor | None:

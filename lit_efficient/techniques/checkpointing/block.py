@@ -20,6 +20,7 @@ from lit_efficient.core.interception import (
     intercept,
     no_checkpoint,
 )
+from lit_efficient.core.order import Stage
 from lit_efficient.techniques.checkpointing.checks import OutputSample, checksums
 from lit_efficient.techniques.checkpointing.forward_state import ForwardState
 from lit_efficient.techniques.checkpointing.recomputation import Recomputation
@@ -68,7 +69,7 @@ class CheckpointedBlock:
         return self._kind.obstacle or self._passed_over
 
     def attach(self, attachments: Attachments) -> None:
-        intercept(attachments, self.layer, self.call)
+        intercept(attachments, self.layer, Stage.CHECKPOINTING, self.call)
         if checkpoints_whole_call(self.layer) and not checkpoints_in_forward(self.layer) and not self._kind.obstacle:
             attachments.wrap(self.layer, OWN_CHECKPOINT, _only_inside_another_checkpoint)
 

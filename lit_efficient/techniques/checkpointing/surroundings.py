@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.backends import cuda
 
-from lit_efficient.core import private
+from lit_efficient.core import ambient, private
 from lit_efficient.core.attach import Attachments
 from lit_efficient.trials.snapshot import Snapshot
 
@@ -33,6 +33,7 @@ class Surroundings:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._generators = random_generators(device)
+        self._contexts = list(ambient.active)
         self._switches = [read() for read, _ in _SWITCHES]
         self._autocasts = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
@@ -44,6 +45,8 @@ class Surroundings:
         """Bring them back until the attachments close."""
         attachments.callback(random_generators(self._device).restore)
         self._generators.restore()
+        for context in self._contexts:
+            attachments.enter_context(ambient.entered(context))
         for settings in self._autocasts:
             attachments.enter_context(torch.autocast(*settings))
         for (read, write), value in zip(_SWITCHES, self._switches, strict=True):

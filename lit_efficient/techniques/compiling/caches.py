@@ -4,7 +4,6 @@ By default a decoder fills a cache even in training. Each block picks its part b
 its own graph. Switching the cache off is no cure: a step may read it, and it changes how masks are made.
 """
 
-import sys
 from functools import cache
 from typing import Any
 
@@ -12,11 +11,6 @@ from torch import Tensor, nn
 
 # While they are empty, these return the keys and values that they are given.
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
-
-
-def is_cache(value: Any) -> bool:
-    utilities = sys.modules.get("transformers.cache_utils")
-    return utilities is not None and isinstance(value, utilities.Cache)
 
 
 def indices_in(block: nn.Module) -> set[int]:

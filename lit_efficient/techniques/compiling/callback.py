@@ -69,9 +69,9 @@ class Compile(Technique):
         parts = self._parts(run)
         stages = {technique._stage for technique in run.techniques}
         # A CUDA graph writes over its last results, which pieces, accumulation and recomputation still need.
-        runs_again = stages & {Stage.BATCHING, Stage.CHECKPOINTING} or run.accumulates
+        runs_again = stages & {Stage.GUARD, Stage.BATCHING, Stage.CHECKPOINTING} or run.accumulates
         mode = _WITHOUT_CUDA_GRAPHS.get(self.mode or "", self.mode) if runs_again else self.mode
-        compiler = Compiler(self.backend, mode, self.dynamic, shapes_vary=Stage.BATCHING in stages)
+        compiler = Compiler(self.backend, mode, self.dynamic, shapes_vary=bool(stages & {Stage.GUARD, Stage.BATCHING}))
         regions = Regions(run.module, parts, compiler, marks_steps=mode in _WITHOUT_CUDA_GRAPHS)
         if parts:
             compiler.set_up(run.attachments)

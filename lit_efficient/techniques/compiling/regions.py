@@ -16,10 +16,13 @@ from lit_efficient.core.interception import (
     OWN_CHECKPOINT,
     Forward,
     checkpoints_in_forward,
+    handlers_of,
     intercept,
+    is_cache,
     no_checkpoint,
     step_aside,
 )
+from lit_efficient.core.order import Stage
 from lit_efficient.techniques.compiling import caches
 from lit_efficient.techniques.compiling.compiler import Compiler
 from lit_efficient.techniques.compiling.inputs import standing_alone
@@ -62,10 +65,12 @@ class Region:
             return forward(*args, **kwargs)
         if private.compiler_is_off():
             return forward(*args, **kwargs)
+        if any(Stage.PACKING in handlers_of(region.layer) for region in self.inner):
+            return forward(*args, **kwargs)  # tokens are packed outside a graph, so the regions inside take over
         self.has_run = True
         with Attachments() as attachments:
             for region in self.inner:
-                step_aside(attachments, region.layer, region.call)
+                step_aside(attachments, region.layer, Stage.COMPILE)
             if checkpoints_in_forward(self.layer) and self.layer.training and torch.is_grad_enabled():
                 # Around the graph: inside it, the layer's side effects would leave nothing to compile.
                 return vars(self.layer)[OWN_CHECKPOINT](partial(self._without_own_checkpoint, forward, kwargs), *args)
@@ -82,7 +87,7 @@ class Region:
         # Only tuples can be rebuilt: the block may add to a list or a dictionary that its caller reads afterwards.
         leaves = tree.leaves((args, kwargs), lambda node: node is not kwargs and type(node) is not tuple)
         stand_ins = {
-            path: caches.deferred(leaf, self._cache_indices) for path, leaf in leaves.items() if caches.is_cache(leaf)
+            path: caches.deferred(leaf, self._cache_indices) for path, leaf in leaves.items() if is_cache(leaf)
         }
         if any(each is None for each in stand_ins.values()):
             self._note_cache()
@@ -147,7 +152,7 @@ class Regions:
                 attachments.set(self, "_is_attached", True)
                 attachments.enter_context(private.second_backward_allowed())
                 for region in self._regions:
-                    intercept(attachments, region.layer, region.call)
+                    intercept(attachments, region.layer, Stage.COMPILE, region.call)
             return work(*args, **kwargs)
 
     def outcomes(self) -> tuple[Layers, dict[str, Layers]]:

@@ -10,6 +10,7 @@ from typing_extensions import override
 from lit_efficient.core import layers
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import SettingsError, positive_int
+from lit_efficient.core.interception import intercept
 from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.techniques.loss.lazy_head import LazyHead
@@ -107,7 +108,7 @@ class _LazySteps:
             for head in heads:
                 head.in_training = in_training
                 attachments.callback(head.families.clear)
-                attachments.set(head.layer, "forward", head.forward)
+                intercept(attachments, head.layer, Stage.LOSS, head.call)
             output = with_real_logits(step(*args, **kwargs), "returning them")
             for head in heads:
                 for family in head.families:  # the weights will change, so what is kept cannot wait

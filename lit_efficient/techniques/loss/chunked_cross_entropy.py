@@ -90,8 +90,8 @@ class _Job:
         weight_gradient = self.space.borrow("weight gradient", weight.shape, exact, device) if needs[1] else None
         bias_gradient = hidden.new_zeros(len(weight), dtype=exact) if needs[2] else None
         buffer_rows = min(options.chunk_tokens, self.positions)
-        if self.space.on_chunk is not None:
-            self.space.on_chunk(buffer_rows, options.chunk_tokens, len(weight))
+        if self.space.listener is not None:
+            self.space.listener.expect_chunk(buffer_rows, options.chunk_tokens, len(weight))
         buffer = self.space.borrow("logits", (buffer_rows, len(weight)), hidden.dtype, device)
         for rows in _even_slices(len(hidden), options.chunk_tokens):
             logits = buffer[: rows.stop - rows.start]

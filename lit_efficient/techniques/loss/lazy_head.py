@@ -1,6 +1,7 @@
 """A linear layer whose logits are lazy during a step, and the check of its chunked loss."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from lit_efficient.core import private
 from lit_efficient.core.devices import is_synchronous, traits
+from lit_efficient.core.interception import Forward
 from lit_efficient.core.tf32 import without_tf32
 from lit_efficient.techniques.loss.chunked_cross_entropy import LossOptions, chunked_cross_entropy
 from lit_efficient.techniques.loss.lazy_logits import Family, Formula, with_real_logits
@@ -42,24 +44,26 @@ class LazyHead:
         """What else the step did with the logits that needed them in full."""
         self._calls_until_look = 0
 
-    def forward(self, input: Tensor) -> Tensor:  # named as in nn.Linear, for callers that use the keyword
-        weight, bias = self.layer.weight, self.layer.bias
+    def call(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        """Real logits always come from ``forward``, which may know positions to skip."""
+        (input,), weight, bias = (*args, *kwargs.values()), self.layer.weight, self.layer.bias
         if torch.compiler.is_compiling():
-            return F.linear(input, weight, bias)
+            return forward(input)
         # Checkpointing runs the head again during backward, when it is no longer lazy.
         if private.saved_tensors_are_hooked() or (self.in_training and not torch.is_grad_enabled()):
             self.obstacle = "it runs under checkpointing or without gradients"
-            return F.linear(input, weight, bias)
+            return forward(input)
         input = with_real_logits(input, self.name)
         device = input.device.type
         autocasts = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
         is_usual = type(input) is Tensor and input.layout == torch.strided and not input.is_nested and input.numel()
         if not is_usual or input.shape[-1] != weight.shape[1] or not (autocasts or input.dtype == weight.dtype):
-            return F.linear(input, weight, bias)
+            return forward(input)
         dtype = torch.get_autocast_dtype(device) if autocasts else weight.dtype
         formula = Formula(input, weight, bias, dtype, dtype, input.ndim - 1)
         self.families.append(Family(self))
-        return self.families[-1].add(formula, formula.compute)
+        as_now = torch.autocast(device, dtype)(forward) if autocasts else forward
+        return self.families[-1].add(formula, partial(as_now, input))
 
     def note_computed(self, use: str) -> None:
         if self.in_training:

@@ -14,12 +14,12 @@ from lit_efficient.core.errors import MemoryLimitError, one_of, positive_int
 from lit_efficient.core.order import Stage
 from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.technique import Report, Run, Technique
-from lit_efficient.step.callbacks import MicroBatching, refuse_own_loops
-from lit_efficient.step.evaluation import Evaluator
+from lit_efficient.step.loops import EvaluationLoop, refuse_own_loops
 from lit_efficient.techniques.scaling import search
 from lit_efficient.techniques.scaling.trials import SizeTrials
 from lit_efficient.trials import limits, peek
 from lit_efficient.trials.budget import Budget
+from lit_efficient.trials.search import largest
 from lit_efficient.trials.snapshot import FullSnapshot
 from lit_efficient.trials.trial import CommunicatesError
 
@@ -73,8 +73,8 @@ class BatchScaling(Technique):
         limit = limits.keep_to_limits(run)
         budget = Budget(run.trainer, run.module, limit, copies_of_gradients=1 + run.accumulates)
         rows = scaler.scale(budget)
-        if run.find(MicroBatching) is None:
-            Evaluator(run, budget, None).check_before_training()
+        if not any(each._stage == Stage.BATCHING and each._in_evaluation for each in run.techniques):
+            EvaluationLoop(run, budget).check_before_training()
         return lambda: rows
 
 
@@ -160,12 +160,12 @@ class _Scaler:
         # The optimizer's step is dear to take back and rarely depends on the batch, so at first it only confirms.
         for with_optimizer in (False, True):
             fits = partial(self._fits, trials, with_optimizer=with_optimizer)
-            fastest, most = None, search.largest(first, min(before, cap), fits)
+            fastest, most = None, largest(first, min(before, cap), fits, search.PRECISION)
             if most == min(before, cap):
                 if self._settings.goal == "fastest":
                     fastest, most = search.plateau(most, cap, fits, trials.seconds)
                 if fastest is None or fastest > (1 - search.MARGIN) * most:
-                    fastest, most = None, search.largest(most, cap, fits)
+                    fastest, most = None, largest(most, cap, fits, search.PRECISION)
             if with_optimizer or fits(most, with_optimizer=True):
                 break
         if fastest is not None:

@@ -1,23 +1,13 @@
-"""The two searches of ``BatchScaling``. Both return only a size that ran."""
+"""The margin of ``BatchScaling``, and its search for speed."""
 
 from collections.abc import Callable
 
 from lit_efficient.core import aligned_sizes
+from lit_efficient.trials.search import Fits
 
 MARGIN = 0.1
-_PRECISION = 0.03
+PRECISION = 0.03
 _WORTHWHILE_GAIN = 1.05
-
-Fits = Callable[[int], bool]
-
-
-def largest(first: int, cap: int, fits: Fits) -> int:
-    """The largest size up to ``cap`` that fits, to a few percent. ``first`` is known to."""
-    good, bad = first, cap + 1
-    while good < cap and bad - good > max(1, _PRECISION * good * (bad <= cap)):
-        size = min(2 * aligned_sizes.power_of_two(good), cap) if bad > cap else (good + bad) // 2
-        good, bad = (size, bad) if fits(size) else (good, size)
-    return good
 
 
 def with_margin(size: int, fewest: int, steps: tuple[int, ...]) -> int:

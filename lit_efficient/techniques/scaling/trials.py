@@ -1,6 +1,7 @@
 """Tries whole batches of other sizes from the training loader."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from lit_efficient.trials.budget import Budget, Footprint
 from lit_efficient.trials.memory_model import MemoryModel
 from lit_efficient.trials.meter import Shape
 from lit_efficient.trials.peek import Peek
-from lit_efficient.trials.steps import Failure, StepTrials, attempt, index_arguments, release_memory
+from lit_efficient.trials.steps import Failure, MakeBatch, StepTrials, attempt, index_arguments, release_memory
 from lit_efficient.trials.trial import trial
 
 _TIMINGS = 3
@@ -28,6 +29,7 @@ class SizeTrials:
         self._trials = StepTrials(trainer, run.module, lambda batch: trainer.strategy.training_step(batch, *args))
         self.budget = budget
         self._model = MemoryModel()
+        self._shape: Shape | None = None
         self._bytes_per_row = self._rows_for_one = 0.0
         self.ran_dry = False
         """A stream had too few samples for some size."""
@@ -39,7 +41,7 @@ class SizeTrials:
     def fits(self, size: int, *, with_optimizer: bool) -> bool:
         """Errors other than running out of memory pass."""
         self._failure = None
-        if self._model.shapes and not self._is_predicted_to_fit(replace(self._model.shapes[-1], rows=size)):
+        if self._shape and not self._is_predicted_to_fit(replace(self._shape, rows=size)):
             return False
         try:
             return self._measure(size, with_optimizer)
@@ -54,15 +56,15 @@ class SizeTrials:
         """Of a step with its update, which a larger batch spreads over more rows."""
         batch = self._load(size)
         if self._optimizer_seconds is None:
-            update = self._trials.time_optimizer(lambda: tree.fresh(batch))
+            update = self._trials.time_optimizer(_copies_of(batch))
             self._optimizer_seconds = update / self._run.trainer.accumulate_grad_batches
-        timings = [attempt(lambda: self._trials.time(lambda: tree.fresh(batch), alone=True)) for _ in range(_TIMINGS)]
+        timings = [attempt(lambda: self._trials.time(_copies_of(batch), alone=True)) for _ in range(_TIMINGS)]
         best = min((each for each in timings if not isinstance(each, Failure)), default=math.inf)
         return best + self._optimizer_seconds
 
     def error(self, size: int) -> MemoryLimitError:
         """For the smallest size, which did not fit."""
-        need = self._need(self._model.shapes[-1]) if self._model.shapes else self.budget.fixed
+        need = self._need(self._shape) if self._shape else self.budget.fixed
         return self.budget.error(f"A training step on a batch of {size}", need, self._failure)
 
     def _measure(self, size: int, with_optimizer: bool) -> bool:
@@ -72,7 +74,7 @@ class SizeTrials:
             return False
         self.budget.see_batch(batch)
         self._bytes_per_row = self.budget.batch_bytes / size
-        layout = LayoutReader(self._run.trainer, self._run.module).read(batch, size, with_floats=False)
+        layout = LayoutReader(self._run.trainer, self._run.module).read(batch, size)
         if (
             self._peek.is_stream
             and not isinstance(layout, OpaqueLayout)
@@ -82,11 +84,12 @@ class SizeTrials:
             self.ran_dry = True
             return False
         self._rows_for_one = self._rows_for_one or layout.count / size  # a collate function may pack samples
-        shape = Shape(size) if isinstance(layout, OpaqueLayout) else replace(layout.shape([0], None), rows=size)
+        shape = Shape(size) if isinstance(layout, OpaqueLayout) else replace(layout.shape(), rows=size)
         if not self._is_predicted_to_fit(shape):
             return False
-        measurement = self._trials.measure(lambda: tree.fresh(batch), shape, with_optimizer=with_optimizer)
+        measurement = self._trials.measure(_copies_of(batch), shape, with_optimizer)
         self._model.add(shape, measurement.timeline, measurement.chunk_growth)
+        self._shape = shape
         self.budget.learn(measurement)
         if not self._is_predicted_to_fit(shape):  # the optimizer's state was not there beside the activations
             return False
@@ -100,7 +103,11 @@ class SizeTrials:
 
     def _need(self, shape: Shape) -> Footprint:
         self.budget.batch_bytes = int(self._bytes_per_row * shape.rows)
-        return self.budget.need(self._model.peak(shape.rows, shape.extent) if self._model.shapes else 0)
+        return self.budget.need(self._model.peak(shape) if self._shape else 0)
 
     def _is_predicted_to_fit(self, shape: Shape) -> bool:
         return self._need(shape).total <= self.budget.limit.usable
+
+
+def _copies_of(batch: Any) -> MakeBatch:
+    return lambda: nullcontext(tree.fresh(batch))

@@ -65,7 +65,7 @@ def test_trials_neither_raise_nor_mislead(card):
     card("fa2", exact=False)
     options = {"backend": "fa2", "precision": "bf16-mixed", "tolerance": BF16}
     found = compared(stack(), text_batches(), MicroBatching(size=3), **options)
-    assert len(found.pieces[0]) > 1
+    assert len(found.micro_batches[0]) > 1
     assert "flash-attn 2" in found.text
     assert "SDPA" not in found.text
 
@@ -73,7 +73,7 @@ def test_trials_neither_raise_nor_mislead(card):
 def test_trials_switch_the_kernels_dropout_off(card):
     gpu = card("fa2")
     found = fit(padded_stack(with_dropout), text_batches(), FlashAttention(), MicroBatching(size=3))
-    assert len(found.pieces[0]) > 1
+    assert len(found.micro_batches[0]) > 1
     assert not found.messages
     assert (gpu.calls[0].dropout, gpu.calls[-1].dropout) == (0, 0.3)
 

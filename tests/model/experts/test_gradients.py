@@ -80,7 +80,7 @@ def test_each_piece_has_its_own_balancing_loss_with_the_pieces_weight():
     record = fit(module, [batch], MixtureOfExperts(experts=4, aux_weight=1.0), MicroBatching(size=1))
     rows = [(batch[0][[row]], batch[1][[row]]) for row in range(4)]
     expected = sum(textbook(module, row, 2, 1.0)[0] * row[1].sum() for row in rows) / batch[1].sum()
-    assert len(record.pieces[0]) == 4
+    assert len(record.micro_batches[0]) == 4
     assert error(record.gradients[0], expected) < 1e-5
     assert not record.messages
 

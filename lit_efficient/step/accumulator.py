@@ -1,0 +1,97 @@
+"""The gradients of one optimizer step, summed over micro-batches, batches and ranks, and divided once at the end."""
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from lit_efficient.core import private
+from lit_efficient.core.devices import Number, choose
+from lit_efficient.step.ranks import Ranks
+from lit_efficient.step.weighting import Summed, Weighting
+from lit_efficient.trials.gradients import add_gradients
+
+
+class GradientAccumulator:
+    """Holds ``sum(weight * gradient) / reference`` in the parameters' ``grad``.
+
+    The total weight is known only after the last micro-batch. Until then a guess at it, the reference, keeps the gradients
+    near their final size, which 16-bit floats need.
+    """
+
+    def __init__(
+        self, trainer: Trainer, module: LightningModule, ranks: Ranks, *, is_weighted: bool, sets_aside: bool
+    ) -> None:
+        self._trainer, self._module, self._ranks = trainer, module, ranks
+        self.is_weighted = is_weighted
+        """If not, it only has the ranks average their gradients, as Lightning would."""
+        self.sets_aside = sets_aside and not ranks.in_lockstep
+        """Whether a batch's gradients are kept apart from earlier batches', which costs a second set."""
+        self.parameters: list[Tensor] = []
+        self.rule: Weighting | None = None
+        """Fixed by the first batch that counts, so that all weights of an optimizer step are in one unit."""
+        self.is_open = False
+        self._total: Number = 0.0
+        self._reference: Number | None = None
+        self._previous_total: Number = 0.0
+
+    @property
+    def can_undo(self) -> bool:
+        """Not where an engine takes the gradients in during backward."""
+        return not self._ranks.in_lockstep
+
+    @property
+    def has_gradients(self) -> bool:
+        return any(parameter.grad is not None for parameter in self.parameters)
+
+    def give_zeros_if_empty(self) -> None:
+        """If no micro-batch had a label, the whole batch would give zeros, and the optimizer would step."""
+        if self.can_undo and not self.has_gradients:
+            add_gradients((weight, torch.zeros_like(weight)) for weight in self.parameters if weight.requires_grad)
+
+    def open_if_due(self) -> None:
+        index = private.batch_index(self._trainer)
+        if self.is_open and index % self._trainer.accumulate_grad_batches:
+            return
+        optimizer = self._trainer.optimizers[0]
+        stepped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self.parameters = list(dict.fromkeys([*self._module.parameters(), *stepped]))
+        self.is_open, self.rule, self._total, self._reference = True, None, 0.0, None
+
+    def mark(self) -> tuple[Weighting | None, Number, Number | None]:
+        return self.rule, self._total, self._reference
+
+    def go_back(self, mark: tuple[Weighting | None, Number, Number | None]) -> None:
+        self.rule, self._total, self._reference = mark
+
+    def add(self, weight: Number, share_of_rows: float) -> Number:
+        """Count a micro-batch in, and return the factor for its loss."""
+        if isinstance(self.rule, Summed):
+            return 1.0
+        if self._reference is None:
+            guess = choose(weight > 0, weight, 1.0) * (self._trainer.accumulate_grad_batches / share_of_rows)
+            self._reference = self._ranks.shared(self._raised_to_previous(guess) if self._uses_fp16 else guess)
+        self._total = self._total + weight
+        return weight / self._reference
+
+    def close(self) -> None:
+        """Turn the sums into the gradient of the whole optimizer step on every rank."""
+        self.is_open = False
+        self._previous_total = self._total
+        if self.is_weighted:
+            factor: Number = float(self._trainer.world_size)  # DDP divides by it
+            total = self._ranks.total(self._total)
+            if self._reference is not None:
+                factor = factor * self._reference / choose(total > 0, total, 1.0)
+            if isinstance(factor, Tensor) or abs(factor - 1) > 1e-12:
+                self._ranks.scale_gradients(self.parameters, factor)
+        self._ranks.average_gradients()
+
+    @property
+    def _uses_fp16(self) -> bool:
+        return self._trainer.precision in ("16-mixed", "16-true")
+
+    def _raised_to_previous(self, guess: Number) -> Number:
+        """A first micro-batch with few labels must not make the later ones overflow. A power of two changes no rounding."""
+        shortfall = torch.as_tensor(self._previous_total / guess).clamp(min=1)
+        raised = guess * shortfall.log2().ceil().exp2()
+        return raised if isinstance(guess, Tensor) or isinstance(self._previous_total, Tensor) else float(raised)

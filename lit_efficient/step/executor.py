@@ -1,0 +1,126 @@
+"""Runs a batch as its ``Plan`` says. It decides nothing: after a setback it undoes the batch and asks for a new plan."""
+
+from collections.abc import Hashable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from lightning.pytorch import LightningModule
+
+from lit_efficient.core import log, private, workspace
+from lit_efficient.core.devices import is_out_of_memory
+from lit_efficient.core.errors import MemoryLimitError, SettingsError
+from lit_efficient.step.layout import Layout, MicroBatch, RowLayout
+from lit_efficient.step.plan import Plan, Planning, Setback
+from lit_efficient.step.ranks import Ranks
+from lit_efficient.step.recording import Recorder, Recording
+from lit_efficient.trials.snapshot import Snapshot
+from lit_efficient.trials.steps import Failure, Step, release_memory
+
+
+class Work(Protocol):
+    """What differs between training and evaluation, for one batch."""
+
+    hook: str
+
+    def begin(self, plan: Plan, *, sign: float = 1.0) -> None:
+        """With a ``sign`` of -1 the gradients are subtracted."""
+
+    def forward(self, micro_batch: MicroBatch, recording: Recording) -> set[Hashable]:
+        """Call the step. Gives the traits of its loss."""
+
+    def backward(self, micro_batch: MicroBatch, recording: Recording, *, counts: bool = True) -> None: ...
+
+    def undo(self) -> None: ...
+
+    def keep(self, returned: dict[str, Any] | None) -> Any:
+        """Gives what the step would have for the whole batch. ``returned`` is joined from its micro-batches."""
+
+
+@dataclass(frozen=True)
+class StepExecutor:
+    module: LightningModule
+    planning: Planning
+    ranks: Ranks
+    recorder: Recorder
+    changing_buffers: set[str]
+    """Large ones that a step is known to write."""
+
+    def run(self, layout: Layout, work: Work, trial_step: Step) -> Any:
+        setback = None
+        while True:
+            plan = self.planning.plan(layout, trial_step, setback)
+            snapshot = Snapshot(self.module, self.module.device, self.changing_buffers)
+            work.begin(plan)
+            recording, setback = self._attempt(layout, plan, work)
+            if not self.ranks.any(setback is not None):
+                break
+            del recording
+            work.undo()
+            snapshot.restore()
+            if self.ranks.in_lockstep:  # the engine has taken the gradients in, so the same passes subtract them
+                work.begin(plan, sign=-1.0)
+                self._attempt(layout, plan, work)
+                work.undo()
+                snapshot.restore()
+            setback = setback or Setback()
+            if setback.shortage is not None:
+                release_memory()
+        with private.logging_as(self.module, work.hook):
+            returned = recording.pass_on(plan.joins)
+        return work.keep(returned)
+
+    def _attempt(self, layout: Layout, plan: Plan, work: Work) -> tuple[Recording, Setback | None]:
+        """Nothing outside sees an attempt before it is kept."""
+        micro_batches = layout.micro_batches(plan.micro_batches) if plan.is_split else [layout.whole()]
+        embeddings = workspace.large_embeddings(self.module) if plan.is_split and not self.ranks.in_lockstep else None
+        shared = nullcontext() if embeddings is None else workspace.shared(embeddings, self.module.device)
+        fillers = self.ranks.passes_to_add(len(plan.micro_batches))
+        with shared, self.recorder.record(split=plan.is_split) as recording:
+            setback = self._run_all(micro_batches, plan, work, recording)
+        for _ in range(fillers):
+            self._run_filler(layout, plan, work)
+        if setback is None and plan.is_split and plan.joins.undecided and isinstance(layout, RowLayout):
+            pairs = plan.joins.telling_pairs(recording.joinable())
+            setback = Setback(telling_pairs=pairs) if pairs else None
+        return recording, setback
+
+    def _run_all(
+        self, micro_batches: Iterable[MicroBatch], plan: Plan, work: Work, recording: Recording
+    ) -> Setback | None:
+        setback = None
+        for micro_batch in micro_batches:
+            try:
+                setback = self._run_one(micro_batch, plan, work, recording) or setback
+            except (SettingsError, MemoryLimitError):
+                raise
+            except Exception as error:
+                if is_out_of_memory(error):
+                    self.ranks.refuse_retry(error)
+                    return Setback(Failure(log.summary(error), out_of_memory=True), micro_batch.rows)
+                if plan.packing is None or self.ranks.in_lockstep:
+                    raise
+                # If the fault is the step's own, it comes again unpacked.
+                return Setback(tripped=f"the packed step fails ({log.summary(error)})")
+            if setback is not None and not self.ranks.in_lockstep:
+                break
+        return setback
+
+    def _run_one(self, micro_batch: MicroBatch, plan: Plan, work: Work, recording: Recording) -> Setback | None:
+        with micro_batch.guarded() as guard:
+            traits, keys = work.forward(micro_batch, recording), recording.keys
+            unchecked = frozenset(() if plan.checked is None else (traits | keys) - plan.checked)
+            unchecked |= set() if plan.packing is None else keys - plan.packing.checked
+            if not unchecked or self.ranks.in_lockstep:
+                work.backward(micro_batch, recording)
+            tripped = guard.verdict()
+        return Setback(tripped=tripped, unchecked=unchecked) if tripped or unchecked else None
+
+    def _run_filler(self, layout: Layout, plan: Plan, work: Work) -> None:
+        """A pass that counts for nothing, since another rank has more micro-batches."""
+        snapshot = Snapshot(self.module, self.module.device, self.changing_buffers)
+        filler = layout.sample(min(plan.micro_batches, key=len)).whole()
+        with self.recorder.record(split=True) as recording, filler.guarded():
+            work.forward(filler, recording)
+            work.backward(filler, recording, counts=False)
+        snapshot.restore()

@@ -1,0 +1,82 @@
+"""What a step needs to know of sequence packing. ``techniques/packing`` implements it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from lit_efficient.core.devices import read_later
+from lit_efficient.core.technique import Run, Technique
+
+if TYPE_CHECKING:
+    from lit_efficient.step.check import GradientCheck
+    from lit_efficient.step.layout import Layout
+
+
+class Guard:
+    """Collects the signs that one packed step is not the plain step. It never raises, so that ranks stay in step."""
+
+    def __init__(self) -> None:
+        self._flags: list[tuple[Callable[[], bool], str]] = []
+
+    def trip(self, reason: str) -> None:
+        self._flags.append((lambda: True, reason))
+
+    def watch(self, flag: Tensor, reason: str) -> None:
+        self._flags.append((read_later(flag), reason))
+
+    def verdict(self) -> str | None:
+        return next((reason for read, reason in self._flags if read()), None)
+
+
+class Packing(ABC):
+    """The checked way to pack the rows of one batch."""
+
+    slack: float
+    """The most positions that blocks compute for a real token."""
+    checked: frozenset[Hashable]
+    """The logged and returned values that were compared with the plain step's."""
+
+    @abstractmethod
+    def of_rows(self, rows: Sequence[int]) -> "Packing": ...
+
+    @abstractmethod
+    def lengths(self) -> tuple[int, ...]:
+        """Of each row, on each axis."""
+
+    @abstractmethod
+    def applied(self) -> AbstractContextManager[Guard]:
+        """Around a step and its backward."""
+
+    @abstractmethod
+    def without_padding(self, value: Any) -> Any:
+        """The real positions of a tensor that has a value for each position; anything else as it is."""
+
+
+class Packer(ABC):
+    """Decides on packing for the batches of one loader."""
+
+    @abstractmethod
+    def is_check_due(self, layout: "Layout") -> bool: ...
+
+    @abstractmethod
+    def check(self, layout: "Layout", check: "GradientCheck") -> None: ...
+
+    @abstractmethod
+    def packing(self, layout: "Layout") -> Packing | None:
+        """``None`` if this batch has too little padding, or none that a check has cleared."""
+
+    @abstractmethod
+    def after_trip(self, reason: str) -> None:
+        """The guard has stopped a batch, which will run unpacked."""
+
+    @abstractmethod
+    def after_new_values(self, keys: frozenset[Hashable]) -> None:
+        """A packed step has logged or returned something that no check has compared."""
+
+
+class Packs(Technique):
+    def _packer(self, run: Run, stage: str) -> Packer | None:
+        raise NotImplementedError

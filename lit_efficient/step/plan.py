@@ -1,0 +1,49 @@
+"""How one batch is to run, and what an executor reports when it could not run so."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from lit_efficient.step.denominators import LossReading
+from lit_efficient.step.join_rules import JoinRules
+from lit_efficient.step.layout import Layout, MicroBatch
+from lit_efficient.step.packing import Packing
+from lit_efficient.step.weighting import Weighting
+from lit_efficient.trials.steps import Failure, Step
+
+Pairs = Sequence[tuple[Sequence[int], Sequence[int]]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    micro_batches: tuple[range, ...]
+    packing: Packing | None
+    joins: JoinRules = field(default_factory=JoinRules)
+    weighting: Callable[[MicroBatch, LossReading], Weighting] | None = None
+    """``None`` leaves the loss's weight to Lightning."""
+    checked: frozenset[Hashable] | None = None
+    """The forms of the loss and the logged values that splitting was checked with. ``None`` accepts any."""
+
+    @property
+    def is_split(self) -> bool:
+        return len(self.micro_batches) > 1
+
+
+@dataclass(frozen=True)
+class Setback:
+    """Why a batch was undone. An empty one means that another rank had the setback."""
+
+    shortage: Failure | None = None
+    rows: range = range(0)
+    """The micro-batch that ran out of memory."""
+    tripped: str | None = None
+    """Why the packed step was not the plain one."""
+    unchecked: frozenset[Hashable] = frozenset()
+    """What the loss or the logs showed that no check has met."""
+    telling_pairs: Pairs = ()
+    """Rows that could show how to join a logged value; see ``JoinRules.telling_pairs``."""
+
+
+class Planning(Protocol):
+    def plan(self, layout: Layout, step: Step, setback: Setback | None) -> Plan:
+        """Is called for each batch, and again after each setback. ``step`` is for trials."""

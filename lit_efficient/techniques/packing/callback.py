@@ -1,0 +1,93 @@
+"""``SequencePacking``."""
+
+from functools import partial
+
+from typing_extensions import override
+
+from lit_efficient.core import layers
+from lit_efficient.core.blocks import NONE_FOUND, Layers, describe, find_blocks
+from lit_efficient.core.order import Stage
+from lit_efficient.core.sharding import lockstep_of
+from lit_efficient.core.technique import Report, Run
+from lit_efficient.step.loops import EvaluationLoop, TrainingLoop, own_loop, refuse_own_loops
+from lit_efficient.step.packing import Packs
+from lit_efficient.techniques.packing.packed_step import Stack, Way
+from lit_efficient.techniques.packing.packer import SequencePacker
+from lit_efficient.trials.budget import Budget
+
+_BLOCKS = "SequencePacking's `blocks`"
+
+
+class SequencePacking(Packs):
+    """Has the model's blocks and its head compute only real tokens. The step runs once, and sees the padded batch.
+
+    It is compared with the plain step on a few real rows first. After that, a batch whose loss turns out to depend on
+    padding is done again as it is. It applies to training, validation and test steps.
+
+    Example::
+
+        Trainer(callbacks=[SequencePacking()])
+
+    Args:
+        blocks: Class names or name patterns of the blocks. ``None`` finds the repeated layers.
+    """
+
+    _stage = Stage.GUARD
+    _in_evaluation = True
+
+    def __init__(self, *, blocks: str | list[str] | None = None) -> None:
+        self._patterns = layers.patterns(_BLOCKS, blocks)
+        self.blocks = blocks
+
+    @override
+    def _refuse_unsupported(self, run: Run) -> None:
+        super()._refuse_unsupported(run)
+        if self._origin != "strategy" and run.fitting:
+            refuse_own_loops(self, run)
+
+    def _stack(self, run: Run) -> Stack:
+        if Stack not in run.services:
+            blocks = find_blocks(_BLOCKS, self._patterns, run.module)
+            run.services[Stack] = Stack(run.module, blocks, run.trainer.strategy.root_device)
+        return run.services[Stack]
+
+    @override
+    def _packer(self, run: Run, stage: str) -> SequencePacker | None:
+        return SequencePacker(run.trainer, stack, stage) if (stack := self._stack(run)).blocks else None
+
+    @override
+    def _apply(self, run: Run) -> Report:
+        obstacle = (run.fitting and own_loop(run)) or (None if self._stack(run).blocks else NONE_FOUND)
+        if obstacle is not None:
+            return partial(self._nothing, obstacle)
+        if EvaluationLoop not in run.services and lockstep_of(run.trainer) is None:
+            EvaluationLoop(run, Budget(run.trainer, run.module, None, copies_of_gradients=0))
+        if not run.fitting:
+            return list
+        loop = run.services.get(TrainingLoop) or TrainingLoop(run, self, None, None, None)
+        assert isinstance(loop.planner.packer, SequencePacker)
+        return partial(self._report, self._stack(run), loop.planner.packer)
+
+    def _report(self, stack: Stack, packer: SequencePacker) -> list[tuple[str, str]]:
+        outcomes = packer.outcomes
+        if packer.padding is None:
+            return [("padding", "none worth removing so far")]
+        subject = f"padding in {packer.padding.describe()}"
+        if packer.obstacle is not None:
+            return self._nothing(packer.obstacle, subject)
+        ways = {name: way for (name, _), way in (packer.ways | outcomes.ways).items()}
+        groups: dict[str, Layers] = {}
+        for name, block in stack.blocks.items():
+            way = Way.PADDED if name in outcomes.passed_over else ways.get(name)
+            reason = outcomes.passed_over.get(name) or packer.reasons.get(name)
+            if way is not None:
+                why = f", as {reason} {'otherwise' * (way is Way.GROUPS)}".rstrip() if reason else ""
+                groups.setdefault(way.value + why, {})[name] = block
+        computed = (
+            f"{outcomes.positions / outcomes.padded_positions:.0%} of the positions computed; " if outcomes.ways else ""
+        )
+        return [(subject, f"{computed}{packer.result}"), *((describe(group), way) for way, group in groups.items())]
+
+    def _nothing(self, reason: str, subject: str = "padding") -> list[tuple[str, str]]:
+        self._warn_no_effect(reason)
+        return [(subject, f"kept: {reason}")]

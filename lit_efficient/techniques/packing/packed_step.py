@@ -1,0 +1,220 @@
+"""One step with packing: stands in front of the blocks and the head, and keeps what their calls share."""
+
+import weakref
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lit_efficient.core import log, private, tree, workspace
+from lit_efficient.core.attach import Attachments
+from lit_efficient.core.attention.choice import Chooser, preferred
+from lit_efficient.core.blocks import Layers
+from lit_efficient.core.devices import is_out_of_memory, traits, without_cudnn_attention
+from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.interception import Forward, intercept, is_cache
+from lit_efficient.core.order import Stage
+from lit_efficient.core.padding import Spans, spans_at
+from lit_efficient.step.packing import Guard
+from lit_efficient.techniques.packing import caches
+from lit_efficient.techniques.packing.arguments import BlockCall, read_call
+from lit_efficient.techniques.packing.attention import PackedAttention
+from lit_efficient.techniques.packing.packed_row import PackedRow
+from lit_efficient.techniques.packing.row_groups import RowGroups
+from lit_efficient.techniques.packing.tokens import Tokens, UnpackableError
+from lit_efficient.trials.trial import CommunicatesError
+
+Key = tuple[str, Hashable]
+"""A block's name, and the form of its arguments."""
+
+_LIBRARIES = ("torch.", "transformers.", "deepspeed.", "lit_efficient.")
+
+
+class Way(Enum):
+    PACKED = "one packed row"
+    GROUPS = "trimmed groups of rows"
+    PADDED = "padded"
+
+
+class Stack:
+    """The blocks of a module, and the linear layers outside them."""
+
+    def __init__(self, module: nn.Module, blocks: Layers, device: torch.device) -> None:
+        self.blocks, self.device, self.chooser = blocks, device, Chooser("auto", device)
+        self._rows: dict[str, PackedRow] = {}
+        inside = {layer for block in blocks.values() for layer in block.modules()}
+        self.heads = [layer for layer in module.modules() if isinstance(layer, nn.Linear) and layer not in inside]
+
+    def packed_row(self, name: str) -> PackedRow:
+        if name not in self._rows:
+            self._rows[name] = PackedRow(self.blocks[name])
+        return self._rows[name]
+
+    def watched(self) -> list[str]:
+        """The blocks up to the last with a hook of the user's, which would else see other values at the padding."""
+        names = list(self.blocks)
+        for index in reversed(range(len(names))):
+            if _has_users_hook(self.blocks[names[index]].modules()):
+                return names[: index + 1]
+        return []
+
+
+@dataclass
+class Outcomes:
+    """What the blocks did in one or more steps."""
+
+    ways: dict[Key, Way] = field(default_factory=dict)
+    failures: dict[Key, str] = field(default_factory=dict)
+    attending: set[Key] = field(default_factory=set)
+    unknown: set[Key] = field(default_factory=set)
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """Why, by block."""
+    positions: int = 0
+    padded_positions: int = 0
+
+
+class PackedStep:
+    """A call that ``ways`` does not know stays padded, unless there is a ``default``, as during a check."""
+
+    def __init__(
+        self, stack: Stack, spans: list[Spans], ways: Mapping[Key, Way], default: Way | None, outcomes: Outcomes
+    ) -> None:
+        self._stack, self._spans, self._ways, self._default, self._outcomes = stack, spans, ways, default, outcomes
+        self.guard, self._rows = Guard(), len(spans[0].start)
+        self._attention = PackedAttention(preferred[-1] if preferred else stack.chooser, self.guard)
+        self._tokens: dict[tuple[int, bool], Tokens | None] = {}
+        self._groups: dict[tuple[Tokens, ...], RowGroups] = {}
+        self._withheld: list[Any] = []
+        self._latest: Tokens | None = None
+        self._handed_on: tuple[weakref.ref[Tensor], Tensor, Tokens, tuple[int, int]] | None = None
+
+    def attach(self, attachments: Attachments) -> None:
+        self._attachments, watched = attachments, self._stack.watched()
+        attachments.callback(setattr, self, "_handed_on", None)
+        attachments.enter_context(without_cudnn_attention())
+        attachments.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)  # it would pass the blocks' attention by
+        for name, block in self._stack.blocks.items():
+            intercept(attachments, block, Stage.PACKING, partial(self._call_block, name, name in watched))
+        for head in self._stack.heads:
+            intercept(attachments, head, Stage.PACKING, self._call_head)
+
+    def _tokens_at(self, width: int, *, whole: bool = False) -> Tokens | None:
+        if (width, whole) not in self._tokens:
+            full = Spans(width, np.zeros(self._rows, dtype=int), np.full(self._rows, width))
+            spans = full if whole else spans_at(width, self._spans)
+            self._tokens[width, whole] = spans and Tokens(spans, self._stack.device, self.guard)
+        return self._tokens[width, whole]
+
+    def _call_block(self, name: str, is_watched: bool, forward: Forward, args: tuple[Any, ...], kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or private.inside_function_transform():
+            return forward(*args, **kwargs)
+        block, whole = self._stack.blocks[name], partial(self._tokens_at, whole=True)
+        call = read_call(block, args, kwargs, self._rows, self._tokens_at, whole)
+        if call is not None and (call := self._without_caches(call)) is not None:
+            args, kwargs, key = call.args, call.kwargs, (name, call.form)
+            way = self._way(key, call, is_watched)
+            if way is not Way.PADDED:
+                try:
+                    return self._run(key, way, forward, call)
+                except (SettingsError, CommunicatesError):
+                    raise
+                except Exception as error:
+                    if is_out_of_memory(error) or private.in_backward():
+                        raise
+                    reason = str(error) if isinstance(error, UnpackableError) else f"it fails ({log.summary(error)})"
+                self._outcomes.failures[key] = reason
+                self.guard.trip(f"{name} cannot run as {way.value}: {reason}")
+            self._count(call, call.tokens.is_real.size)
+        return forward(*args, **kwargs)
+
+    def _way(self, key: Key, call: BlockCall, is_watched: bool) -> Way:
+        way, collected = self._ways.get(key, self._default), private.outputs_being_collected() - {"hidden_states"}
+        if is_watched or collected:
+            reason = "a hook watches it or a later block" if is_watched else f"its {min(collected)} are collected"
+            self._outcomes.passed_over[key[0]] = reason
+            return Way.PADDED
+        if way is None:
+            self._outcomes.unknown.add(key)
+        # Attention tells its axes apart by their numbers of tokens.
+        is_ambiguous = way is Way.PACKED and len({axis.count for axis in call.axes}) < len(call.axes)
+        return Way.PADDED if way is None or is_ambiguous else way
+
+    def _without_caches(self, call: BlockCall) -> BlockCall | None:
+        """``None`` if a cache holds earlier tokens."""
+        given = {(0, at): each for at, each in enumerate(call.args)} | {
+            (1, at): each for at, each in call.kwargs.items()
+        }  # type: ignore[misc]
+        found = {path: each for path, each in given.items() if is_cache(each)}
+        for cache in found.values():
+            if not any(cache is each for each in self._withheld):
+                if not caches.is_empty(cache):
+                    return None
+                self._withheld.append(cache)
+                caches.withhold(cache, self.guard, self._attachments)
+        return (
+            BlockCall(*tree.replace((call.args, call.kwargs), dict.fromkeys(found)), call.arguments) if found else call
+        )  # type: ignore[arg-type,call-arg]
+
+    def _run(self, key: Key, way: Way, forward: Forward, call: BlockCall) -> Any:
+        tokens, axes, listener = call.tokens, call.axes, workspace.current().listener
+        if way is Way.GROUPS and tuple(axes) not in self._groups:
+            self._groups[tuple(axes)] = RowGroups(axes, traits(tokens.device).group_slack, self.guard)
+        groups = [group.tokens for group in self._groups[tuple(axes)].groups] if way is Way.GROUPS else []
+        if listener is not None:
+            totals = [axis.count for axis in (*axes, *groups)] + [each.is_real.size for each in groups]
+            listener.expect_packed(totals, np.concatenate([axis.lengths for axis in axes]).tolist())
+        packed, calls = self._packed(call), self._attention.calls
+        if groups:
+            output, to_unpack = self._groups[tuple(axes)].run(forward, call, packed)
+        else:
+            row = self._stack.packed_row(key[0])
+            output, to_unpack = row.run(forward, call, packed, self._attention, is_checked=self._default is None)
+        self._latest, self._outcomes.ways[key] = tokens, way
+        self._outcomes.attending |= {key} if self._attention.calls > calls else set()
+        self._count(call, sum(each.is_real.size for each in groups) or tokens.count)
+        padded = {path: call.rows_first(tokens.unpack(each)) for path, each in to_unpack.items()}
+        for path in list(padded)[:1]:
+            versions = private.version(padded[path]), private.version(to_unpack[path])
+            self._handed_on = weakref.ref(padded[path]), to_unpack[path], tokens, versions
+        return tree.replace(output, padded)
+
+    def _packed(self, call: BlockCall) -> Tensor:
+        """The last block's own result, if nothing has touched its padded copy. Backward then passes that copy by."""
+        hidden, handed_on, self._handed_on = call.hidden.tensor, self._handed_on, None
+        # Whoever checkpoints the block expects the same operations again, and hidden states may get hooks later.
+        is_exposed = private.saved_tensors_are_hooked() or private.in_backward() or private.outputs_being_collected()
+        if handed_on is not None and not (is_exposed or private.gradient_is_watched(hidden)):
+            padded, packed, tokens, versions = handed_on
+            is_untouched = padded() is hidden and versions == (private.version(hidden), private.version(packed))
+            if is_untouched and tokens is call.tokens and not hidden.is_inference():
+                return packed
+        return call.tokens.pack(call.rows_first(hidden))
+
+    def _count(self, call: BlockCall, positions: int) -> None:
+        self._outcomes.positions += positions
+        self._outcomes.padded_positions += call.tokens.is_real.size
+
+    def _call_head(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """After the blocks, a linear layer skips the padding too."""
+        if torch.compiler.is_compiling() or self._latest is None or len(args) != 1 or type(args[0]) is not Tensor:
+            return forward(*args, **kwargs)
+        (given,), rows, width = args, self._rows, self._latest.width
+        is_flat = given.ndim == 2 and len(given) in (rows * width, rows * (width - 1))
+        padded = given.unflatten(0, (rows, -1)) if is_flat else given
+        is_batch = padded.ndim == 3 and len(padded) == rows and padded.shape[1] in (width, width - 1)
+        tokens = self._tokens_at(padded.shape[1]) if is_batch and not private.inside_function_transform() else None
+        if tokens is None or not tokens.has_padding:
+            return forward(*args, **kwargs)
+        output = tokens.unpack(forward(tokens.pack(padded)))
+        return output.flatten(0, 1) if is_flat else output
+
+
+def _has_users_hook(layers: Any) -> bool:
+    hooks = (getattr(hook, "func", hook) for layer in layers for hook in private.call_hooks(layer))
+    return not all((getattr(hook, "__module__", None) or "").startswith(_LIBRARIES) for hook in hooks)

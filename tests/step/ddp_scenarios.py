@@ -1,0 +1,156 @@
+"""Run by two processes for test_ddp.py: fits each scenario under DDP and saves what each rank saw."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+import torchmetrics as tm
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader, TensorDataset
+
+from lit_efficient import AveragedAccumulation, BatchScaling, ChunkedLoss, MicroBatching
+from tests.support import models
+from tests.support.memory import At, Tight
+from tests.support.models import (
+    class_loss,
+    gpt,
+    in_batches,
+    mlp,
+    rows_of,
+    table_batches,
+    text_batch,
+    text_batches,
+    token_loss,
+)
+from tests.support.training import Evaluated, fit
+
+
+@dataclass
+class Scenario:
+    """Rank 0 gets the first ``first`` rows of each batch, and rank 1 the rest."""
+
+    module: object
+    batches: list
+    callbacks: list
+    first: int = 2
+    accumulate: int = 1
+    ddp: dict = field(default_factory=dict)
+
+    def share(self, rank):
+        shares = [rows_of(batch, *((0, self.first) if rank == 0 else (self.first, None))) for batch in self.batches]
+        return [part for share in shares for part in in_batches(share, len(share[0]) // self.accumulate)]
+
+
+def logging_step(task, batch):
+    loss = token_loss(task, batch)
+    task.log("rows", float(len(batch[0])), sync_dist=True, reduce_fx="sum")
+    task.log("first tokens", task.total(batch[0][:, 0]))
+    return loss
+
+
+def llama_loss(task, batch):
+    return task.net(input_ids=batch[0], attention_mask=batch[0].ne(0), labels=batch[1]).loss
+
+
+def skips_without_labels(task, batch):
+    return token_loss(task, batch) if (batch[1] != -100).any() else None
+
+
+def gathered_negatives(task, batch):
+    own = task.net(batch[0])
+    everyones = task.all_gather(task.net(batch[0].flip(1)), sync_grads=True).flatten(0, -2)
+    return F.cross_entropy(own @ everyones.T, torch.arange(len(own)) + task.global_rank * len(own))
+
+
+def llama():
+    module = models.transformer("llama")
+    module.step = llama_loss
+    return module
+
+
+def adamw(parameters):
+    return torch.optim.AdamW(parameters, weight_decay=0.5)
+
+
+def short_on_rank_one(where):
+    tight = Tight(logging_step, 8, where)
+    squeeze = At({1: lambda: setattr(tight, "most", 1 if os.environ["RANK"] == "1" else 8)})
+    module = gpt(tight, total=tm.SumMetric(dist_sync_on_step=True))
+    return Scenario(module, text_batches(3, lengths=[9] * 8), [MicroBatching(), squeeze], first=4)
+
+
+def scaled(rank):
+    """Rank 1 has less memory, in training and in validation."""
+
+    def validate(task, batch):
+        task.log("validation", batch[0].mean(), sync_dist=True)
+
+    data = TensorDataset(*models.table_batch(400))
+    module = Evaluated(mlp().net, Tight(class_loss, (100, 40)[rank]), evaluate=Tight(validate, (50, 4)[rank]))
+    options = {"validation": DataLoader(data, 50), "strategy": "ddp", "devices": 2}
+    record = fit(module, DataLoader(data, 2, shuffle=True), BatchScaling(), MicroBatching(), **options)
+    sizes = [sum(len(piece[0]) for piece in pieces) for pieces in record.micro_batches]
+    return {
+        "sizes": sizes,
+        "weights": record.weights,
+        "error": record.logged[-1]["validation"] - float(data[:][0].mean()),
+    }
+
+
+SCENARIOS = {
+    "one rank runs out of memory in forward": lambda: short_on_rank_one("forward"),
+    "one rank runs out of memory in backward": lambda: short_on_rank_one("backward"),
+    "uneven tokens and pieces": lambda: Scenario(
+        gpt(logging_step, total=tm.SumMetric(dist_sync_on_step=True)), text_batches(3), [MicroBatching(size=2)]
+    ),
+    "llama": lambda: Scenario(llama(), text_batches(), [MicroBatching(size=2), ChunkedLoss()], first=5),
+    "accumulated pieces": lambda: Scenario(gpt(), text_batches(), [MicroBatching(size=2)], accumulate=2),
+    "averaged accumulation": lambda: Scenario(gpt(), text_batches(), [AveragedAccumulation()], accumulate=2),
+    "sum": lambda: Scenario(gpt(partial(token_loss, reduction="sum")), text_batches(), [MicroBatching(size=2)]),
+    "a rank without labels": lambda: Scenario(
+        gpt(skips_without_labels), text_batches(prompts=[5, 23, 0, 0, 0, 0, 0, 0]), [MicroBatching(size=2)]
+    ),
+    "one rank meets padding later": lambda: Scenario(
+        gpt(), [text_batch([9] * 8), text_batch([9, 9, 9, 9, 9, 2, 5, 3], 1)], [MicroBatching(size=2)], first=4
+    ),
+    "unused parameters": lambda: Scenario(
+        mlp(class_loss, unused=torch.nn.Linear(2, 2), optimizer=adamw),
+        table_batches(),
+        [MicroBatching(size=3)],
+        ddp={"find_unused_parameters": True, "gradient_as_bucket_view": True},
+    ),
+    "a step that gathers": lambda: Scenario(mlp(gathered_negatives), table_batches(), [MicroBatching(size=2)], first=5),
+}
+
+
+def build(name):
+    torch.manual_seed(0)
+    return SCENARIOS[name]()
+
+
+if __name__ == "__main__":
+    rank, results = int(os.environ["RANK"]), {}
+    for name in SCENARIOS:
+        scenario = build(name)
+        record = fit(
+            scenario.module,
+            scenario.share(rank),
+            *scenario.callbacks,
+            strategy=DDPStrategy(**scenario.ddp),
+            devices=2,
+            use_distributed_sampler=False,
+            accumulate_grad_batches=scenario.accumulate,
+        )
+        results[name] = {
+            "gradients": record.gradients,
+            "weights": record.weights,
+            "micro_batches": [len(pieces) for pieces in record.micro_batches],
+            "logged": record.logged,
+            "messages": record.messages,
+        }
+    torch.manual_seed(0)
+    results["scaled"] = scaled(rank)
+    torch.save(results, f"{sys.argv[1]}/{rank}.pt")

@@ -1,0 +1,39 @@
+"""Counts what a real step computes, from below: by the matrix products that reach the dispatcher."""
+
+from collections import Counter
+
+import torch
+from lightning.pytorch import Callback
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_WEIGHT_AT = {torch.ops.aten.mm.default: 1, torch.ops.aten.addmm.default: 2}
+
+
+class Positions(Callback):
+    """``by_weight`` has the rows that each matrix multiplied in the last batch's forward; ``calls``, those of the step."""
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        names = {weight.data_ptr(): name for name, weight in module.named_parameters() if weight.ndim == 2}
+        by_weight = self.by_weight = Counter()
+        self.calls = 0
+
+        class Counting(TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                if func in _WEIGHT_AT and (name := names.get(args[_WEIGHT_AT[func]].data_ptr())):
+                    by_weight[name] += len(args[_WEIGHT_AT[func] - 1])
+                return func(*args, **(kwargs or {}))
+
+        self._step = module.training_step
+
+        def counted(*args):
+            self.calls += 1
+            with Counting():
+                return self._step(*args)
+
+        module.training_step = counted
+
+    def on_train_batch_end(self, trainer, module, *_):
+        module.training_step = self._step
+
+    def most(self, part=""):
+        return max(rows for name, rows in self.by_weight.items() if part in name)

@@ -33,7 +33,7 @@ class Profile:
         self._measures: dict[tuple[Path, str], np.ndarray] = {}
         for device in {values.device for values in measures.values()}:
             here = {key: values.long() for key, values in measures.items() if values.device == device}
-            self._measures |= zip(here, torch.stack(list(here.values())).cpu().numpy(), strict=True)
+            self._measures |= zip(here, torch.stack(list(here.values())).cpu().numpy().copy(), strict=True)
 
     def end(self, path: Path, *, left: bool) -> _End | None:
         side = "left" if left else "right"

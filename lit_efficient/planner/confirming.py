@@ -53,7 +53,8 @@ class Confirmer:
         self._runner.board.use(plain)
         for reach in (0.6, -0.2):  # short rows may have no labels
             for sample in shrinking(layout, unlike_rows(layout, count, reach), count):
-                replay = self._check.reference(sample)
+                packing, sample.packing = sample.packing, None
+                replay, sample.packing = self._check.reference(sample), packing
                 if isinstance(replay, Replay) and replay.has_gradient:
                     return sample, replay
         return None

@@ -148,6 +148,8 @@ class Planning:
                 break
             faulty = next((kind for kind in kinds if not confirmer.confirm(setup.without(kind)).is_refuted), kinds[0])
             self._findings.dropped[faulty] = confirmation.outcome
+            if (packer := self._runner.planner.packer) is not None:  # it was checked beside that technique
+                packer.doubt()
             first = first.without(faulty)
             setup = self._fit(first)
         return setup

@@ -90,6 +90,7 @@ class CheckResult:
     error: float
     """The relative distance of the whole gradient; if the check failed, of ``culprit``."""
     culprit: str = "the gradient"
+    partly_equal: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         if self.passed:
@@ -161,11 +162,17 @@ class GradientCheck:
         return CheckResult(False, off[worst] / (sizes.get(worst) or off[worst]), f"the gradient of {worst}")
 
     def compare_all(self, found: Replay, expected: Replay, view: Callable[[Any], Any]) -> CheckResult:
-        """Also the logged, returned and stored values, as ``view`` shows them, of two calls on the same rows."""
+        """Also the logged, returned and stored values, of two calls on the same rows.
+
+        Of what a training step returns, only the part that ``view`` shows has to be equal.
+        """
         result = self.compare(found.gradient, expected)
         own, known = found.values(), expected.values()
         for name in {**known, **own} if result.passed else ():
-            error = distance(view(own[name]), view(known[name])) if name in own and name in known else math.inf
+            error = distance(own[name], known[name]) if name in own and name in known else math.inf
+            is_output = self.trains and name.startswith("returned") and name in own and name in known
+            if error > self.rounding and is_output and distance(view(own[name]), view(known[name])) <= self.rounding:
+                result, error = replace(result, partly_equal=(*result.partly_equal, name)), 0.0
             if error > self.rounding:
                 rerounded = self._rerounded(expected)
                 noise = distance(rerounded.values().get(name), known[name]) if rerounded and name in known else 0.0

@@ -65,7 +65,8 @@ def read_loss(loss: Tensor) -> LossReading:
         inputs = [source for source, _ in node.next_functions]
         denominator = _denominator(node, kind, inputs)
         if denominator is not None and len(reading.denominators) < _MOST_DENOMINATORS:
-            reading.denominators.append(as_number(denominator))
+            with private.without_dispatch_modes():  # they would turn a saved Python number back into one
+                reading.denominators.append(as_number(denominator))
         if kind in _SCALING:
             reading.scalings.append(node)
         if kind in _SCALING or kind in _PASSING or (kind in ("Sum", "Mean") and _kind(inputs[0]) == "Stack"):

@@ -73,6 +73,10 @@ class Packer(ABC):
         """The guard has stopped a batch, which will run unpacked."""
 
     @abstractmethod
+    def doubt(self) -> None:
+        """Something about the step has changed, so check again."""
+
+    @abstractmethod
     def after_new_values(self, keys: frozenset[Hashable]) -> None:
         """A packed step has logged or returned something that no check has compared."""
 

@@ -78,6 +78,7 @@ class RunReport(Notices):
             self._rows["first batch"] = _describe(layout, groups)
         if splitting is None:
             return
+        has_other_use = is_shared or layout.packing or self._run.memory_limits
         if len(groups) > 1:
             if not splitting.is_exact:
                 self._warn_of_split(splitting)
@@ -87,12 +88,11 @@ class RunReport(Notices):
             self._no_effect(f"the batch stays whole, since {splitting.result and splitting.result.cause}")
         elif isinstance(layout, OpaqueLayout) and sizer is not None:
             self._no_effect(f"the batch stays whole, since {layout.reason}")
-        elif sizer is not None and sizer.is_explicit and not self._run.has_reported:
-            if not (is_shared or layout.packing or self._run.memory_limits):
-                self._no_effect(
-                    f"a batch of {layout.count} rows is within `size` and `max_tokens`, and nothing is packed; it is "
-                    "split only if it runs out of memory"
-                )
+        elif sizer is not None and sizer.is_explicit and not (self._run.has_reported or has_other_use):
+            self._no_effect(
+                f"a batch of {layout.count} rows is within `size` and `max_tokens`, and nothing is packed; it is split "
+                "only if it runs out of memory"
+            )
 
     def after_batch(self, layout: Layout, skipped_rows: int) -> None:
         if 0 < skipped_rows < layout.count:

@@ -102,7 +102,8 @@ class SplitCheck:
             asked, guess = [self.hook], self.hook
         errors = {rule: relative_error(_joined(rule, split), whole.gradient) for rule in (*rules, *asked)}
         best = min((errors[rule] for rule in asked), default=math.inf)
-        exact = [rule for rule in errors if self.check.compare(_joined(rule, split), whole).passed]
+        near = [rule for rule in errors if errors[rule] <= max(ROUNDING, 10 * min(errors.values()))]
+        exact = [rule for rule in near if self.check.compare(_joined(rule, split), whole).passed]
 
         result = SplitResult(guess=guess, failed=set(asked) - set(exact), full_precision=self.check.full_precision)
         if _state_error(split, whole) <= self.check.rounding:

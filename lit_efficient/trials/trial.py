@@ -22,6 +22,7 @@ from lit_efficient.trials.snapshot import FullSnapshot
 Result = TypeVar("Result")
 
 _WRITING_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
+_FLIPPED_AT_ONCE = 2**16
 _depth = 0
 _observer: Callable[[], AbstractContextManager[Any]] = nullcontext
 
@@ -182,10 +183,11 @@ def last_bits_flipped(module: nn.Module) -> Iterator[None]:
 
     def flip() -> None:
         for weight in module.parameters():
-            if weight.dtype == torch.float32 and type(weight) is nn.Parameter:
-                # Zeros stay: their neighbours are denormal, which is very slow on a CPU.
-                is_normal = (weight.data.abs() >= torch.finfo(torch.float32).tiny) & weight.data.isfinite()
-                weight.data.view(torch.int32).bitwise_xor_(is_normal)
+            if weight.dtype == torch.float32 and type(weight) is nn.Parameter and weight.ndim and weight.numel():
+                for part in weight.data.split(max(1, _FLIPPED_AT_ONCE * len(weight) // weight.numel())):
+                    # Zeros stay: their neighbours are denormal, which is very slow on a CPU.
+                    is_normal = (part.abs() >= torch.finfo(torch.float32).tiny) & part.isfinite()
+                    part.view(torch.int32).bitwise_xor_(is_normal)
 
     flip()
     try:

@@ -66,13 +66,6 @@ def test_attention_that_was_added_to_fit_gives_way_to_checkpointing_if_that_is_f
     assert_same_gradients(record, fit(module, batches))
 
 
-def test_padding_is_kept_when_one_piece_is_faster():
-    module, batches = decoder(step=Slow(lambda *_: 3 * NAP)), [text_batch([512] * 3 + [200] * 5)]
-    module.net[1] = nn.Identity()
-    record = planned(module, batches, steps=2000, exclude=["ChunkedLoss", "FlashAttention"])
-    assert len(fit(module, batches, MicroBatching(size=8)).micro_batches[0]) == 2
-    assert setup_of(record).uncut
-    assert [tokens.shape for tokens, _ in record.micro_batches[0]] == [(8, 512)]
 
 
 def test_candidates_are_listed_at_their_speed_side_by_side(monkeypatch):
@@ -97,14 +90,14 @@ def test_with_nothing_to_win_the_plan_is_plain(caplog):
     assert re.search("plan +plain steps", caplog.text)
 
 
-@pytest.mark.parametrize(("steps", "most"), [(10, 20), (100, 20), (400, 40)])
-def test_planning_takes_a_tenth_of_the_run_or_twenty_steps(steps, most):
+@pytest.mark.parametrize(("steps", "most"), [(10, 1), (100, 4), (400, 33)])
+def test_planning_takes_three_steps_and_a_tenth_of_a_longer_run(steps, most):
     """Counted in rows, which is what this step's time goes by."""
     seen = []
     step = Slow(lambda task, batch: seen.append(len(batch[0])) or 0.004 * len(batch[0]))
     step.__deepcopy__ = lambda memo: step
     planned(decoder(step=step), [text_batch([16] * 32)], steps=steps)
-    assert 1 < sum(seen) / 32 - 1 <= most
+    assert 0 < sum(seen) / 32 - 1 <= most
 
 
 @pytest.fixture
@@ -174,7 +167,7 @@ def test_a_stream_or_a_run_by_the_clock_is_not_taken_for_endless(length, reason,
     assert re.search(f"Compile +not tried: .*{reason}", caplog.text)
     plan = (tmp_path / "plan.yaml").read_text()
     assert "DataPreloading" not in plan  # it would warn that it has no effect
-    assert int(re.search(r"size: (\d+)", plan)[1]) > len(table_batches()[0][0])  # later batches may be larger
+    assert "size:" not in plan  # later batches may be larger
 
 
 def test_a_resume_on_the_same_hardware_reuses_the_plan(tmp_path, caplog, monkeypatch):

@@ -1,4 +1,4 @@
-"""Pieces give the gradient of the unsplit batch."""
+"""Micro-batches give the gradient of the unsplit batch."""
 
 from functools import partial
 
@@ -10,6 +10,7 @@ from torch import nn
 from lit_efficient import ChunkedLoss, MicroBatching
 from tests.support import models
 from tests.support.models import LENGTHS, class_loss, gpt, mlp, table_batches, text_batch, text_batches, token_loss
+from tests.support.positions import Positions
 from tests.support.training import Task, assert_same_gradients, error, fit
 
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 3.3, 0.6])
@@ -28,9 +29,9 @@ def compare(module, batches, *callbacks, **options):
 def test_transformers_models(name, chunked, accelerator):
     batches = [models.transformer_batch(name, seed) for seed in range(2)]
     callbacks = [MicroBatching(size=3), *([ChunkedLoss(chunk_tokens=7)] if chunked else [])]
-    split = compare(models.transformer(name), batches, *callbacks, accelerator=accelerator)
+    compare(models.transformer(name), batches, *callbacks, positions := Positions(), accelerator=accelerator)
     if name != "vit":
-        assert sum(piece["input_ids"].numel() for piece in split.micro_batches[0]) < 0.8 * batches[0]["input_ids"].numel()
+        assert positions.most("layer" if name != "gpt2" else ".h.") < 0.8 * batches[0]["input_ids"].numel()
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7])
@@ -145,8 +146,9 @@ def test_weights_that_stay_on_the_device(name, monkeypatch):
 
 @pytest.mark.parametrize("ignore", [0, -1, 255])
 def test_any_ignore_index(ignore):
-    split = compare(gpt(partial(token_loss, ignore_index=ignore)), text_batches(ignore=ignore), MicroBatching(size=2))
-    assert min(tokens.shape[1] for tokens, _ in split.micro_batches[0]) == 5
+    module, positions = gpt(partial(token_loss, ignore_index=ignore)), Positions()
+    compare(module, text_batches(ignore=ignore), MicroBatching(size=2), positions)
+    assert positions.most() == sum(LENGTHS)
 
 
 def shifted(task, batch):
@@ -160,8 +162,8 @@ def test_a_bare_tensor_that_the_step_shifts():
 def test_labels_one_column_shorter_than_the_inputs():
     module = gpt(lambda task, batch: token_loss(task, (batch[0][:, :-1], batch[1])))
     batches = [(tokens, tokens[:, 1:].masked_fill(tokens[:, 1:] == 0, -100)) for tokens, _ in text_batches()]
-    split = compare(module, batches, MicroBatching(size=2))
-    assert [(a.shape[1], b.shape[1]) for a, b in split.micro_batches[0]][-1] == (5, 4)
+    compare(module, batches, MicroBatching(size=2), positions := Positions())
+    assert positions.most() <= sum(LENGTHS)
 
 
 ROW_LOSSES = {
@@ -257,4 +259,4 @@ def test_a_model_that_checkpoints_itself_and_has_dropout(reentrant, caplog):
     module.net.gradient_checkpointing_enable({"use_reentrant": reentrant})
     record = fit(module, [models.encoded()], MicroBatching(size=3), ChunkedLoss())
     assert not record.messages
-    assert "cut; gradient error" in caplog.text
+    assert "one packed row" in caplog.text

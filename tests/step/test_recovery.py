@@ -46,15 +46,16 @@ def test_logs_metrics_buffers_and_lists_count_each_sample_once():
         task.total.update(batch[1])
         task.kept += batch[1].tolist()
         task.rows += len(batch[1])
+        task.counted += len(batch[1])
         return class_loss(task, batch)
 
     tight, batches = Tight(step, 16, "backward"), table_batches(3, rows=16)
-    module = mlp(tight, total=tm.SumMetric(), kept=[])
+    module = mlp(tight, total=tm.SumMetric(), kept=[], counted=0)
     module.rows = nn.Buffer(torch.zeros(()), persistent=False)
     plain = fit(module, batches)
     found = fit(module, batches, MicroBatching(), At({1: squeeze(tight, 1)}))
     assert found.module.total.compute() == plain.module.total.compute()
-    assert (found.module.kept, found.module.rows) == (plain.module.kept, 48)
+    assert (found.module.kept, found.module.rows, found.module.counted) == (plain.module.kept, 48, 48)
     assert found.logged == [pytest.approx(row, abs=1e-6) for row in plain.logged]
 
 
@@ -170,13 +171,17 @@ def test_a_row_that_never_fits_ends_with_the_need():
         fit(mlp(tight), table_batches(2), MicroBatching(), At({1: squeeze(tight, 0)}))
 
 
-def test_an_inexact_loss_is_split_for_that_one_batch_with_a_warning():
-    tight = Tight(class_loss, 16)
-    actions = {1: squeeze(tight, 8), 2: squeeze(tight, 16)}
-    record = fit(mlp(tight, nn.BatchNorm1d(12)), table_batches(4, rows=16), MicroBatching(), At(actions))
-    assert sizes(record) == [[16], [8, 8], [16], [16]]
-    assert record.module.net[1].num_batches_tracked == 5
-    assert any("step 1, which does not fit" in each and "BatchNorm" in each for each in record.messages)
+def test_an_inexact_loss_stays_whole_through_a_passing_shortage():
+    def passing():
+        tight.most = 16
+        return out_of_memory()
+
+    tight, batches = Tight(class_loss, 16, error=passing), table_batches(4, rows=16)
+    module = mlp(tight, nn.BatchNorm1d(12))
+    record = fit(module, batches, MicroBatching(), At({1: squeeze(tight, 8)}))
+    assert tight.failures == 1
+    assert sizes(record) == [[16]] * 4
+    assert all(map(torch.equal, record.module.state_dict().values(), fit(module, batches).module.state_dict().values()))
 
 
 @settings(max_examples=25, phases=[Phase.generate])

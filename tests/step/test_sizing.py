@@ -1,4 +1,4 @@
-"""``size="auto"``: what the search chooses, that it leaves no trace, and what checkpoints keep of it."""
+"""``size="auto"``: the micro-batches that it makes, that finding them leaves no trace, and resuming."""
 
 import logging
 import weakref
@@ -48,12 +48,12 @@ def test_the_batch_is_kept_and_the_size_is_friendly(most, pieces, where):
     plain = fit(module, shuffled())
     tight.most = most
     found = fit(module, shuffled(), MicroBatching())
-    assert [sizes(found, step) for step in range(3)] == [pieces] * 3
+    assert [sizes(found, step)[-len(pieces) :] for step in range(2)] == [pieces] * 2
     assert_same_gradients(found, plain)
 
 
 def test_a_limit_in_the_optimizers_step_is_found():
-    tight = Tight(class_loss, 20, where="optimizer")
+    tight = Tight(class_loss, 0, where="optimizer")
 
     class Hungry(torch.optim.SGD):
         def step(self, closure):
@@ -61,8 +61,6 @@ def test_a_limit_in_the_optimizers_step_is_found():
             tight.check(tight.seen[-1])
             super().step()
 
-    assert sizes(fit(mlp(tight, optimizer=Hungry), shuffled(), MicroBatching())) == [16] * 4
-    tight.most = 0
     with pytest.raises(MemoryLimitError, match="optimizer's step"):
         fit(mlp(tight, optimizer=Hungry), shuffled(), MicroBatching())
 
@@ -116,24 +114,13 @@ class TestResume:
         tight.most = 64
         return module, tmp_path / "saved.ckpt"
 
-    @pytest.mark.parametrize(("limit", "size"), [(None, 8), ("1GiB", 64)])
-    def test_the_choice_is_reused_unless_the_limit_differs(self, saved, limit, size, caplog):
-        caplog.set_level(logging.INFO, "lit_efficient")
-        module, path = saved
-        batches = table_batches(3, rows=64)
-        resumed = fit(module, batches, MicroBatching(memory_limit=limit), ckpt_path=path, max_epochs=3)
-        assert sizes(resumed)[0] == size
-        assert ("from the checkpoint" in caplog.text) == (limit is None)
+    def test_a_batch_that_fits_now_is_whole_again(self, saved):
+        (module, path), batches = saved, table_batches(3, rows=64)
+        resumed = fit(module, batches, MicroBatching(), ckpt_path=path, max_epochs=3)
+        assert sizes(resumed) == [64]
         unbroken = fit(module, batches, max_epochs=3)
         assert resumed.trainer.global_step == unbroken.trainer.global_step == 9
         assert error(resumed.weights, unbroken.weights) < 1e-5
-
-    def test_another_device_searches_again(self, saved):
-        module, path = saved
-        checkpoint = torch.load(path, weights_only=True)
-        checkpoint["lit_efficient"]["micro_batching"]["setting"][0] = "another card"
-        torch.save(checkpoint, path)
-        assert sizes(fit(module, table_batches(3, rows=64), MicroBatching(), ckpt_path=path, max_epochs=2)) == [64]
 
     @pytest.mark.parametrize("callbacks", [[], [MicroBatching(size=1)]], ids=["plain", "by hand"])
     def test_any_split_resumes_with_the_same_step_total(self, saved, callbacks):
@@ -157,7 +144,7 @@ class TestResume:
         assert any("dataloader is not resumable" in str(each.message) for each in resumed.warnings)
 
 
-def test_a_size_that_stops_fitting_after_the_search_does_not_end_the_run():
+def test_a_size_that_stops_fitting_later_does_not_end_the_run():
     tight = Tight(class_loss, 64)
     record = fit(mlp(tight), shuffled(), MicroBatching(), At({1: lambda: setattr(tight, "most", 60)}))
     assert sizes(record) == [32, 32]

@@ -1,4 +1,4 @@
-"""What cannot be split or cut is found out, and finding out leaves no trace."""
+"""What cannot be split is found out, and finding out leaves no trace."""
 
 import copy
 import random
@@ -8,14 +8,17 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch import Callback
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torchmetrics import SumMetric
 
-from lit_efficient import MicroBatching
+from lit_efficient import MemoryLimitError, MicroBatching
 from tests.support import models
-from tests.support.models import class_loss, gpt, mlp, table_batches, text_batch, text_batches, token_loss
-from tests.support.training import Task, assert_same_gradients, error, fit
+from tests.support.memory import Tight, out_of_memory
+from tests.support.models import LENGTHS, class_loss, gpt, mlp, table_batches, text_batch, text_batches, token_loss
+from tests.support.positions import Positions
+from tests.support.training import Task, assert_same_gradients, error, fit, flat
 
 
 def in_batch_negatives(task, batch):
@@ -51,16 +54,21 @@ INEXACT = {
 }
 
 
+def short_of_memory(module, most):
+    """A step that runs out of memory on more than ``most`` rows."""
+    short = copy.deepcopy(module)
+    short.step = Tight(module.step, most)
+    return short
+
+
 @pytest.mark.parametrize("cause", [*INEXACT, "updates center"])
 def test_auto_keeps_a_batch_whole_that_cannot_be_split(cause, caplog):
     module, batches = INEXACT[cause]() if cause in INEXACT else (with_center(), table_batches())
-    record, plain = fit(module, batches, MicroBatching()), fit(module, batches)
-    assert all(
-        torch.equal(*pair)
-        for pair in zip(record.module.state_dict().values(), plain.module.state_dict().values(), strict=True)
-    )
-    assert cause in record.no_effect[0]
-    assert "cannot be split exactly" in caplog.text
+    record, plain = fit(module, batches, MicroBatching(trim_padding=False)), fit(module, batches)
+    assert all(map(torch.equal, record.module.state_dict().values(), plain.module.state_dict().values()))
+    assert not record.messages
+    with pytest.raises(MemoryLimitError, match=f"cannot be split exactly.*{cause}"):
+        fit(short_of_memory(module, 6), batches, MicroBatching())
 
 
 @pytest.mark.parametrize("cause", INEXACT)
@@ -99,40 +107,44 @@ def test_a_wrong_weight_by_is_named():
     assert "with `weight_by: auto` the split is exact" in record.messages[0]
 
 
-def test_rows_of_equal_length_do_not_settle_anything(caplog):
-    """Only a later, uneven batch can show that there is padding, or that two terms have different denominators."""
-    batches = [text_batch([9] * 8), text_batch(seed=1), text_batch(seed=2)]
-    record = fit(gpt(), batches, MicroBatching(size=2))
-    assert record.micro_batches[1][-1][0].shape[1] == 5
-    assert "step 1: padding" in caplog.text
-
-    module = gpt(two_denominators)
-    record = fit(module, batches, MicroBatching())
-    assert_same_gradients(record, fit(module, batches))
-    assert "different denominators" in record.no_effect[0]
+def test_rows_of_equal_length_do_not_settle_anything():
+    """Only a later, uneven batch can show that two terms have different denominators."""
+    batches = [text_batch([9] * 8), text_batch(seed=1)]
+    assert not fit(gpt(two_denominators), batches[:1], MicroBatching(size=4)).messages
+    assert "different denominators" in fit(gpt(two_denominators), batches, MicroBatching(size=4)).messages[0]
 
 
-def long_batches(count):
-    """Uneven enough for ``size="auto"`` to split them."""
-    return [text_batch([120] + [4, 6] * 10, seed) for seed in range(count)]
+def split_until_it_is_wrong(step, batches):
+    """The batches do not fit, so the run ends at the first that cannot be split."""
+    module, updates = short_of_memory(gpt(step), 6), Callback()
+    updates.on_before_optimizer_step = lambda trainer, module, _: found.append(flat(p.grad for p in module.parameters()))
+    found = []
+    with pytest.raises(MemoryLimitError, match="different denominators"):
+        fit(module, batches, MicroBatching(), updates)
+    module.step = step
+    plain = fit(module, batches).gradients
+    assert all(error(*pair) < 1e-5 for pair in zip(found, plain, strict=False))
+    return len(found)
 
 
 def test_a_term_that_joins_the_loss_later_is_checked_before_it_is_split():
-    module = gpt(lambda task, batch: (token_loss if task.global_step < 2 else two_denominators)(task, batch))
-    record = fit(module, long_batches(4), MicroBatching())
-    assert_same_gradients(record, fit(module, long_batches(4)))
-    assert [len(pieces) > 1 for pieces in record.micro_batches] == [True, True, False, False]
+    def step(task, batch):
+        return (token_loss if task.global_step < 2 else two_denominators)(task, batch)
+
+    assert split_until_it_is_wrong(step, text_batches(4)) == 2
 
 
 def test_a_term_whose_factor_starts_at_zero_is_checked_again():
-    module = gpt(lambda task, batch: two_denominators(task, batch, task.global_step / 10))
-    assert_same_gradients(fit(module, long_batches(3), MicroBatching()), fit(module, long_batches(3)))
+    def step(task, batch):
+        return two_denominators(task, batch, task.global_step / 10)
+
+    assert split_until_it_is_wrong(step, text_batches(3)) == 1
 
 
-def test_a_first_batch_without_labels_only_delays_the_check():
-    batches = [text_batch([120] + [4] * 20, prompts=[120] * 21), *long_batches(1)]
-    record = fit(gpt(), batches, MicroBatching())
-    assert [len(pieces) > 1 for pieces in record.micro_batches] == [False, True]
+def test_a_first_batch_without_labels_only_delays_the_checks(caplog):
+    fit(gpt(), [text_batch(prompts=LENGTHS), text_batch()], MicroBatching(size=4), positions := Positions())
+    assert re.search("step 1: loss: weighted by .* gradient error", caplog.text)
+    assert positions.most() == sum(LENGTHS)
 
 
 def test_a_check_that_runs_out_of_memory_takes_fewer_rows(caplog):
@@ -222,14 +234,14 @@ def only_in_bf16(step):
         ("32-true", under_own_autocast),
     ],
 )
-def test_bf16_is_accepted_and_rejected_correctly(precision, wrap, accelerator):
+def test_bf16_is_accepted_and_rejected_correctly(precision, wrap, accelerator, caplog):
     options = {"precision": precision, "accelerator": accelerator}
     module = gpt(wrap(token_loss))
     record = fit(module, text_batches(1), MicroBatching(size=3), **options)
     assert not record.messages
-    assert min(tokens.shape[1] for tokens, _ in record.micro_batches[0]) < 24
+    assert "one packed row" in caplog.text
     assert_same_gradients(record, fit(module, text_batches(1), **options), tolerance=0.03)
-    assert fit(gpt(wrap(two_denominators)), text_batches(1), MicroBatching(), **options).no_effect
+    assert fit(gpt(wrap(two_denominators)), text_batches(1), MicroBatching(size=3), **options).messages
 
 
 def test_a_real_gradient_scaler(accelerator):
@@ -268,14 +280,15 @@ class Restless(Task):
         return class_loss(self, batch)
 
 
-def test_the_check_leaves_no_trace():
-    """The batch stays whole, so the check is the only difference from a plain run."""
+def test_the_check_leaves_no_trace(caplog):
+    """The batches stay whole, so the check of their weights is the only difference from a plain run."""
     module, runs = Restless(), []
-    for callbacks in ([], [MicroBatching(size=100)]):
+    for callbacks in ([], [MicroBatching()]):
         random.seed(0), np.random.seed(0)
-        runs.append(fit(module, table_batches(3), *callbacks))
+        runs.append(fit(module, table_batches(3), *callbacks, accumulate_grad_batches=3))
     plain, checked = runs
-    assert torch.equal(checked.weights, plain.weights)
+    assert "gradient error" in caplog.text
+    assert error(checked.weights, plain.weights) < 1e-7
     assert checked.logged == plain.logged
     for name in ("calls", "history", "rows_seen"):
         assert getattr(checked.module, name) == getattr(plain.module, name)
@@ -293,8 +306,17 @@ def test_a_teacher_that_the_step_updates_is_neither_touched_by_the_check_nor_upd
         return class_loss(task, batch) + F.mse_loss(task.net(batch[0]), task.teacher(batch[0]))
 
     module = mlp(distilling, teacher=mlp().net.requires_grad_(False))
+    plain, failures = fit(module, table_batches()), []
+
+    def fails_once(task, batch):
+        if len(batch[0]) == 10 and not failures:
+            failures.append(1)
+            raise out_of_memory()
+        return distilling(task, batch)
+
+    module.step = fails_once
     record = fit(module, table_batches(), MicroBatching())
-    assert torch.equal(record.weights, fit(module, table_batches()).weights)
+    assert torch.equal(record.weights, plain.weights)
     assert record.no_effect
 
 

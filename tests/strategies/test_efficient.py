@@ -15,6 +15,7 @@ from lit_efficient import ChunkedLoss, EfficientStrategy, MicroBatching
 from lit_efficient.core.errors import SettingsError
 from tests.step.test_callbacks import Manual
 from tests.support.models import class_loss, gpt, mlp, table_batches, text_batch, text_batches, token_loss
+from tests.support.positions import Positions
 from tests.support.training import Task, assert_same_gradients, error, fit, loader_of, make_trainer
 
 RAGGED = [text_batch([120] + [4, 6] * 10, seed) for seed in range(2)]
@@ -36,12 +37,12 @@ def complete():
 
 def test_one_line_applies_everything_and_says_so(caplog, accelerator):
     module = gpt()
-    record = fit(module, RAGGED, strategy="efficient", accelerator=accelerator)
+    record = fit(module, RAGGED, positions := Positions(), strategy="efficient", accelerator=accelerator)
     assert_same_gradients(record, fit(module, RAGGED))
     assert record.trainer.strategy.root_device.type == accelerator
-    assert sum(tokens.numel() for tokens, _ in record.micro_batches[0]) < 300 or accelerator == "cuda"
-    [table] = [each.message for each in caplog.records if each.name == "lit_efficient"]
-    for part in ("ChunkedLoss", "97 classes", "SGD", "fused", "MicroBatching", "gradient error", "cut;"):
+    assert (positions.calls, positions.most("blocks")) == (1, 220)
+    [table] = [each.message for each in caplog.records if "outcome" in each.message]
+    for part in ("ChunkedLoss", "97 classes", "SGD", "fused", "MicroBatching", "gradient error", "one packed row"):
         assert part in table
 
 
@@ -55,7 +56,7 @@ def test_defaults_with_nothing_to_do_are_in_the_table_but_do_not_warn(caplog):
     record = fit(module, table_batches(), strategy="efficient")
     assert_same_gradients(record, fit(module, table_batches()))
     assert not record.messages
-    assert "BatchNorm" in caplog.text
+    assert "no repeated blocks" in caplog.text
 
 
 def test_manual_optimization_keeps_its_batches_whole(caplog):

@@ -6,6 +6,8 @@ import torch
 from lightning.pytorch import Callback
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lit_efficient.trials import trial
+
 _WEIGHT_AT = {torch.ops.aten.mm.default: 1, torch.ops.aten.addmm.default: 2}
 
 
@@ -19,14 +21,14 @@ class Positions(Callback):
 
         class Counting(TorchDispatchMode):
             def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-                if func in _WEIGHT_AT and (name := names.get(args[_WEIGHT_AT[func]].data_ptr())):
+                if func in _WEIGHT_AT and not trial.is_running() and (name := names.get(args[_WEIGHT_AT[func]].data_ptr())):
                     by_weight[name] += len(args[_WEIGHT_AT[func] - 1])
                 return func(*args, **(kwargs or {}))
 
         self._step = module.training_step
 
         def counted(*args):
-            self.calls += 1
+            self.calls += not trial.is_running()
             with Counting():
                 return self._step(*args)
 
@@ -36,4 +38,5 @@ class Positions(Callback):
         module.training_step = self._step
 
     def most(self, part=""):
+        """Of the matrices with ``part`` in their name."""
         return max(rows for name, rows in self.by_weight.items() if part in name)

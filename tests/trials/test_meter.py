@@ -72,7 +72,7 @@ def test_one_measurement_predicts_more_and_longer_rows(dropout, rows, length):
         step_of(net, torch.randint(500, (4, 25)))()
     model.add(shape, meter.timeline)
     measured = peak_bytes(step_of(net, torch.randint(500, (rows, length))))
-    assert model.peak(rows, length) == pytest.approx(measured, rel=0.1)
+    assert model.peak(Shape(rows, (length,), length)) == pytest.approx(measured, rel=0.1)
 
 
 @pytest.mark.gpu

@@ -60,7 +60,7 @@ class FlashAttention(Technique):
         steps = _Steps(run, router.Router(chooser, Journal(run.module, self.backend, circumstances)))
         router.active.append(steps.router)
         run.attachments.callback(router.active.remove, steps.router)
-        chooser.note = steps.router.journal.note
+        chooser.note = partial(steps.router.journal.note, packed=True)
         preferred.append(chooser)
         run.attachments.callback(preferred.remove, chooser)
         for way_in in (direct, multihead, eager):

@@ -30,8 +30,8 @@ class Journal:
         self._told: set[Outcome] | None = None
         self._refusal: Outcome | None = None
 
-    def note(self, outcome: Outcome, *, compiled: bool = False) -> None:
-        self.has_routed |= outcome.kernel is not None
+    def note(self, outcome: Outcome, *, compiled: bool = False, packed: bool = False) -> None:
+        self.has_routed |= outcome.kernel is not None and not packed  # packing would choose as well by itself
         # A trial runs in another precision, without dropout and uncompiled, so it says nothing about the real steps.
         if not self.is_in_step or trial.is_running():
             return

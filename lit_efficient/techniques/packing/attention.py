@@ -19,8 +19,9 @@ from lit_efficient.trials.randomness import dropout_rate
 
 SEES_PADDING = "real tokens attend to padding"
 
-# On a CPU, one more call of SDPA costs about as much as this many multiplications.
-_WORK_WORTH_A_CALL = 2e5
+# On a CPU, a call of SDPA for each row pays from this many multiplications in a padded row. The lengths have no say,
+# so that memory can be predicted.
+_WORK_WORTH_A_CALL = 4e5
 
 
 class PackedAttention:
@@ -45,8 +46,8 @@ class PackedAttention:
             kernel = self._chooser.kernel_for_packed(call, reading)
         if kernel is not None:
             return varlen.without_second_derivative(varlen.run(kernel, call._replace(masks=()), reading.plan))
-        skipped = queries.width * keys.width - (queries.lengths * keys.lengths).mean()
-        if not call.query.is_cpu or skipped * call.query.shape[1] * call.query.shape[3] < _WORK_WORTH_A_CALL:
+        work = queries.width * keys.width * call.query.shape[1] * call.query.shape[3]
+        if not call.query.is_cpu or work < _WORK_WORTH_A_CALL:
             return _on_padded_rows(call, queries, keys)
         if reading.plan is not None:
             return sdpa.run_plan(call._replace(masks=(), causal=False), reading.plan)

@@ -120,6 +120,9 @@ class SequencePacker(Packer):
         if self._trips >= _MOST_TRIPS:
             self._switch_off(reason)
 
+    def doubt(self) -> None:
+        self._is_doubted = True
+
     def after_new_values(self, keys: frozenset[Hashable]) -> None:
         if not keys <= self._values:
             self._values, self._is_doubted = self._values | keys, True

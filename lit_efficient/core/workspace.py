@@ -39,17 +39,17 @@ class Workspace:
         self._scratch: dict[Hashable, Tensor] = {}
         self._in_backward = False
 
-    def borrow(self, purpose: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    def borrow(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
         """An uninitialised tensor, in the memory of one that was given back if that is large enough."""
-        kept = self._scratch.pop((purpose, dtype, device), None)
+        kept = self._scratch.pop((dtype, device), None)
         if kept is not None and kept.untyped_storage().nbytes() >= math.prod(shape) * dtype.itemsize:
             return kept.resize_(shape)
         del kept
         return torch.empty(shape, dtype=dtype, device=device)
 
-    def give_back(self, purpose: str, tensor: Tensor) -> None:
+    def give_back(self, tensor: Tensor) -> None:
         if self._keeps_scratch:
-            self._scratch[purpose, tensor.dtype, tensor.device] = tensor
+            self._scratch[tensor.dtype, tensor.device] = tensor
 
     @contextmanager
     def backward(self) -> Iterator[None]:

@@ -35,10 +35,23 @@ ONE_ROW = {
     "distilbert": (MASKED, SIZES | {"hidden_dim": 48, "dropout": 0.0, "attention_dropout": 0.0}),
     "electra": (MASKED, SIZES | NO_DROPOUT | {"embedding_size": 32}),
     "modernbert": (MASKED, SIZES | {"local_attention": 8, "cls_token_id": 1, "sep_token_id": 1}),
-    "bart": (PAIRED, SIZES | {"decoder_layers": 2, "decoder_attention_heads": 4, "dropout": 0.0, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}),
+    "bart": (
+        PAIRED,
+        SIZES
+        | {
+            "decoder_layers": 2,
+            "decoder_attention_heads": 4,
+            "dropout": 0.0,
+            "encoder_ffn_dim": 48,
+            "decoder_ffn_dim": 48,
+        },
+    ),
 }
 IN_GROUPS = {
-    "t5": (PAIRED, SIZES | {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 2, "dropout_rate": 0.0, "decoder_start_token_id": 0}),
+    "t5": (
+        PAIRED,
+        SIZES | {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 2, "dropout_rate": 0.0, "decoder_start_token_id": 0},
+    ),
     "mamba": (CAUSAL, SIZES | {"state_size": 4}),
     "bloom": (CAUSAL, SIZES),
     "deberta-v2": (MASKED, SIZES | NO_DROPOUT | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]}),

@@ -122,7 +122,9 @@ def test_rows_that_keep_their_padding_are_measured_with_it(monkeypatch):
     monkeypatch.setattr(sampling, "WIDTHS", ())  # as for rows that cannot be narrowed
     batches = [text_batch([240, 256])]
     options = {"exclude": ["ActivationCheckpointing", "ChunkedLoss", "FlashAttention"], "memory_limit": "2MiB"}
-    assert [tokens.shape for tokens, _ in planned(decoder(width=32), batches, **options).micro_batches[0]] == [(1, 256)] * 2
+    assert [tokens.shape for tokens, _ in planned(decoder(width=32), batches, **options).micro_batches[0]] == [
+        (1, 256)
+    ] * 2
     with pytest.raises(MemoryLimitError, match="Nothing fits"):
         planned(decoder(width=32, step=masked_if_padded), batches, Untrained(), **options)
 

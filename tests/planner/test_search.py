@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 import yaml
 from lightning.pytorch.loggers import CSVLogger
-from lit_efficient.planner.switches import Switches
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lit_efficient import MicroBatching
 from lit_efficient.planner import permissions, search
+from lit_efficient.planner.switches import Switches
 from lit_efficient.techniques.attention import router
 from lit_efficient.techniques.precision import plugin
 from lit_efficient.techniques.precision.hardware import Hardware
@@ -64,8 +64,6 @@ def test_attention_that_was_added_to_fit_gives_way_to_checkpointing_if_that_is_f
     record = planned(module, batches, steps=20_000, **options)
     assert (setup_of(record).attention, bool(setup_of(record).fraction)) == (is_faster, not is_faster)
     assert_same_gradients(record, fit(module, batches))
-
-
 
 
 def test_candidates_are_listed_at_their_speed_side_by_side(monkeypatch):

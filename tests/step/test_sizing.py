@@ -1,13 +1,11 @@
 """``size="auto"``: the micro-batches that it makes, that finding them leaves no trace, and resuming."""
 
-import logging
 import weakref
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 from lit_efficient import MemoryLimitError, MicroBatching
@@ -15,7 +13,7 @@ from lit_efficient.core import aligned_sizes
 from lit_efficient.core.errors import SettingsError
 from tests.support.memory import At, Tight
 from tests.support.models import class_loss, mlp, table_batch, table_batches
-from tests.support.training import Task, assert_same_gradients, error, fit
+from tests.support.training import assert_same_gradients, error, fit
 
 
 def shuffled(rows=192, batch_size=64):
@@ -30,14 +28,6 @@ def decaying(parameters):
     optimizer = torch.optim.AdamW(parameters, lr=0.01)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=9)
     return [optimizer], [{"scheduler": schedule, "interval": "step"}]
-
-
-
-
-
-
-
-
 
 
 @pytest.mark.parametrize(("most", "pieces"), [(4, [4] * 16), (14, [8] * 8), (63, [32] * 2)])
@@ -170,9 +160,3 @@ def test_friendly_sizes(size, steps, expected):
 def test_multiples_by_card(capability, precision, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert aligned_sizes.multiples(torch.device("cuda"), precision) == expected
-
-
-
-
-
-

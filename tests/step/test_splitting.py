@@ -117,7 +117,9 @@ def test_rows_of_equal_length_do_not_settle_anything():
 def split_until_it_is_wrong(step, batches):
     """The batches do not fit, so the run ends at the first that cannot be split."""
     module, updates = short_of_memory(gpt(step), 6), Callback()
-    updates.on_before_optimizer_step = lambda trainer, module, _: found.append(flat(p.grad for p in module.parameters()))
+    updates.on_before_optimizer_step = lambda trainer, module, _: found.append(
+        flat(p.grad for p in module.parameters())
+    )
     found = []
     with pytest.raises(MemoryLimitError, match="different denominators"):
         fit(module, batches, MicroBatching(), updates)

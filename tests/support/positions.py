@@ -2,11 +2,14 @@
 
 from collections import Counter
 
+import pytest
 import torch
 from lightning.pytorch import Callback
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lit_efficient import SequencePacking
 from lit_efficient.trials import trial
+from tests.support.training import assert_same_gradients, fit
 
 _WEIGHT_AT = {torch.ops.aten.mm.default: 1, torch.ops.aten.addmm.default: 2}
 
@@ -21,7 +24,11 @@ class Positions(Callback):
 
         class Counting(TorchDispatchMode):
             def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-                if func in _WEIGHT_AT and not trial.is_running() and (name := names.get(args[_WEIGHT_AT[func]].data_ptr())):
+                if (
+                    func in _WEIGHT_AT
+                    and not trial.is_running()
+                    and (name := names.get(args[_WEIGHT_AT[func]].data_ptr()))
+                ):
                     by_weight[name] += len(args[_WEIGHT_AT[func] - 1])
                 return func(*args, **(kwargs or {}))
 
@@ -40,3 +47,13 @@ class Positions(Callback):
     def most(self, part=""):
         """Of the matrices with ``part`` in their name."""
         return max(rows for name, rows in self.by_weight.items() if part in name)
+
+
+def packed_exactly(module, batches, *callbacks, packing=None, tolerance=1e-5, **options):
+    """Fits with packing, and compares gradients and logs with the plain run's. Gives the record and its positions."""
+    positions = Positions()
+    record = fit(module, batches, packing or SequencePacking(), positions, *callbacks, **options)
+    plain = fit(module, batches, **options)
+    assert_same_gradients(record, plain, tolerance)
+    assert record.logged == [pytest.approx(row, rel=10 * tolerance, abs=1e-7) for row in plain.logged]
+    return record, positions

@@ -71,7 +71,7 @@ class _Job:
     classes: Tensor
     counted: Tensor
     positions: int
-    """With the ignored ones. They size the chunk's buffer, so that a piece's memory follows from its shape."""
+    """With the ignored ones. They size the chunk's buffer, so that a micro-batch's memory follows from its shape."""
     options: LossOptions
     counts_all: bool
     wants_gradients: bool
@@ -87,12 +87,12 @@ class _Job:
             factors = self.counted
         losses = hidden.new_empty(len(hidden), dtype=exact)
         hidden_gradient = hidden.new_empty(hidden.shape) if needs[0] else None
-        weight_gradient = self.space.borrow("weight gradient", weight.shape, exact, device) if needs[1] else None
+        weight_gradient = self.space.borrow(weight.shape, exact, device) if needs[1] else None
         bias_gradient = hidden.new_zeros(len(weight), dtype=exact) if needs[2] else None
         buffer_rows = min(options.chunk_tokens, self.positions)
         if self.space.listener is not None:
             self.space.listener.expect_chunk(buffer_rows, options.chunk_tokens, len(weight))
-        buffer = self.space.borrow("logits", (buffer_rows, len(weight)), hidden.dtype, device)
+        buffer = hidden.new_empty((buffer_rows, len(weight)))
         for rows in _even_slices(len(hidden), options.chunk_tokens):
             logits = buffer[: rows.stop - rows.start]
             head_products.write_logits(logits, hidden[rows], matrix, None if bias is None else bias.to(hidden.dtype))
@@ -106,7 +106,6 @@ class _Job:
                 head_products.add_weight_gradient(weight_gradient, slope, hidden[rows], is_first=rows.start == 0)
         if weight_gradient is not None and not len(hidden):
             weight_gradient.zero_()
-        self.space.give_back("logits", buffer)
         return losses.masked_fill_(~self.counted, 0), [hidden_gradient, weight_gradient, bias_gradient]
 
 
@@ -142,7 +141,7 @@ class _HeadLoss(torch.autograd.Function):
             factor = torch.where(job.counted.any(), incoming, 0)  # a mean over nothing sends infinity
         if gradients[1] is not None and job.space.can_add_to(inputs[1]):
             inputs[1].grad.addcmul_(gradients[1], factor)
-            job.space.give_back("weight gradient", gradients[1])
+            job.space.give_back(gradients[1])
             gradients[1] = None
         pairs = zip(gradients, inputs, strict=True)
         return (*(None if gradient is None else gradient.mul_(factor).to(of.dtype) for gradient, of in pairs), None)

@@ -86,8 +86,14 @@ class SequencePacking(Packs):
         computed = (
             f"{outcomes.positions / outcomes.padded_positions:.0%} of the positions computed; " if outcomes.ways else ""
         )
-        partly = [(name, "not computed at padded positions") for name in packer.result.partly_equal] if packer.result else []
-        return [(subject, f"{computed}{packer.result}"), *((describe(group), way) for way, group in groups.items()), *partly]
+        partly = (
+            [(name, "not computed at padded positions") for name in packer.result.partly_equal] if packer.result else []
+        )
+        return [
+            (subject, f"{computed}{packer.result}"),
+            *((describe(group), way) for way, group in groups.items()),
+            *partly,
+        ]
 
     def _nothing(self, reason: str, subject: str = "padding") -> list[tuple[str, str]]:
         self._warn_no_effect(reason)

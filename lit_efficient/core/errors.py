@@ -18,6 +18,10 @@ class MemoryLimitError(MisconfigurationException, RuntimeError):
     """The run does not fit in memory. The message gives the need, the limit, and what would close the gap."""
 
 
+class RedoError(RuntimeError):
+    """A technique has found the running step to be wrong, and has switched itself off. An executor redoes the batch."""
+
+
 def suggestion(given: str, known: Collection[str]) -> str:
     """Return `` Did you mean 'x'?`` for the nearest known name, or nothing when none is near."""
     by_lower_case = {name.lower(): name for name in known}

@@ -2,7 +2,9 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -19,32 +21,20 @@ OWN_CHECKPOINT = "_gradient_checkpointing_func"
 _CHECKPOINTING_LAYER = "GradientCheckpointingLayer"
 
 
-class _Intercepted:
-    def __init__(self, layer: nn.Module, handlers: dict[Stage, Handler]) -> None:
-        self._layer, self.handlers = layer, handlers
-        earlier = _interception_of(layer)
-        self.was_a_method: bool = "forward" not in vars(layer) if earlier is None else earlier.was_a_method
-        # The name by which `inspect.signature` finds it.
-        self.__wrapped__: Forward = layer.forward if earlier is None else earlier.__wrapped__
-        self._call = self.__wrapped__
-        for stage in sorted(handlers, reverse=True):
-            self._call = partial(_hand_over, handlers[stage], self._call)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy or a pickle of the layer gets its own plain method.
-        return getattr, (self._layer, "forward")
+@dataclass(frozen=True)
+class _Interception:
+    handlers: dict[Stage, Handler]
+    original: Forward
+    was_a_method: bool
 
 
 def _hand_over(handler: Handler, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     return handler(forward, args, kwargs)
 
 
-def _interception_of(layer: nn.Module) -> _Intercepted | None:
+def _interception_of(layer: nn.Module) -> _Interception | None:
     forward = vars(layer).get("forward")
-    return forward if isinstance(forward, _Intercepted) else None
+    return getattr(forward, "interception", None) if getattr(forward, "owner", None) is layer else None
 
 
 def handlers_of(layer: nn.Module) -> dict[Stage, Handler]:
@@ -54,14 +44,25 @@ def handlers_of(layer: nn.Module) -> dict[Stage, Handler]:
 
 def intercept(attachments: Attachments, layer: nn.Module, stage: Stage, handler: Handler) -> None:
     """The handler of an earlier stage gets the call first, whichever was attached first."""
-    attachments.set(layer, "forward", _Intercepted(layer, handlers_of(layer) | {stage: handler}))
+    earlier = _interception_of(layer) or _Interception({}, layer.forward, "forward" not in vars(layer))
+    handlers, call = earlier.handlers | {stage: handler}, earlier.original
+    for each in sorted(handlers, reverse=True):
+        call = partial(_hand_over, handlers[each], call)
+
+    # A method, which the compiler guards by its code. Any other new object would have it compile again at every step.
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return call(*args, **kwargs) if self is layer else type(self).forward(self, *args, **kwargs)  # on a copy
+
+    interception = _Interception(handlers, earlier.original, earlier.was_a_method)
+    vars(forward).update(interception=interception, owner=layer, __wrapped__=type(layer).forward)
+    attachments.set(layer, "forward", MethodType(forward, layer))
 
 
 def step_aside(attachments: Attachments, layer: nn.Module, stage: Stage) -> None:
     """Take the handler of ``stage`` away from ``layer``, if it is the only one, until the attachments close."""
     found = _interception_of(layer)
     if found is not None and list(found.handlers) == [stage]:
-        attachments.set(layer, "forward", found.__wrapped__)
+        attachments.set(layer, "forward", found.original)
         if found.was_a_method:  # the compiler tells a method of the class from one on the instance
             del vars(layer)["forward"]
 

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from lit_efficient.core.blocks import NONE_FOUND, find_blocks
+from lit_efficient.core.recomputation.store import can_offload
 from lit_efficient.core.technique import Technique
 from lit_efficient.planner.switches import Switches
 from lit_efficient.planner.trial_runner import TrialError, TrialRunner
 from lit_efficient.techniques.attention.callback import FlashAttention
 from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
-from lit_efficient.techniques.checkpointing.store import can_offload
 from lit_efficient.techniques.loss.callback import ChunkedLoss
 from lit_efficient.techniques.loss.lazy_head import usual_chunk_tokens
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lit_efficient.core import private, tree
 from lit_efficient.core.devices import Number
+from lit_efficient.core.generators import generator_states
 from lit_efficient.step.denominators import LossReading, read_loss
 from lit_efficient.step.evaluation import evaluate
 from lit_efficient.step.joining import distance
@@ -26,7 +27,6 @@ from lit_efficient.trials.budget import Budget
 from lit_efficient.trials.gradients import Sketch, distances, length, relative_error, sketch, take_gradients
 from lit_efficient.trials.meter import MemoryMeter
 from lit_efficient.trials.randomness import NoRandomness
-from lit_efficient.trials.snapshot import generator_states
 from lit_efficient.trials.steps import Failure, Step, attempt, loss_of
 
 ROUNDING = 2e-5

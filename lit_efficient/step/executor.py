@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 
 from lit_efficient.core import log, private, workspace
 from lit_efficient.core.devices import is_out_of_memory
-from lit_efficient.core.errors import MemoryLimitError, SettingsError
+from lit_efficient.core.errors import MemoryLimitError, RedoError, SettingsError
 from lit_efficient.step.layout import Layout, MicroBatch, RowLayout
 from lit_efficient.step.plan import Plan, Planning, Setback
 from lit_efficient.step.ranks import Ranks
@@ -94,6 +94,10 @@ class StepExecutor:
                 setback = self._run_one(micro_batch, plan, work, recording) or setback
             except (SettingsError, MemoryLimitError):
                 raise
+            except RedoError:
+                if self.ranks.in_lockstep:
+                    raise
+                return Setback()
             except Exception as error:
                 if is_out_of_memory(error):
                     self.ranks.refuse_retry(error)

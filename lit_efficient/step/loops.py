@@ -15,6 +15,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from lit_efficient.core import log, private
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.generators import generators_restored
 from lit_efficient.core.technique import Run, Technique
 from lit_efficient.step.accumulator import GradientAccumulator
 from lit_efficient.step.evaluation import EvaluationWork
@@ -32,7 +33,6 @@ from lit_efficient.step.splitting import Splitting
 from lit_efficient.step.training import TrainingWork
 from lit_efficient.trials import peek
 from lit_efficient.trials.budget import Budget
-from lit_efficient.trials.snapshot import generators_restored
 from lit_efficient.trials.steps import Step, attempt, index_arguments
 from lit_efficient.trials.trial import CommunicatesError, trial
 

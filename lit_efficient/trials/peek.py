@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lit_efficient.core import private, tree
+from lit_efficient.core.generators import generator_states, generators_restored, remember_generators
 from lit_efficient.trials.attributes import Undo
-from lit_efficient.trials.snapshot import generator_states, generators_restored, remember_generators
 
 _CPU = torch.device("cpu")
 _SEED_OFFSET = 0x9E3779B9
@@ -66,7 +66,7 @@ class _Stream(IterableDataset[Any]):
         self.taken: list[Any] = []
         self.rest: Iterator[Any] | None = None
         self.has_ended = self._has_drawn = False
-        self._generators: list[Undo] | None = None
+        self._generators: Undo | None = None
 
     def lend_to(self, loader: DataLoader[Any]) -> None:
         self._start_again_if_random()
@@ -101,8 +101,8 @@ class _Stream(IterableDataset[Any]):
                 seed = (torch.initial_seed() + _SEED_OFFSET) % 2**32
                 for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
                     set_seed(seed)
-            for set_state in self._generators or ():
-                set_state()
+            else:
+                self._generators()
             before = generator_states()
             yield
             self._has_drawn |= generator_states() != before

@@ -1,18 +1,16 @@
 """Remembers what a training step can change, other than weights and gradients, and puts it back."""
 
-import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lit_efficient.core import private
+from lit_efficient.core.generators import remember_generators
 from lit_efficient.trials.attributes import Holdings, Undo, own_values, refill
 
 # Larger tensors are nearly always constants (masks, tables), and copying them every step would cost too much.
@@ -26,7 +24,7 @@ class Snapshot:
     """
 
     def __init__(self, module: nn.Module, device: torch.device, changing: Iterable[str] = ()) -> None:
-        self._undo: list[Undo] = remember_generators(device)
+        self._undo: list[Undo] = [remember_generators(device)]
         self._buffers: dict[str, tuple[nn.Module, str, Tensor, Tensor | None]] = {}
         changing = set(changing)
         layers = dict(module.named_modules())
@@ -106,32 +104,6 @@ class FullSnapshot(Snapshot):
 def lists_of(module: nn.Module) -> dict[str, list[Any]]:
     """The lists that a step of ``module`` might append to, by name."""
     return {name: value for name, value in own_values(module) if type(value) is list}
-
-
-@contextmanager
-def generators_restored(device: torch.device) -> Iterator[None]:
-    with ExitStack() as stack:
-        for undo in remember_generators(device):
-            stack.callback(undo)
-        yield
-
-
-def remember_generators(device: torch.device) -> list[Undo]:
-    undo: list[Undo] = [
-        partial(random.setstate, random.getstate()),
-        partial(np.random.set_state, np.random.get_state()),
-        partial(torch.set_rng_state, torch.get_rng_state()),
-    ]
-    if device.type != "cpu":
-        backend = torch.get_device_module(device)
-        undo.append(partial(backend.set_rng_state, backend.get_rng_state(device), device))
-    return undo
-
-
-def generator_states() -> tuple[Any, ...]:
-    """Of the host's global generators, in a form that compares."""
-    numpy_state: Any = np.random.get_state()
-    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2], torch.get_rng_state().numpy().tobytes()
 
 
 def _equal(now: Tensor, before: Tensor) -> bool:

@@ -318,13 +318,47 @@ def test_a_check_that_a_failed_step_took_with_it_is_made_again(policy):
         fit(stack(Reads, step=step), table_batches(1), ActivationCheckpointing(policy=policy))
 
 
-def test_inside_the_users_own_compiled_model(policy):
-    module = stack()
-    plain = fit(module, table_batches())
-    module.step = lambda task, batch: F.cross_entropy(torch.compile(task.net, backend="eager")(batch[0]), batch[1])
-    found = fit(module, table_batches(), ActivationCheckpointing(policy=policy))
-    assert_same_gradients(found, plain)
-    assert any("add the `Compile` callback" in str(each.message) for each in found.warnings)
+@pytest.mark.parametrize("block", [Residual, WarmsUp, WritesItsInput])
+def test_inside_the_users_own_compiled_model(block, policy):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    module = stack(block)
+    plain = fit(module, table_batches(3))
+    module.step = lambda task, batch: F.cross_entropy(torch.compile(task.net, backend=backend)(batch[0]), batch[1])
+    assert_same_gradients(fit(module, table_batches(3), ActivationCheckpointing(policy=policy)), plain)
+    if block is Residual:
+        assert [code.count("tag_activation_checkpoint(") for code in graphs] == [3]
+
+
+def drifting():
+    """From the third step on, a global changes between forward and backward."""
+    outside = {}
+
+    class Reads(Residual):
+        def forward(self, x):
+            return x + self.branch(x * outside["scale"])
+
+    def step(task, batch):
+        outside["scale"] = 1.0
+        loss = class_loss(task, batch)
+        outside["scale"] = 1.0 + (task.global_step > 1)
+        return loss
+
+    return stack(Reads, step=step)
+
+
+def test_a_later_mismatch_never_reaches_the_weights(policy):
+    with pytest.raises(RuntimeError, match="would give wrong gradients"):
+        fit(drifting(), table_batches(4), ActivationCheckpointing(policy=policy))
+    module = drifting()
+    found = fit(module, table_batches(4), ActivationCheckpointing(policy=policy), strategy="efficient")
+    assert_same_gradients(found, fit(module, table_batches(4)))
+    assert "leaves net.blocks" in found.warned
 
 
 class OwnAttributes(dict):

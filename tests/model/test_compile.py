@@ -115,11 +115,18 @@ def test_torchs_own_layers_compile():
 SHAPES = [(4, 9), (4, 12), (5, 5), (2, 16), (1, 7), *((2 + at % 5, 10 + at) for at in range(14)), (1, 30)]
 
 
-@pytest.mark.parametrize("others", [[], [ActivationCheckpointing(), MicroBatching(size=3)]])
-def test_twenty_shapes_take_at_most_four_graphs(others):
+@pytest.mark.parametrize(
+    ("others", "parts"),
+    [
+        ([], 1),
+        ([ActivationCheckpointing(), MicroBatching(size=3, trim_padding=False)], 1),
+        ([ActivationCheckpointing(), MicroBatching(size=3)], 3),  # packed attention runs between graphs
+    ],
+)
+def test_twenty_shapes_take_at_most_four_graphs_for_each_part_of_a_block(others, parts):
     batches = [encoded([length - row % 3 for row in range(rows)], rows) for rows, length in SHAPES]
     backend, found = compare(llama(3), batches, *others)
-    assert 1 <= len(backend.graphs) <= 4
+    assert 1 <= len(backend.graphs) <= 4 * parts
     assert backend.runs >= 3 * len(SHAPES)
     assert not messages(found)
 

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_efficient import ActivationCheckpointing
-from lit_efficient.techniques.checkpointing import callback, store
+from lit_efficient.core.recomputation import store
+from lit_efficient.techniques.checkpointing import callback
 from tests.support.meters import peak_bytes
 from tests.support.models import encoded, text_batch
 from tests.support.stacks import decoder, llama
@@ -60,9 +61,9 @@ def test_parked_tensors_leave_the_device_and_come_back_whole(policy, link):
 
 def test_each_copy_has_a_block_to_hide_behind(link):
     fit(decoder(3, 32), [text_batch([128] * 4)], ActivationCheckpointing(policy="full", offload=True))
-    forward, backward = " ".join(link.events).split(" fetch", 1)
-    assert forward == "park park wait park wait"
-    assert backward.split() == ["wait", "fetch", "wait", "wait"]
+    forward, backward = link.events[:5], link.events[5:]
+    assert forward == ["park", "park", "wait", "park", "wait"]
+    assert backward == ["wait", "fetch", "wait", "fetch", "wait"]
 
 
 def test_a_mask_that_all_blocks_get_is_parked_once(link):

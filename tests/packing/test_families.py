@@ -34,10 +34,15 @@ def test_each_family(name, accelerator, either_attention, caplog):
     assert not record.no_effect
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "mistral", "bert", "bloom"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mistral", "bert"])
 def test_padding_on_the_left(name, either_attention):
     positions = packed_exactly(family(name), batches_for(name, left=True))[1]
     assert positions.most() <= 1.2 * REAL
+
+
+def test_a_first_token_that_is_predicted_from_padding_which_sees_every_column():
+    record = packed_exactly(family("bloom"), batches_for("bloom", left=True))[0]
+    assert "it changes the gradient" in record.no_effect[0]
 
 
 def test_source_and_target_lose_their_own_padding():
@@ -160,6 +165,8 @@ def test_with_techniques_that_change_the_model(technique):
     assert positions.most("self_attn") == REAL
 
 
-def test_under_mixed_precision(accelerator):
+def test_under_mixed_precision(accelerator, caplog):
     options = {"precision": "bf16-mixed", "accelerator": accelerator, "tolerance": 0.03}
-    assert packed_exactly(family("mistral"), batches_for("mistral"), **options)[1].most() == REAL
+    record = packed_exactly(family("mistral"), batches_for("mistral"), **options)[0]
+    assert "one packed row" in caplog.text
+    assert not record.no_effect

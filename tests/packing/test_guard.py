@@ -32,7 +32,7 @@ def reading(read, since=0):
 READERS = {
     "a mean": lambda task, hidden: hidden.mean(),
     "a square, which has no slope at zero": lambda task, hidden: hidden.square().mean(),
-    "the last column": lambda task, hidden: hidden[:, -1].sum(),
+    "the last column": lambda task, hidden: hidden[:, -1].sin().mean(),
     "logits": lambda task, hidden: task.net.head(hidden).logsumexp(-1).square().mean(),
 }
 

@@ -77,6 +77,19 @@ def saved_tensors_are_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]:
+    """The innermost pack and unpack hooks."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """At the end of the running backward; outside one, now."""
+    if in_backward():
+        torch.autograd.Variable._execution_engine.queue_callback(action)
+    else:
+        action()
+
+
 def inside_custom_function() -> bool:
     """Whether this is the ``forward`` of an autograd function, which unlike ``no_grad`` turns forward mode off too."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from lit_efficient.core import log
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.trials.snapshot import generators_restored
+from lit_efficient.core.generators import generators_restored
 
 _PROBE_SHAPE = (160, 96)  # large enough for 8-bit optimizers to quantize each part
 _PROBE_CUT = 6000

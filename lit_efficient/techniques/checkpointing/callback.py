@@ -12,9 +12,9 @@ from lit_efficient.core.attach import Attachments
 from lit_efficient.core.blocks import NONE_FOUND, Layers, describe, find_blocks, kind_of
 from lit_efficient.core.errors import NoEffectWarning, SettingsError, one_of
 from lit_efficient.core.order import Stage
+from lit_efficient.core.recomputation.store import Store, can_offload
 from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.techniques.checkpointing.block import CheckpointedBlock, Kind
-from lit_efficient.techniques.checkpointing.store import Store, can_offload
 
 _BLOCKS = "ActivationCheckpointing's `blocks`"
 
@@ -29,7 +29,7 @@ class ActivationCheckpointing(Technique):
         Trainer(callbacks=[ActivationCheckpointing(policy="full", fraction=0.5)])
 
     Args:
-        policy: ``"full"`` keeps only a block's inputs. ``"selective"`` also keeps the results that are dearest to
+        policy: ``"full"`` keeps only a block's inputs. ``"selective"`` also keeps the results that cost most to
             compute for their size, up to 40% of what the block would have kept.
         fraction: The share of the blocks to checkpoint, spread evenly.
         blocks: Class names or name patterns of the blocks. ``None`` finds the repeated layers.
@@ -83,7 +83,7 @@ class ActivationCheckpointing(Technique):
             self._warn_no_effect(str(next(iter(by_reason))))
             return rows
         saved, kept = (sum(sizes) for sizes in zip(*(block.sizes for block in blocks), strict=True))
-        outcome = f"{self.policy}: keeps {kept / max(saved, 1):.0%} of their activations"
+        outcome = f"{self.policy}: keeps {kept / saved:.0%} of their activations" if saved else self.policy
         if store.offloads:
             outcome += ", in pinned host memory"
         elif self.offload:

@@ -1,4 +1,8 @@
-"""The selective policy: keeps the results that cost the most work for their size, and reuses them in recomputation."""
+"""The selective policy: keeps the results that cost the most work for their size, and reuses them in recomputation.
+
+Inside a compiled graph torch's own contexts do that. Elsewhere they cannot serve: they refuse a kept result that is
+changed in place, miss that compiled code reuses its memory, and shift the dropout masks after a skipped attention.
+"""
 
 import math
 from collections import Counter
@@ -9,14 +13,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from lit_efficient.core import private, tree
-from lit_efficient.techniques.checkpointing.store import Group, Kept, is_plain
-from lit_efficient.techniques.checkpointing.surroundings import random_generators
-from lit_efficient.trials.snapshot import Snapshot
+from lit_efficient.core.generators import remember_generators
+from lit_efficient.core.recomputation.call import Policy
+from lit_efficient.core.recomputation.store import Group, Kept, is_plain
 
 Position = int
-"""Counts the dear operations of one call of a block."""
+"""Counts the costly operations of one call of a block."""
 
 Work = Callable[[Any], float]
 """From an operation's arguments, the multiplications that each value of its result takes."""
@@ -39,12 +44,12 @@ class _Result:
     bytes: int
     value: Any = None
     """The result with copies in the place of its tensors, if it was copied."""
-    generators: Snapshot | None = None
-    """As the operation left them, so that skipping it does not shift later dropout masks."""
+    restore_generators: Callable[[], None] | None = None
+    """To where the operation left them, so that skipping it does not shift later dropout masks."""
 
 
 class _Watcher(private.DispatchMode):
-    """Sends the dear operations to ``handle``, with a key that is the same in a second run."""
+    """Sends the costly operations to ``handle``, with a key that is the same in a second run."""
 
     supports_higher_order_operators = True
 
@@ -70,7 +75,7 @@ class _Watcher(private.DispatchMode):
         raise NotImplementedError
 
 
-class DearResults(_Watcher):
+class SelectivePolicy(_Watcher, Policy):
     """Copies results as they appear: models and compiled code go on to change them in place.
 
     ``likely`` spares copying those that the last call did not keep.
@@ -89,16 +94,19 @@ class DearResults(_Watcher):
             result = _Result(key, work(args), sum(tensor.nbytes for tensor in tensors.values()))
             if self._likely is None or len(self._results) in self._likely:
                 result.value = tree.replace(value, {path: Kept(tensor) for path, tensor in tensors.items()})
-                result.generators = random_generators(self._device) if math.isinf(result.work) else None
+                result.restore_generators = remember_generators(self._device) if math.isinf(result.work) else None
             self._results.append(result)
         return value
 
-    def all_so_far_are_needed(self) -> None:
+    def forward(self) -> "SelectivePolicy":
+        return self
+
+    def note_saved(self) -> None:
         """Recomputation stops at the last saved tensor, so a result after that would be kept for nothing."""
         self._needed = len(self._results)
 
     def keep_best(self, room: float, group: Group) -> set[Position]:
-        """Keep what fits in ``room`` bytes, dearest first. Attention is kept in any case."""
+        """Keep what fits in ``room`` bytes, the costliest first. Attention is kept in any case."""
         results, best = self._results, set()
         for position in sorted(range(self._needed), key=lambda at: (-results[at].work, results[at].bytes)):
             if results[position].bytes <= room or math.isinf(results[position].work):
@@ -110,7 +118,7 @@ class DearResults(_Watcher):
                 group.add(kept)
         return best
 
-    def reusing(self) -> "_Reuse":
+    def recomputation(self) -> "_Reuse":
         """The results are handed over, so a second backward through the block computes them."""
         results, self._results = self._results, []
         return _Reuse({result.key: result for result in results})
@@ -125,10 +133,18 @@ class _Reuse(_Watcher):
         result = self._results.pop(key, None)
         if result is None:
             return func(*args, **kwargs)
-        if result.generators is not None:
-            result.generators.restore()
+        if result.restore_generators is not None:
+            result.restore_generators()
         value = tree.replace(result.value, {path: kept.get() for path, kept in _copies_in(result).items()})
         return kwargs["out"].resize_(value.shape).copy_(value) if "out" in kwargs else value
+
+
+def traced_contexts() -> Any:
+    def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        is_attention = hasattr(operator, "overloadpacket") and operator.name().startswith(_ATTENTION)
+        return CheckpointPolicy.MUST_SAVE if is_attention else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
 
 
 def _copies_in(result: _Result) -> dict[tree.Path, Kept]:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from lit_efficient.core.generators import generators_restored
 from lit_efficient.techniques.data import draws
 from lit_efficient.techniques.data.draws import Draws
 from lit_efficient.techniques.data.feed import Feed
-from lit_efficient.trials.snapshot import generators_restored
 
 _CPU = torch.device("cpu")
 _SAMPLES_TO_SEE, _BATCHES_TO_SEE = 48, 4

@@ -23,9 +23,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lit_efficient.core import log, private
+from lit_efficient.core.generators import remember_generators
 from lit_efficient.techniques.data import draws
 from lit_efficient.techniques.data.draws import Draws
-from lit_efficient.trials.snapshot import remember_generators
 
 CAN_FORK = sys.platform == "linux"
 
@@ -177,8 +177,7 @@ class _Ahead(IterableDataset[Loaded]):
                 yield Loaded(failure=log.summary(error))
 
     def _next_keys(self) -> Any:
-        for restore in self._sampler_generators:
-            restore()
+        self._sampler_generators()
         keys = next(self._job.indices, None)
         self._sampler_generators = remember_generators(_CPU)
         return keys

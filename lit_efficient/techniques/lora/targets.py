@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from lit_efficient.core import layers
 from lit_efficient.core.blocks import Layers, find_blocks
 from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.generators import generators_restored
 from lit_efficient.core.layers import is_transposed
 from lit_efficient.techniques.lora import multihead
 from lit_efficient.techniques.lora.settings import ALSO_TRAIN, TARGETS, Settings
-from lit_efficient.trials.snapshot import generators_restored
 
 _ONLY_BY_NAME = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 

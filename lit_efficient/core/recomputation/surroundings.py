@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 from torch.backends import cuda
 
 from lit_efficient.core import ambient, private
 from lit_efficient.core.attach import Attachments
-from lit_efficient.trials.snapshot import Snapshot
+from lit_efficient.core.generators import remember_generators
 
 # (read, write) for what Lightning's precision plugins, `sdpa_kernel` and torch function modes set around a step.
 _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
@@ -21,18 +20,12 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (private.attention_priority, private.set_attention_priority),
     (private.function_modes, private.set_function_modes),
 ]
-_NO_LAYERS = nn.Module()
-
-
-def random_generators(device: torch.device) -> Snapshot:
-    """Those of Python, NumPy and torch."""
-    return Snapshot(_NO_LAYERS, device)
 
 
 class Surroundings:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._generators = random_generators(device)
+        self._restore_generators = remember_generators(device)
         self._contexts = list(ambient.active)
         self._switches = [read() for read, _ in _SWITCHES]
         self._autocasts = [
@@ -43,8 +36,8 @@ class Surroundings:
 
     def enter(self, attachments: Attachments) -> None:
         """Bring them back until the attachments close."""
-        attachments.callback(random_generators(self._device).restore)
-        self._generators.restore()
+        attachments.callback(remember_generators(self._device))
+        self._restore_generators()
         for context in self._contexts:
             attachments.enter_context(ambient.entered(context))
         for settings in self._autocasts:

@@ -7,11 +7,11 @@ and whatever it writes (running statistics, counters, a key-value cache) is lost
 import copy
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -23,8 +23,8 @@ from torchmetrics import Metric
 
 from lit_efficient.core import private
 from lit_efficient.core.attach import Attachments
-from lit_efficient.techniques.checkpointing.store import Group, Kept, is_plain
-from lit_efficient.techniques.checkpointing.surroundings import Surroundings
+from lit_efficient.core.recomputation.store import Group, Kept, is_plain
+from lit_efficient.core.recomputation.surroundings import Surroundings
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -44,13 +44,15 @@ _ARGUMENT_DEPTH = 3
 class _Held:
     """A tensor without its graph, which would form a cycle with the graph that holds this."""
 
-    value: Tensor | Kept
+    value: Tensor | Kept | int
+    """An integer numbers an input, which torch keeps."""
     requires_grad: bool = False
     is_private: bool = False
     """Each run gets its own copy, and may write to it."""
 
-    def tensor(self) -> Tensor:
-        value = self.value.get() if isinstance(self.value, Kept) else self.value
+    def tensor(self, inputs: Sequence[Tensor]) -> Tensor:
+        value = inputs[self.value] if isinstance(self.value, int) else self.value
+        value = value.get() if isinstance(value, Kept) else value
         if not self.is_private:
             return value.detach().requires_grad_(self.requires_grad)
         value = Kept(value).get().detach()
@@ -66,9 +68,25 @@ class _Tracked(torch.autograd.Function):
         return value
 
 
+def parents_of(module: nn.Module, name: str) -> list[nn.Module]:
+    path = name.split(".")
+    return [module.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
+
+
 class ForwardState:
-    def __init__(self, block: nn.Module, parents: list[nn.Module], arguments: Arguments, group: Group) -> None:
-        self._group = group
+    """Without ``copies_data``, inputs that need no gradient are shared: they are the batch, which stays alive."""
+
+    def __init__(
+        self,
+        block: nn.Module,
+        parents: list[nn.Module],
+        arguments: Arguments,
+        group: Group,
+        *,
+        copies_data: bool = True,
+    ) -> None:
+        self._group, self._copies_data = group, copies_data
+        self._inputs: list[Tensor] = []
         self._surroundings = Surroundings(group.device)
         self._uncopied: list[tuple[Tensor, int, bool]] = []
         self._copied: list[Tensor] = []
@@ -78,6 +96,11 @@ class ForwardState:
         self._attributes = [(layer, inside.attributes_of_layer(vars(layer), 1), 1) for layer in block.modules()]
         # Blocks and their hooks often report to a list or a dictionary of the model around them.
         self._attributes += [(layer, outside.attributes_of_layer(vars(layer), 0), 0) for layer in parents]
+
+    def take_inputs(self) -> list[Tensor]:
+        """The tensors among the arguments that ``restored`` will need copies of."""
+        inputs, self._inputs = self._inputs, []
+        return inputs
 
     def uncopied(self) -> list[Tensor]:
         """The weights and other tensors that a second run shares with the first."""
@@ -91,10 +114,11 @@ class ForwardState:
         return any(private.version(tensor) != version for tensor, version, _ in self._uncopied)
 
     @contextmanager
-    def relived(self) -> Iterator[Arguments]:
-        """Go back to this moment for a while. Gives the arguments for the block."""
-        with Attachments() as attachments, torch.enable_grad():
-            copier = _Copier(_release, {})
+    def restored(self, inputs: Sequence[Tensor]) -> Iterator[Arguments]:
+        """Go back to this state for a while. Gives the arguments for the block."""
+        self._group.prefetch()
+        with Attachments() as attachments:
+            copier = _Copier(partial(_release, inputs), {})
             for layer, held, depth in self._attributes:
                 attributes = copier.attributes_of_layer(held, depth)
                 attributes.update(dict.fromkeys(_reporting_methods(layer), _report_nothing))
@@ -110,9 +134,11 @@ class ForwardState:
 
     def _hold_argument(self, tensor: Tensor, depth: int) -> Any:
         # What lies in a cache stays alive there, so a copy would double it.
-        if depth < _ARGUMENT_DEPTH or type(tensor) is not Tensor or not is_plain(tensor):
+        is_input = depth == _ARGUMENT_DEPTH and (self._copies_data or tensor.requires_grad)
+        if not is_input or type(tensor) is not Tensor or not is_plain(tensor):
             return self._share(tensor)
-        return _Held(self._group.keep_input(tensor), tensor.requires_grad, is_private=True)
+        self._inputs.append(tensor)
+        return _Held(len(self._inputs) - 1, tensor.requires_grad, is_private=True)
 
     def _hold_attribute(self, tensor: Tensor, depth: int) -> Any:
         if type(tensor) is Tensor and is_plain(tensor) and not tensor.requires_grad and tensor.numel() <= _SMALL_TENSOR:
@@ -225,8 +251,8 @@ def _hold_as_it_is(tensor: Tensor, depth: int) -> Any:
     return tensor if tensor.grad_fn is None else _Held(tensor.detach(), requires_grad=True)
 
 
-def _release(held: Tensor | _Held, depth: int) -> Tensor:
-    return held.tensor() if isinstance(held, _Held) else held
+def _release(inputs: Sequence[Tensor], held: Tensor | _Held, depth: int) -> Tensor:
+    return held.tensor(inputs) if isinstance(held, _Held) else held
 
 
 def _reporting_methods(layer: nn.Module) -> tuple[str, ...]:

@@ -1,0 +1,1 @@
+"""Running a layer again in backward, as checkpointing and gradient caching do."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from lit_efficient.core import private, tree
 from lit_efficient.core.technique import Run, Technique
-from lit_efficient.planner.permissions import Permissions
+from lit_efficient.planner.permissions import WORKERS, Permissions
 from lit_efficient.planner.switches import Switches
 from lit_efficient.techniques.attention.callback import FlashAttention
 from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
@@ -28,7 +28,7 @@ _REASONS: dict[type[Technique], str] = {
     Compile: "wins its time back over this run",
     LeanOptimizer: "the update as one kernel",
     MicroBatching: "packs the rows, and splits a batch that does not fit",
-    DataPreloading: "adds workers only if the step waits for data",
+    DataPreloading: "early copies to a GPU; unless num_workers is 0, workers if the step waits",
 }
 _OF_MICRO_BATCHING = {"size": "auto", "max_tokens": None, "weight_by": "auto", "trim_padding": True}
 
@@ -76,7 +76,7 @@ def _entries(
         yield MicroBatching, own | _limit(run, limit)
     loaders = tree.leaves(run.trainer.train_dataloader).values()
     if permissions.is_free(DataPreloading) and not any(map(why_left_alone, loaders)):
-        yield DataPreloading, {}
+        yield DataPreloading, {} if permissions.allows(WORKERS) else {"num_workers": 0}
 
 
 def _limit(run: Run, smallest: int) -> dict[str, object]:

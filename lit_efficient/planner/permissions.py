@@ -10,7 +10,9 @@ from lit_efficient.planner.switches import SWITCHED
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.precision.hardware import inspect_hardware
 
-ALLOWABLE = MIXED_PRECISION, LEAN_OPTIMIZER, INEXACT_SPLIT = "mixed_precision", "lean_optimizer", "inexact_split"
+MIXED_PRECISION, LEAN_OPTIMIZER, INEXACT_SPLIT = "mixed_precision", "lean_optimizer", "inexact_split"
+WORKERS = "workers"
+ALLOWABLE = MIXED_PRECISION, LEAN_OPTIMIZER, INEXACT_SPLIT, WORKERS
 
 
 class Permissions:

@@ -12,7 +12,7 @@ from lit_efficient.core.errors import SettingsError, one_of
 from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.technique import Technique, callbacks_of, is_covered
 from lit_efficient.planner.callback import Planner
-from lit_efficient.planner.permissions import ALLOWABLE, LEAN_OPTIMIZER
+from lit_efficient.planner.permissions import ALLOWABLE, LEAN_OPTIMIZER, WORKERS
 from lit_efficient.planner.switches import SWITCHED
 from lit_efficient.techniques.data.callback import DataPreloading
 from lit_efficient.techniques.loss.callback import ChunkedLoss
@@ -45,7 +45,8 @@ class EfficientStrategy(SingleDeviceStrategy):
     Args:
         memory_limit: The peak of all tensors on the device: bytes, ``"8GiB"``, ``"8 GB"`` or ``"90%"``. ``None`` is
             what is free, less a margin.
-        allow: What may change the numbers: ``"mixed_precision"``, ``"lean_optimizer"`` or ``"inexact_split"``.
+        allow: What may change the numbers: ``"mixed_precision"``, ``"lean_optimizer"``, ``"inexact_split"`` or
+            ``"workers"``.
         exclude: The names of techniques not to apply, such as ``"Compile"``.
     """
 
@@ -111,6 +112,8 @@ class EfficientStrategy(SingleDeviceStrategy):
         for technique in self._defaults():
             if not is_covered(technique, callbacks) and not (keeps_padding and isinstance(technique, SequencePacking)):
                 technique._origin = "strategy"
+                if isinstance(technique, DataPreloading):
+                    technique._is_asked = WORKERS in self.allow
                 # Lightning wants checkpoint callbacks last.
                 callbacks.insert(sum(not isinstance(each, Checkpoint) for each in callbacks), technique)
 

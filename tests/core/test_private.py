@@ -146,12 +146,11 @@ def test_scaling_many_tensors():
 
 
 def test_the_indices_and_the_fetcher_of_an_iterator():
-    iterator = private.new_iterator(DataLoader(range(10, 16), 2))
+    iterator = private.new_iterator(loader := DataLoader(range(10, 16), 2))
     assert next(iterator).tolist() == [10, 11]
-    indices = private.take_indices(iterator)
-    assert private.fetcher(iterator)(next(indices)).tolist() == [12, 13]
+    indices = private.swap_indices(iterator)
+    assert private.fetcher(loader)(next(indices)).tolist() == [12, 13]
     assert list(iterator) == []
-    assert isinstance(private.base_seed(iterator), int)
 
 
 def test_compiled_code_stays_compiled_under_a_bystander():

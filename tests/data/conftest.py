@@ -1,9 +1,10 @@
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from lit_efficient.techniques.data import callback
+from lit_efficient.techniques.data import callback, pace
 from lit_efficient.trials import limits
 
 
@@ -12,6 +13,18 @@ def _four_cpus(request, monkeypatch):
     """So that the number of workers does not depend on the machine."""
     if "real_cpus" not in request.node.name:
         monkeypatch.setattr(limits, "usable_cpus", lambda: 4)
+
+
+@pytest.fixture(autouse=True)
+def seconds(monkeypatch):
+    """What every reading finds, whatever the machine's load. By default the step waits 75% of the time."""
+    found = SimpleNamespace(wait=0.3, step=0.1, computing=0.3, measure=pace.Pace.reading)
+
+    def reading(self):
+        return found.measure(self) and pace.Reading(found.wait, found.step, found.computing)
+
+    monkeypatch.setattr(pace.Pace, "reading", reading)
+    return found
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

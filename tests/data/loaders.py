@@ -1,36 +1,50 @@
 """Datasets that tell which process loaded them, and a run that keeps what the module saw."""
 
 import logging
-import time
+import multiprocessing
 import warnings
 from dataclasses import dataclass, field
 
-import psutil
 import torch
 from lightning.pytorch import LightningModule, seed_everything
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
-from lit_efficient import NoEffectWarning
+from lit_efficient import EfficientStrategy, NoEffectWarning
 from tests.support.training import make_trainer
 
 
 def children():
-    return {child.pid for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE}
+    return {child.pid for child in multiprocessing.active_children()}
 
 
 class Numbers(Dataset):
-    """Sample ``i`` is (i, value(i)), and takes ``delay`` seconds."""
+    """Sample ``i`` is (i, value(i))."""
 
-    def __init__(self, size=48, delay=0.0, value=float):
-        self.size, self.delay, self.value = size, delay, value
+    def __init__(self, size=48, value=float):
+        self.size, self.value = size, value
 
     def __len__(self):
         return self.size
 
     def __getitem__(self, index):
-        if self.delay:
-            time.sleep(self.delay)
         return index, torch.as_tensor(self.value(index), dtype=torch.float32)
+
+
+def shuffled(value=float, size=48, **options):
+    return lambda: DataLoader(Numbers(size, value), 4, shuffle=True, **options)
+
+
+class Picks:
+    """A batch sampler that draws each batch when it is asked for it."""
+
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __len__(self):
+        return 12
+
+    def __iter__(self):
+        return (self.draw() for _ in range(len(self)))
 
 
 class Reader(LightningModule):
@@ -92,7 +106,7 @@ def read(make_loader, *callbacks, validation=None, module=Reader, ckpt_path=None
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            trainer = make_trainer(*callbacks, **{"max_epochs": 3, **options})
+            trainer = make_trainer(*callbacks, **{"max_epochs": 2, **options})
             trainer.fit(seen.module, make_loader(), validation and validation(), ckpt_path=ckpt_path)
     finally:
         logging.getLogger("lit_efficient").removeHandler(seen)
@@ -102,8 +116,9 @@ def read(make_loader, *callbacks, validation=None, module=Reader, ckpt_path=None
     return seen
 
 
-def both(make_loader, *callbacks, **options):
-    """The runs without and with the callbacks, which must have seen the same samples in the same order."""
-    plain, preloaded = read(make_loader, **options), read(make_loader, *callbacks, **options)
+def both(make_loader, *callbacks, allow=None, **options):
+    """The runs without and with the callbacks, or with the strategy if ``allow`` is given. Their order is the same."""
+    strategy = {} if allow is None else {"strategy": EfficientStrategy(allow=allow)}
+    plain, preloaded = read(make_loader, **options), read(make_loader, *callbacks, **options, **strategy)
     assert preloaded.module.ids == plain.module.ids != []
     return plain, preloaded

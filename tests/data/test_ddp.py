@@ -19,7 +19,9 @@ LENGTHS = [[10, 4, 6], [20, 2, 2]]
 def on_one_rank(folder, rank):
     ddp = {"strategy": "ddp", "devices": 2, "default_root_dir": folder}
     noisy = Numbers(96, value=lambda _: torch.rand(()))
-    _, seen = both(lambda: DataLoader(noisy, 4, shuffle=True), DataPreloading(num_workers=2), **ddp)
+    _, seen = both(
+        lambda: DataLoader(noisy, 4, shuffle=True, generator=torch.Generator()), DataPreloading(num_workers=2), **ddp
+    )
     batches = text_batches(5, lengths=LENGTHS[rank])
     record = watched(gpt(), batches, settings={"report": True}, use_distributed_sampler=False, **ddp)
     result = {"workers": seen.workers, "ids": seen.module.ids, "values": seen.module.values, "metrics": record.metrics}

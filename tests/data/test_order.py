@@ -1,28 +1,29 @@
-"""The module sees the same samples in the same order, whatever the loader is made of."""
+"""Workers that were asked for keep the order, whatever the loader is made of."""
 
 import random
-import sqlite3
+import time
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler, default_collate, get_worker_info
 
 from lit_efficient import BatchScaling, DataPreloading, MicroBatching
-from lit_efficient.techniques.data import draws
-from tests.data.loaders import Numbers, Reader, both, read
+from tests.data.loaders import Numbers, Picks, Reader, both, read, shuffled
 
 
 def two():
     return DataPreloading(num_workers=2)
 
 
-def shuffled(value=float, size=48, **options):
-    return lambda: DataLoader(Numbers(size, value=value), 4, shuffle=True, **options)
+def noise(_):
+    return torch.rand(()) + np.random.rand() + random.random()
+
+
+def values_of(seen):
+    return [value for batch in seen.module.values for value in batch]
 
 
 class Counting(DataLoader):
@@ -38,19 +39,6 @@ class Counting(DataLoader):
             yield ids, values + self.passes + torch.rand(())
 
 
-class Picks:
-    """A batch sampler that draws each batch when it is asked for it."""
-
-    def __init__(self, draw):
-        self.draw = draw
-
-    def __len__(self):
-        return 12
-
-    def __iter__(self):
-        return (self.draw() for _ in range(len(self)))
-
-
 SERVED = {
     "shuffled": shuffled(),
     "a short last batch": shuffled(size=46),
@@ -59,7 +47,7 @@ SERVED = {
     "unbatched": lambda: DataLoader([(torch.tensor([i]), torch.ones(1)) for i in range(12)], None, shuffle=True),
     "a lambda that collates": shuffled(collate_fn=lambda samples: default_collate(samples[::-1])),
     "a subclass": Counting,
-    "asks for its worker": shuffled(lambda index: index + 100 * (get_worker_info() is not None)),
+    "its own generator": lambda: shuffled(generator=torch.Generator().manual_seed(0))(),
     "two loaders, one cycling": lambda: {"main": shuffled(size=24)(), "other": shuffled()()},
 }
 
@@ -71,40 +59,25 @@ def test_workers_change_nothing(kind, accelerator):
     assert not preloaded.reasons
     assert preloaded.module.values == plain.module.values
     assert torch.equal(preloaded.module.layer.weight, plain.module.layer.weight)
-    assert "other draws" not in preloaded.log
 
 
-@pytest.mark.parametrize("noise", [lambda: torch.rand(()), lambda: torch.randn(()), np.random.rand, random.random])
-def test_augmentations_get_fresh_draws_and_later_epochs_keep_their_order(noise):
-    plain, preloaded = both(shuffled(lambda _: noise(), size=47), two())
-    assert preloaded.module.workers[-2] == 2
-    assert torch.equal(preloaded.generator, plain.generator)
-    values = [value for batch in preloaded.module.values for value in batch]
-    assert len(set(values)) == len(values)
-    assert "random augmentations get other draws" in preloaded.log
+def test_a_pass_that_is_cut_short_leaves_the_shuffles_generator_where_it_would_be():
+    _, seen = both(
+        lambda: shuffled(size=46, generator=torch.Generator().manual_seed(0))(), two(), limit_train_batches=10
+    )
+    assert seen.workers == 2
 
 
-def sometimes(index):
-    return torch.rand(()) if torch.rand(()) < 0.5 else 0.0
-
-
-def test_a_varying_number_of_draws_needs_a_shuffle_with_its_own_generator():
-    plain, preloaded = both(shuffled(sometimes), two())
-    assert preloaded.module.values == plain.module.values
-    assert "generator=torch.Generator()" in preloaded.reasons[0]
-
-    _, mended = both(lambda: shuffled(sometimes, generator=torch.Generator().manual_seed(0))(), two())
-    _, single_epoch = both(shuffled(sometimes), two(), max_epochs=1)
-    assert mended.module.workers[-2] == single_epoch.module.workers[-2] == 2
-
-
-class OwnGenerator(Numbers):
-    def __init__(self):
-        super().__init__()
-        self.rng = np.random.default_rng(0)
-
-    def __getitem__(self, index):
-        return index, torch.tensor(self.rng.random(), dtype=torch.float32)
+@pytest.mark.parametrize("own", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}])
+def test_draws_are_fresh_and_the_same_whenever_and_however_many_workers_start(own, seconds):
+    loader = shuffled(noise, size=47, **own)
+    starved, fixed = read(loader, DataPreloading()), read(loader, two())
+    seconds.wait = 0
+    fed = read(loader, DataPreloading())
+    assert starved.workers >= 4 > fixed.workers >= 2 > fed.workers
+    assert values_of(starved) == values_of(fixed) == values_of(fed)
+    assert len(set(values_of(fed))) == 2 * 47
+    assert fed.module.ids == read(shuffled(noise, size=47, **(own or {"num_workers": 1}))).module.ids
 
 
 class Stream(IterableDataset):
@@ -117,62 +90,47 @@ class ByItself(DataLoader):
         return (default_collate([self.dataset[index] for index in keys]) for keys in self.batch_sampler)
 
 
-class Database(Numbers):
-    def __init__(self):
-        super().__init__()
-        self.connection = sqlite3.connect(":memory:")
+def with_function(samples):
+    return {"main": default_collate(samples), "function": lambda: None}
 
 
-class Progress:
-    """State that no attribute of the dataset shows."""
-
-    steps = 0
-
-
-def count_steps(module):
-    Progress.steps = module.global_step
-
-
-def by_progress():
-    Progress.steps = 0
-    return shuffled(lambda _: Progress.steps)()
+def drawn_batch_by_batch(**options):
+    return lambda: DataLoader(Numbers(), batch_sampler=Picks(lambda: torch.randint(9, (4,)).tolist()), **options)
 
 
 REFUSED = {
-    "dataset.rng": lambda: DataLoader(OwnGenerator(), 4, shuffle=True),
     "IterableDataset": lambda: DataLoader(Stream(), 4),
     "iterates by itself": lambda: ByItself(Numbers(), 4, shuffle=True),
     "not a DataLoader": lambda: Picks(lambda: (torch.randint(48, (4,)), torch.ones(4))),
-    "depends on the steps": lambda: DataLoader(Numbers(), batch_sampler=Picks(lambda: torch.randint(9, (4,)).tolist())),
-    "is a connection": lambda: DataLoader(Database(), 4),
-    "more than the index": by_progress,
+    "draws at every batch": drawn_batch_by_batch(),
+    "further ahead": drawn_batch_by_batch(num_workers=1),
     "needs a gradient": shuffled(lambda _: torch.ones((), requires_grad=True)),
-    "which worker": shuffled(lambda _: get_worker_info().id, num_workers=3),
-    "has its own copy": lambda: DataLoader(OwnGenerator(), 4, num_workers=1),
-    "further ahead": lambda: DataLoader(Numbers(), batch_sampler=Picks(lambda: [random.randrange(9)]), num_workers=1),
+    "cannot be pickled": shuffled(collate_fn=with_function),
 }
 
 
 @pytest.mark.parametrize("reason", REFUSED)
-def test_what_workers_would_change_is_left_alone_with_the_reason(reason):
-    plain, preloaded = both(REFUSED[reason], two(), module=partial(Reader, on_step=count_steps), max_epochs=2)
+def test_what_workers_cannot_serve_is_left_alone_with_the_reason(reason):
+    plain, preloaded = both(REFUSED[reason], DataPreloading())
     assert preloaded.module.values == plain.module.values
     assert len(preloaded.reasons) == 1
     assert reason in preloaded.reasons[0]
 
 
-@pytest.mark.parametrize("when", ["on_epoch", "on_step"])
-def test_a_curriculum_takes_effect_at_once(when):
+def test_each_epoch_gets_a_fresh_copy_of_the_dataset():
     def harden(module):
-        module.trainer.train_dataloader.dataset.value = partial(np.add, module.global_step // 7)
+        module.trainer.train_dataloader.dataset.value = partial(np.add, module.current_epoch)
 
-    def rarely(module):
-        if when == "on_epoch" or module.global_step % 7 == 0:
-            harden(module)
-
-    plain, preloaded = both(shuffled(), two(), module=partial(Reader, **{when: rarely}))
+    plain, preloaded = both(shuffled(), two(), module=partial(Reader, on_epoch=harden), max_epochs=3)
     assert preloaded.module.values == plain.module.values
     assert preloaded.module.workers[-2] == 2
+
+
+def test_added_workers_are_set_up_by_the_loaders_own_function():
+    def set_up(worker):
+        get_worker_info().dataset.value = lambda _: -1
+
+    assert read(shuffled(worker_init_fn=set_up), two(), max_epochs=1).module.values[1:] == [[-1] * 4] * 11
 
 
 def test_workers_do_not_share_a_position_in_an_open_file(tmp_path):
@@ -180,7 +138,7 @@ def test_workers_do_not_share_a_position_in_an_open_file(tmp_path):
 
     def value(index):
         file.seek(index)
-        Numbers(delay=0.001)[0]
+        time.sleep(0.001)
         return file.read(1)[0]
 
     with (tmp_path / "values").open("rb", buffering=0) as file:
@@ -189,22 +147,11 @@ def test_workers_do_not_share_a_position_in_an_open_file(tmp_path):
     assert seen.module.workers[-2] == 2
 
 
-@pytest.mark.parametrize("persistent", [False, True])
-def test_a_loader_with_too_few_workers_gets_more(persistent, accelerator):
-    loader = shuffled(lambda _: torch.rand(()), num_workers=1, persistent_workers=persistent)
-    plain, preloaded = both(loader, DataPreloading(num_workers=3), accelerator=accelerator)
-    assert preloaded.workers >= 3
-    assert torch.equal(preloaded.generator, plain.generator)
-    values = [value for batch in preloaded.module.values for value in batch]
-    assert len(set(values)) == len(values)
-    assert "other draws" in preloaded.log
-
-
 @pytest.mark.parametrize(
     "options", [{"limit_train_batches": 7}, {"reload_dataloaders_every_n_epochs": 1}, {"num_sanity_val_steps": 2}]
 )
 def test_with_validation_in_mid_epoch(options):
-    noisy = shuffled(lambda _: torch.rand(()))
+    noisy = shuffled(lambda _: random.random())
     plain, preloaded = both(noisy, two(), validation=noisy, val_check_interval=6, max_epochs=2, **options)
     assert [ids for ids, _ in preloaded.module.validated] == [ids for ids, _ in plain.module.validated]
     assert max(workers for _, workers in preloaded.module.validated) == 4
@@ -212,7 +159,7 @@ def test_with_validation_in_mid_epoch(options):
 
 @pytest.mark.parametrize("step", [5, 12])
 def test_after_a_resume(step, tmp_path):
-    noisy = shuffled(lambda _: torch.rand(()))
+    noisy = shuffled(lambda _: random.random())
     saver = ModelCheckpoint(tmp_path, "saved", every_n_train_steps=step)
     read(noisy, two(), saver, max_steps=step, enable_checkpointing=True)
     _, preloaded = both(noisy, two(), ckpt_path=tmp_path / "saved.ckpt")
@@ -224,22 +171,3 @@ def test_beside_the_techniques_that_read_the_loader(other):
     plain, preloaded = (read(shuffled(), other(), *more, validation=shuffled()) for more in ([], [two()]))
     assert torch.equal(preloaded.module.layer.weight, plain.module.layer.weight)
     assert preloaded.workers == 2
-
-
-@settings(max_examples=25)
-@given(before=st.integers(0, 700), floats=st.integers(0, 3000), normals=st.integers(0, 40))
-def test_skipping_counted_draws_leaves_the_generators_where_drawing_does(before, floats, normals):
-    def start():
-        draws.seed_all(before)
-        torch.rand(before), np.random.rand(before), [random.random() for _ in range(before)]
-
-    def following():
-        return torch.rand(3).tolist(), np.random.rand(3).tolist(), random.random()
-
-    start()
-    with draws.counted() as drawn:
-        torch.rand(floats), torch.randn(2 * normals), np.random.rand(floats), random.sample(range(99), normals)
-    expected = following()
-    start()
-    draws.skip(drawn)
-    assert following() == expected

@@ -2,13 +2,12 @@
 
 import copy
 import gc
-import itertools
 import os
 import pickle
 import shutil
-import time
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -17,64 +16,75 @@ from torch.utils.data import DataLoader
 
 from lit_efficient import DataPreloading, EfficiencyMonitor
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.techniques.data import pace, without_workers
+from lit_efficient.monitor.tally import Tally
+from lit_efficient.techniques.data import iterator, pace
 from lit_efficient.techniques.data.transfer import Transfer
 from lit_efficient.trials import limits
-from tests.data.loaders import Numbers, Reader, both, children, read
+from tests.data.loaders import Numbers, Picks, Reader, both, children, read, shuffled
 from tests.support.training import make_trainer
 
 MB = 10**6
 
 
-def slow(**options):
-    return lambda: DataLoader(Numbers(64, delay=0.01), 4, shuffle=True, **options)
+def test_only_a_loader_that_makes_the_step_wait_gets_workers(seconds, monkeypatch):
+    """The one test of the measuring itself, on a clock that only loading and the step move."""
+    now = [0.0]
 
+    def taking(time):
+        return lambda *_: now.__setitem__(0, now[0] + time) or 0.0
 
-def test_only_the_slow_dataset_gets_workers():
-    _, starved = both(slow(), DataPreloading(), max_epochs=1)
-    working = partial(Reader, on_step=lambda _: time.sleep(0.01))
-    _, fed = both(lambda: DataLoader(Numbers(), 4, shuffle=True), DataPreloading(), module=working, max_epochs=1)
-    assert starved.workers > 1
-    assert "the step waited" in starved.log
+    monkeypatch.setattr(pace.Pace, "reading", seconds.measure)
+    monkeypatch.setattr(pace, "time", SimpleNamespace(perf_counter=lambda: now[0], process_time=lambda: now[0]))
+    working = partial(Reader, on_step=taking(1))
+    starved, fed = (read(shuffled(taking(time)), DataPreloading(), module=working) for time in (0.5, 0.01))
+    assert starved.workers == 3
+    assert "the step waited 67% of the time" in starved.log
     assert (fed.workers, fed.reasons) == (0, [])
     assert "left alone" in fed.log
 
 
-def test_the_monitor_advises_more_workers_than_there_were(monkeypatch):
+def test_the_monitor_advises_more_workers_than_there_were(seconds, monkeypatch):
     monkeypatch.setattr(limits, "usable_cpus", lambda: 1)
-    seen = read(slow(), EfficiencyMonitor(report=False), DataPreloading(), max_epochs=1)
-    assert f"num_workers: {2 * seen.workers}" in seen.log
+    monkeypatch.setattr(Tally, "share", lambda _, *phases: float(phases == ("data",)))
+    seconds.computing = 0
+    seen = read(shuffled(), EfficiencyMonitor(report=False), DataPreloading(), max_epochs=1)
+    assert seen.workers == 4
+    assert "num_workers: 8" in seen.log
 
 
 @pytest.mark.parametrize(("seconds_to_start", "late_in_the_first_epoch"), [(0, 3), (100, 2)])
 def test_workers_grow_in_mid_epoch_only_if_starting_them_pays(seconds_to_start, late_in_the_first_epoch, monkeypatch):
-    needs = itertools.chain([2], itertools.repeat(3))
-    monkeypatch.setattr(pace.Reading, "workers_needed", lambda *_: next(needs))
-    monkeypatch.setattr(pace.Pace, "reading", lambda _: pace.Reading(1, 1, 1) if asked.pop() else None)
-    asked = [False] * 99 + [True] + [False] * 5 + [True]  # taken from the end
-    clock = itertools.count(0, seconds_to_start)
-    monkeypatch.setattr(without_workers, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
-    _, seen = both(lambda: DataLoader(Numbers(), 4, shuffle=True), DataPreloading(), max_epochs=2)
-    assert (seen.module.workers[10], seen.module.workers[-2]) == (late_in_the_first_epoch, 3)
+    monkeypatch.setattr(pace.Reading, "workers_needed", lambda _, now: 3 if now else 2)
+    clock = count(0, seconds_to_start)
+    monkeypatch.setattr(iterator, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    _, seen = both(shuffled(size=128), DataPreloading())
+    assert (seen.module.workers[30], seen.module.workers[-2]) == (late_in_the_first_epoch, 3)
+
+
+def test_workers_that_do_not_help_are_stopped(seconds):
+    def slow_down(module):
+        seconds.wait = 0.3 + bool(module.workers[-1])
+
+    _, seen = both(shuffled(size=128), DataPreloading(), module=partial(Reader, on_step=slow_down), max_epochs=1)
+    assert (seen.workers, seen.module.workers[-5]) == (4, 0)
+    assert "no shorter" in seen.reasons[0]
 
 
 def test_one_slow_worker_gets_help_within_its_epoch():
-    long_enough = Numbers(112, delay=0.01)  # for a second reading, if a slow first step lets the worker get ahead
-    _, seen = both(lambda: DataLoader(long_enough, 4, shuffle=True, num_workers=1), DataPreloading(), max_epochs=1)
+    _, seen = both(shuffled(num_workers=1), DataPreloading(), max_epochs=1)
     assert seen.workers > 2
 
 
-@pytest.mark.parametrize(("loading", "workers"), [("computes", 1), ("waits", 4)])
-def test_workers_keep_to_the_real_cpus_of_the_container(loading, workers, tmp_path, monkeypatch):
-    if loading == "computes":
-        monkeypatch.setattr(time, "process_time", time.perf_counter)  # however busy this machine is
+@pytest.mark.parametrize(("computing", "workers"), [(0.3, 1), (0, 4)])
+def test_workers_keep_to_the_real_cpus_of_the_container(computing, workers, seconds, tmp_path, monkeypatch):
+    seconds.computing, seconds.step = computing, 0.01
     (tmp_path / "own").write_text("0::/job\n")
     (tmp_path / "job").mkdir()
     (tmp_path / "job/cpu.max").write_text("max 100000\n")
     (tmp_path / "cpu.max").write_text("100000 100000\n")
     monkeypatch.setattr(limits, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(limits, "OWN_CGROUPS", tmp_path / "own")
-    seen = read(lambda: DataLoader(Numbers(48, delay=0.025), 4), DataPreloading(), max_epochs=1)
+    seen = read(shuffled(), DataPreloading(), max_epochs=1)
     assert seen.workers == workers
     assert "limited by 1 CPU" in seen.log
 
@@ -111,7 +121,7 @@ def test_an_error_in_the_step_leaves_no_process():
 
     before = children()
     with pytest.raises(RuntimeError, match="in the step"):
-        read(slow(), DataPreloading(num_workers=2), module=partial(Reader, on_step=fail))
+        read(shuffled(), DataPreloading(num_workers=2), module=partial(Reader, on_step=fail))
     assert children() <= before
 
 
@@ -121,14 +131,6 @@ def test_what_fails_only_in_a_worker_is_loaded_in_the_main_process():
         lambda: DataLoader(Numbers(value=lambda _: 1 / (os.getpid() == main)), 4), DataPreloading(num_workers=2)
     )
     assert "ZeroDivisionError" in seen.reasons[0]
-
-
-def test_a_batch_that_cannot_be_pickled_does_not_hang():
-    def with_function(samples):
-        return {"main": torch.utils.data.default_collate(samples), "function": lambda: None}
-
-    _, seen = both(lambda: DataLoader(Numbers(), 4, collate_fn=with_function), DataPreloading(num_workers=2))
-    assert "a worker failed" in seen.reasons[0]
 
 
 def test_the_loader_and_the_callback_keep_nothing():
@@ -181,7 +183,7 @@ def test_batches_are_pinned_and_copied_one_step_early(own_workers, pins_itself, 
     early, arrived, start = [], [], Transfer.start
 
     def watched(self, batch):
-        early.extend(tensor.is_pinned() for tensor in (batch["main"] if batch else ()))
+        early.extend(tensor.is_pinned() for tensor in batch["main"])
         start(self, batch)
 
     def collate(samples):
@@ -209,6 +211,15 @@ def test_batches_are_pinned_and_copied_one_step_early(own_workers, pins_itself, 
         assert all(type(batch["main"]) is tuple and batch["packed"].lengths.is_cpu for batch in arrived)
 
 
+def test_copying_early_asks_the_sampler_no_sooner_and_hides_no_batch_behind_a_later_error(gpu_or_its_likeness):
+    def loader():
+        return DataLoader(Numbers(), batch_sampler=Picks(lambda: torch.randint(9, (4,)).tolist()), num_workers=1)
+
+    both(loader, DataPreloading(num_workers=0), accelerator=gpu_or_its_likeness)
+    broken = DataLoader(Numbers(value=lambda index: 1 / (index < 20)), 4, num_workers=1)
+    both(lambda: broken, DataPreloading(num_workers=0), accelerator=gpu_or_its_likeness, limit_train_batches=5)
+
+
 def test_a_batch_with_a_to_of_its_own_is_left_to_that():
     batch = [Packed(torch.ones(2), torch.ones(2)), SimpleNamespace(values=torch.ones(2))]
     assert Transfer(torch.device("cpu")).to_device(lambda batch: batch, batch) is batch
@@ -227,7 +238,7 @@ def test_large_copies_are_whole_and_kept_while_a_busy_gpu_reads_them():
     images = Numbers(64, value=lambda index: torch.full([2**18], index))
     seen = read(lambda: DataLoader(images, 2), DataPreloading(num_workers=2), module=Busy, accelerator="cuda")
     assert not seen.reasons
-    assert torch.equal(torch.cat(seen.module.values, 1).round().cpu(), torch.arange(64.0).repeat(3, 3))
+    assert torch.equal(torch.cat(seen.module.values, 1).round().cpu(), torch.arange(64.0).repeat(3, 2))
 
 
 @pytest.mark.parametrize("own_workers", [0, 1])

@@ -4,7 +4,6 @@ import base64
 import re
 import signal
 import sys
-import time
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -17,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import lit_efficient
 from lit_efficient import DataPreloading, EfficiencyMonitor
-from lit_efficient.monitor import advice
+from lit_efficient.monitor import advice, timeline
 from lit_efficient.monitor.tally import Tally
 from lit_efficient.trials.budget import Footprint
 from tests.cli.conftest import command  # noqa: F401
@@ -135,13 +134,16 @@ def test_the_largest_gain_comes_first_and_nothing_in_use_is_advised(advise):
     assert "MicroBatching" not in advise(**both, techniques=[lit_efficient.MicroBatching()])
 
 
-def test_a_slow_stream_is_not_sent_to_preloading(tmp_path, caplog):
+def test_a_slow_stream_is_not_sent_to_preloading(tmp_path, caplog, monkeypatch):
+    now = [0.0]
+
     class Stream(IterableDataset):
         def __iter__(self):
             for batch in models.table_batches(5):
-                time.sleep(0.1)
+                now[0] += 1
                 yield batch
 
+    monkeypatch.setattr(timeline, "time", SimpleNamespace(perf_counter=lambda: now[0]))  # only loading takes time
     fit(models.mlp(), DataLoader(Stream(), None), EfficiencyMonitor(), default_root_dir=tmp_path)
     for shown in (caplog.text, (tmp_path / "efficiency.html").read_text()):
         assert "Workers of your own" in shown

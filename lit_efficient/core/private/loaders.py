@@ -1,10 +1,11 @@
 """The iterators and workers of torch's ``DataLoader``."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from lit_efficient.core.attach import Attachments
 
@@ -44,29 +45,41 @@ def restart_iterator(iterator: Any, loader: DataLoader[Any]) -> None:
     iterator._reset(loader)
 
 
-def take_indices(iterator: Any) -> Iterator[Any]:
-    """The keys of the batches that a loader's iterator has not asked for yet. It will not ask for them."""
-    indices, iterator._sampler_iter = iterator._sampler_iter, iter(())
-    return indices
+def index_sampler(loader: DataLoader[Any]) -> Any:
+    """What gives the indices of each batch."""
+    return loader._index_sampler
 
 
-def fetcher(iterator: Any) -> Callable[[Any], Any]:
-    """Turns the keys of a batch into the collated batch, for an iterator without workers."""
-    return iterator._dataset_fetcher.fetch
+def swap_indices(iterator: Any, indices: Iterable[Any] = ()) -> Iterator[Any]:
+    """Have a loader's iterator go on with ``indices``, and return those that it has not asked for yet."""
+    rest, iterator._sampler_iter = iterator._sampler_iter, iter(indices)
+    return rest
 
 
-def base_seed(iterator: Any) -> int:
-    return iterator._base_seed
+@contextmanager
+def no_new_indices(iterator: Any) -> Iterator[None]:
+    """Each batch that is taken in the block leaves one fewer in flight for the rest of the pass."""
+    rest = swap_indices(iterator)
+    try:
+        yield
+    finally:
+        swap_indices(iterator, rest)
+
+
+def batches_in_flight(iterator: Any) -> int:
+    return iterator._num_workers and iterator._num_workers * iterator._prefetch_factor
+
+
+def fetcher(loader: DataLoader[Any]) -> Callable[[Any], Any]:
+    """Turns the indices of a batch into the collated batch."""
+    return _MapDatasetFetcher(loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last).fetch
 
 
 def stop_workers(iterator: Any) -> None:
     iterator._shutdown_workers()
 
 
-def hide_worker() -> None:
-    """Make ``get_worker_info`` answer in this worker as it does in the main process."""
-    torch.utils.data._utils.worker._worker_info = None
-
-
-def pinned(batch: Any) -> Any:
-    return torch.utils.data._utils.pin_memory.pin_memory(batch)
+def set_worker_info(**fields: Any) -> None:
+    """Change what ``get_worker_info`` answers in this worker."""
+    for name, value in fields.items():
+        object.__setattr__(get_worker_info(), name, value)

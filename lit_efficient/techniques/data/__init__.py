@@ -1,1 +1,1 @@
-"""``DataPreloading``: workers, pinned memory and early copies, with the samples and their order unchanged."""
+"""``DataPreloading``: workers, pinned memory and early copies."""

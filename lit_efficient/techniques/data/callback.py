@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal
+from weakref import WeakSet
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
@@ -12,14 +13,13 @@ from torch.utils.data import DataLoader, IterableDataset
 from typing_extensions import override
 
 from lit_efficient.core import log, private, tree
+from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Report, Run, Technique
-from lit_efficient.techniques.data import draws
-from lit_efficient.techniques.data.feed import Feed, PassMaker, Shared
+from lit_efficient.techniques.data.iterator import PreloadingIterator
 from lit_efficient.techniques.data.transfer import Transfer
-from lit_efficient.techniques.data.with_workers import PassWithWorkers, Verdict
-from lit_efficient.techniques.data.without_workers import PassWithoutWorkers, Trust
+from lit_efficient.techniques.data.tuner import Settings, Tuner
 
 _ROLES: dict[Any, str] = {
     RunningStage.SANITY_CHECKING: "validation",
@@ -33,9 +33,8 @@ _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
 class DataPreloading(Technique):
     """Measures how long the step waits for each loader, and adds the workers that end the wait.
 
-    The module gets the same samples in the same order as without it; only random augmentations get other draws. Where
-    workers would change more than that they are not used, and a warning says why. On CUDA, batches are pinned and
-    copied on a side stream.
+    They are torch's own, as with the loader's ``num_workers``: the order is kept, and each pass gives them a fresh copy
+    of the dataset, which does not see later changes. On CUDA, batches are pinned and copied on a side stream.
 
     Example::
 
@@ -51,6 +50,8 @@ class DataPreloading(Technique):
     _stage = Stage.DATA
     _in_evaluation = True
     _loaders: "_Loaders | None" = None
+    _is_asked = True
+    """Whether the user asked for workers: by listing this callback, or by the strategy's ``allow``."""
     _most_workers = 0
     """That a training loader of the last run was to have, for the monitor's advice."""
 
@@ -89,13 +90,14 @@ class _Loaders:
     def __init__(self, settings: DataPreloading, run: Run) -> None:
         self._settings, self._run = settings, run
         strategy = run.trainer.strategy
-        on_cuda = _is_cuda(strategy.root_device)
-        pins = bool(settings.pin_memory) and on_cuda
+        self._on_cuda = _is_cuda(strategy.root_device)
+        pins = bool(settings.pin_memory) and self._on_cuda
         self._own_hook = next(_own_transfer_hooks(run), None)
         transfer = Transfer(strategy.root_device) if pins and self._own_hook is None else None
-        asked = None if settings.num_workers == "auto" else settings.num_workers
-        self._shared = Shared(run.trainer, asked, settings.prefetch, on_cuda, pins, transfer, settings._warn_no_effect)
-        self._feeds: dict[str, list[Feed]] = {}
+        number = None if settings.num_workers == "auto" else settings.num_workers
+        warn = settings._warn_no_effect if settings._origin != "strategy" else _tell
+        self._shared = Settings(run.trainer, number, settings._is_asked, settings.prefetch, pins, transfer, warn)
+        self._joined: dict[str, list[_IteratorFactory]] = {}
         self._obstacles: dict[str, None] = {}
         if transfer is not None:
             run.attachments.wrap(strategy, "batch_to_device", transfer.to_device)
@@ -107,18 +109,25 @@ class _Loaders:
                 self._join(early, "training")
 
     def rows(self) -> list[tuple[str, str]]:
-        feeds = self._feeds.get("training", [])
-        if not any(feed.has_started for feed in feeds) and not self._obstacles:
+        started = [each.tuner.loader for each in self._joined.get("training", []) if each.has_started]
+        if not started and not self._obstacles:
             self._leave("training", "its class iterates by itself, or this epoch began during `setup`")
         rows = [("loader", f"unchanged: {obstacle}") for obstacle in self._obstacles]
-        if any(feed.has_started for feed in feeds):
-            asked = self._shared.asked_workers
-            plan = "added if the next batches show that the step waits" if asked is None else f"{asked}, once checked"
-            rows.append(("workers", "none added" if asked == 0 else plan))
+        if started:
+            rows.append(("workers", self._describe_workers(started)))
         return [*rows, ("copies", self._describe_copies())]
 
+    def _describe_workers(self, loaders: list[DataLoader[Any]]) -> str:
+        if self._shared.num_workers is not None:
+            return str(self._shared.num_workers or "none added")
+        if self._shared.is_asked:
+            return "added if the next batches show that the step waits"
+        if any(loader.num_workers for loader in loaders):
+            return "more from the next epoch, if the step waits and the batches stay the same"
+        return "none without `allow: [workers]`; if the step waits, a later line says what they would gain"
+
     def _describe_copies(self) -> str:
-        if not self._shared.has_accelerator:
+        if not self._on_cuda:
             return "unchanged: pinned memory and a side stream are for CUDA"
         if not self._shared.pins:
             return "unchanged: `pin_memory` is false"
@@ -127,27 +136,19 @@ class _Loaders:
     def _processed(self, process: Callable[[Any], Any], loader: Any) -> Any:
         loader, trainer = process(loader), self._run.trainer
         role = _ROLES.get(trainer.state.stage, "training")
-        obstacle = why_left_alone(loader)
-        if role == "training" and (obstacle is not None or loader.num_workers):
-            self._shared.order_generators |= draws.NAMES  # what its shuffle draws from is not watched
-        if obstacle is not None:
+        if (obstacle := why_left_alone(loader)) is not None:
             self._leave(role, obstacle)
-        elif not any(feed.loader is loader for feeds in self._feeds.values() for feed in feeds):
+        elif not any(each.tuner.loader is loader for joined in self._joined.values() for each in joined):
             self._join(loader, role)
         return loader
 
     def _join(self, loader: DataLoader[Any], role: str) -> None:
-        feeds, trainer = self._feeds.setdefault(role, []), self._run.trainer
-        in_use = tree.leaves([trainer.train_dataloader, trainer.val_dataloaders]).values()
-        for replaced in [feed for feed in feeds if feed.has_started and not any(feed.loader is x for x in in_use)]:
-            feeds.remove(replaced)  # reloaded each epoch: its dataset must not be kept alive
+        joined, trainer = self._joined.setdefault(role, []), self._run.trainer
+        in_use = set(map(id, tree.leaves([trainer.train_dataloader, trainer.val_dataloaders]).values()))
+        for replaced in [each for each in joined if each.has_started and id(each.tuner.loader) not in in_use]:
+            joined.remove(replaced)  # reloaded each epoch: its dataset must not be kept alive
             replaced.release()
-        feed = Feed(loader, f"{role} loader", self._shared)
-        with_own, without = partial(PassWithWorkers, feed, Verdict()), partial(PassWithoutWorkers, feed, Trust(feed))
-        private.replace_iterators(
-            loader, feed.attachments, PassMaker(feed, with_own if loader.num_workers else without)
-        )
-        feeds.append(feed)
+        joined.append(_IteratorFactory(Tuner(loader, f"{role} loader", self._shared)))
 
     def _leave(self, role: str, obstacle: str) -> None:
         if role != "training":
@@ -157,10 +158,38 @@ class _Loaders:
             self._settings._warn_no_effect(f"the training loader is left as it is: {obstacle}")
 
     def _release(self) -> None:
-        self._settings._most_workers = max((feed.wanted for feed in self._feeds.get("training", [])), default=0)
-        for feeds in self._feeds.values():
-            for feed in feeds:
-                feed.release()
+        self._settings._most_workers = max((each.tuner.wanted for each in self._joined.get("training", [])), default=0)
+        for joined in self._joined.values():
+            for each in joined:
+                each.release()
+
+
+class _IteratorFactory:
+    """Stands in a loader for its way to start a pass. A pickle or deep copy of the loader gets the usual way back."""
+
+    def __init__(self, tuner: Tuner) -> None:
+        self.tuner, self.has_started = tuner, False
+        self._iterators: WeakSet[PreloadingIterator] = WeakSet()
+        self._attachments = Attachments()
+        private.replace_iterators(tuner.loader, self._attachments, self)
+
+    def __call__(self) -> PreloadingIterator:
+        self.has_started = True
+        self._iterators.add(iterator := PreloadingIterator(self.tuner))
+        return iterator
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (private.new_iterator, self.tuner.loader)
+
+    def release(self) -> None:
+        """End all workers, and leave the loader as it was."""
+        for iterator in list(self._iterators):
+            iterator.stop()
+        self._attachments.close()
+
+
+def _tell(outcome: str) -> None:
+    log.info(f"DataPreloading: {outcome}.")
 
 
 def why_left_alone(loader: Any) -> str | None:

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from lit_efficient.core.sizes import show
-from lit_efficient.techniques.data.workers import Crew
+from lit_efficient.techniques.data.workers import Workers
 from lit_efficient.trials import limits
 
 _FIRST_WINDOW, _WINDOW = 3, 16
@@ -38,8 +38,15 @@ class Reading(NamedTuple):
         return is_long and self.share > _SHARE_WORTH_ENDING
 
     def workers_needed(self, now: int) -> int:
-        load = now * (self.wait + self.step) if now else self.wait
-        return math.ceil(_HEADROOM * load / self.step)
+        return math.ceil(_HEADROOM * self._load(now) / self.step)
+
+    def speedup(self, now: int, workers: int) -> float:
+        """At best: if the workers take no time from the step or each other."""
+        return (self.wait + self.step) / max(self.step, self._load(now) / workers)
+
+    def _load(self, workers: int) -> float:
+        """The time that one process takes to load a batch."""
+        return workers * (self.wait + self.step) if workers else self.wait
 
 
 class Pace:
@@ -84,15 +91,15 @@ def within_cpus(workers: int, processes: int, busy: float) -> tuple[int, str]:
     return min(workers, most), f"limited by {cpus} CPU{'s' * (cpus != 1)}" if workers > most else ""
 
 
-def within_shared_memory(crew: Crew, batch_bytes: int, processes: int) -> tuple[Crew, str]:
+def within_shared_memory(asked: Workers, batch_bytes: int, processes: int) -> tuple[Workers, str]:
     """Batches wait in shared memory, and a worker that finds it full dies of a bus error."""
     free = limits.free_shared_memory()
     room = int(_USABLE_SHARE_OF_SHARED_MEMORY * free / processes / max(batch_bytes, 1)) - _BATCHES_IN_USE
-    if crew.workers * crew.prefetch <= room:
-        return crew, ""
-    workers = max(0, min(crew.workers, room))
+    if asked.num_workers * asked.prefetch_factor <= room:
+        return asked, ""
+    workers = max(0, min(asked.num_workers, room))
     reason = (
         f"shared memory has {show(free)} free and a batch takes {show(batch_bytes)}; "
         "give the container more, as with `docker run --shm-size`"
     )
-    return Crew(workers, room // workers if workers else 1), reason
+    return Workers(workers, room // workers if workers else 1), reason

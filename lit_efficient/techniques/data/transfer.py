@@ -61,19 +61,16 @@ class Transfer:
         return copy.on_device
 
 
-def pinned(batch: Any) -> Any:
-    """torch's own pinning fails on an expanded tensor, and in some releases makes lists of tuples."""
-    return tree.replace(batch, {path: tensor.pin_memory() for path, tensor in _host_tensors(batch).items()})
-
-
 class ToPin:
-    """Collates in a worker. A loader's pinning thread then gives the batch itself, as ``pinned`` leaves it."""
+    """Collates in a worker. A loader's pinning thread then gives the batch itself, pinned."""
 
     def __init__(self, collate: Callable[[Any], Any], samples: Any) -> None:
         self._batch = collate(samples)
 
     def pin_memory(self) -> Any:
-        return pinned(self._batch)
+        """torch's own pinning fails on an expanded tensor, and in some releases makes lists of tuples."""
+        tensors = _host_tensors(self._batch)
+        return tree.replace(self._batch, {path: tensor.pin_memory() for path, tensor in tensors.items()})
 
 
 def _host_tensors(batch: Any) -> dict[tree.Path, Tensor]:

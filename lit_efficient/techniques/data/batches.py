@@ -1,12 +1,13 @@
 """Compares and weighs batches of any make."""
 
+import pickle
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lit_efficient.core import tree
+from lit_efficient.core import log, tree
 
 _MOST_DEPTH = 8
 
@@ -15,13 +16,6 @@ def same_batch(one: Any, other: Any) -> bool:
     """Equal but for the last bits of floats, which depend on the number of threads."""
     ours, theirs = _leaves(one), _leaves(other)
     return ours.keys() == theirs.keys() and all(_same_leaf(ours[path], theirs[path]) for path in ours)
-
-
-def same_keys(one: Any, other: Any) -> bool:
-    """Whether two requests of a sampler are for the same samples."""
-    if type(one) is type(other) is list and all(type(key) is int for key in (*one, *other)):
-        return one == other
-    return same_batch(one, other)
 
 
 def batch_bytes(batch: Any) -> int:
@@ -35,6 +29,10 @@ def unsendable(batch: Any) -> str | None:
     for path, leaf in _leaves(batch).items():
         if isinstance(leaf, Tensor) and (leaf.device.type != "cpu" or leaf.requires_grad):
             return f"{tree.name_of(path)} {'needs a gradient' if leaf.requires_grad else f'is made on {leaf.device}'}"
+        try:
+            pickle.dumps(None if isinstance(leaf, Tensor | np.ndarray) else leaf)
+        except Exception as error:  # in a worker, torch would print it and wait for ever
+            return f"{tree.name_of(path)} cannot be pickled ({log.summary(error)})"
     return None
 
 

@@ -149,6 +149,8 @@ def _look_equal(one: Any, other: Any) -> bool:
 def first_batch(loader: Any) -> Any:
     """The first batch of a loader or list, left in place; ``None`` for an iterable that cannot be read so."""
     if isinstance(loader, DataLoader):
+        if loader.num_workers and isinstance(loader.dataset, IterableDataset):
+            return None  # what a worker takes from a queue or socket cannot be given back
         peek = Peek(loader)
         try:
             return peek.first_batch()

@@ -1,5 +1,6 @@
 """The layer that takes the place of each linear layer of an MLP. The MLP's own ``forward`` stays as it is."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -85,6 +86,9 @@ class ExpertLinear(nn.Module):
 def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """Multiply each run of ``rows`` by its own of the (experts, inputs, outputs) ``matrices``."""
     if has_grouped_kernel(matrices) and len(rows):
+        if matrices.requires_grad and torch.is_grad_enabled():
+            matrices = matrices.view_as(matrices)  # so that the hook goes with this call, not with the parameter
+            matrices.register_hook(partial(_zero_for_idle_experts, ends))
         product = F.grouped_mm(rows.contiguous(), matrices, offs=ends)
         if product.requires_grad:
             product.register_hook(_contiguous)  # the kernel refuses the expanded gradient of a sum
@@ -99,6 +103,12 @@ def has_grouped_kernel(matrices: Tensor) -> bool:
     if any(size * matrices.itemsize % _ALIGNMENT for size in matrices.shape[1:]):
         return False
     return matrices.is_cpu or (matrices.is_cuda and torch.cuda.get_device_capability(matrices.device) >= (8, 0))
+
+
+def _zero_for_idle_experts(ends: Tensor, gradient: Tensor | None) -> Tensor | None:
+    """On Blackwell the kernel leaves garbage as the gradient of a matrix that had no rows (pytorch#172439)."""
+    is_idle = ends.diff(prepend=ends.new_zeros(1)) == 0
+    return None if gradient is None else gradient.masked_fill_(is_idle[:, None, None], 0)
 
 
 def _contiguous(gradient: Tensor | None) -> Tensor | None:

@@ -1,6 +1,7 @@
 """The mixture's gradients are those of the textbook form, balancing loss included."""
 
 import copy
+from itertools import pairwise
 
 import pytest
 import torch
@@ -73,6 +74,44 @@ def test_the_balancing_loss_is_scaled_with_the_steps(mode, tolerance, accelerato
     options = {"plugins": plugins, "accumulate_grad_batches": 2, "accelerator": accelerator}
     record = fit(module, [batch] * 2, MixtureOfExperts(experts=32, aux_weight=1.0), **options)
     assert error(record.gradients[0], textbook(module, batch, 2, 1.0)[0]) < tolerance
+
+
+def assert_idle_experts_get_zeros(module, precision, accelerator):
+    inputs, mask = batch_of()
+    batch = inputs[:1, :2], mask[:1, :2]  # four choices among eight experts
+    options = {"precision": precision, "accelerator": accelerator}
+    record = fit(module, [batch], MixtureOfExperts(experts=8), **options)
+    expected, _, load = textbook(module, batch, 2, 0.01)
+    assert error(record.gradients[0], expected) < (1e-5 if precision == "32-true" else 5e-2)
+    for layer in record.module.net[::2]:
+        assert layer.weight.grad.flatten(1).ne(0).any(1).tolist() == (load > 0).tolist()
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_an_idle_expert_gets_zeros_from_a_kernel_that_leaves_garbage(precision, monkeypatch):
+    grouped_mm, spoiled = F.grouped_mm, []
+
+    def careless(rows, matrices, *, offs):
+        def spoil(gradient):
+            spoiled.extend(index for index, (start, end) in enumerate(pairwise([0, *offs])) if start == end)
+            return gradient.index_fill(0, torch.tensor(spoiled), torch.nan)
+
+        own = matrices.view_as(matrices)
+        if own.requires_grad:
+            own.register_hook(spoil)
+        return grouped_mm(rows, own, offs=offs)
+
+    module = trained_apart(experts=8)
+    monkeypatch.setattr(F, "grouped_mm", careless)
+    assert_idle_experts_get_zeros(module, precision, "cpu")
+    assert spoiled
+
+
+@pytest.mark.gpu
+def test_an_idle_expert_gets_zeros_on_a_gpu():
+    dirty = [torch.full((512,), torch.nan, device="cuda") for _ in range(1024)]
+    del dirty  # the allocator hands this memory out again
+    assert_idle_experts_get_zeros(trained_apart(experts=8), "bf16-mixed", "cuda")
 
 
 def test_each_piece_has_its_own_balancing_loss_with_the_pieces_weight():

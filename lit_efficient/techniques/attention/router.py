@@ -10,6 +10,7 @@ from lit_efficient.core.attention.aside import aside
 from lit_efficient.core.attention.call import Call, Mask
 from lit_efficient.core.attention.choice import Chooser, Outcome, Way
 from lit_efficient.techniques.attention.journal import Journal
+from lit_efficient.techniques.attention.second_derivative import with_second_derivative
 from lit_efficient.trials.randomness import dropout_rate
 
 _AS_IT_WAS, _FUSED, _REPAIRED = -1, -2, -3
@@ -64,6 +65,9 @@ def _attend_eagerly(call: Call) -> Tensor | None:
         output = sdpa.run_repaired(call, way.plan)
     else:
         output = sdpa.run(call) if way.plan is None else sdpa.run_plan(call._replace(masks=()), way.plan)
+    # A fused kernel's dropout mask cannot be drawn again.
+    if call.was_quadratic and not call.dropout:
+        return with_second_derivative(output, call, way.plan)
     return varlen.without_second_derivative(output)
 
 

@@ -273,3 +273,47 @@ def test_a_model_without_attention_warns():
     found = fit_and_read(mlp(middle=nn.Softmax(-1)), table_batches(), FlashAttention())
     assert "none found" in found.no_effect[0]
     assert "written out" not in found.text
+
+
+def with_penalty(module, first_weight):
+    """From the second step on, so that no check on the first batch can know of it."""
+    step = module.step
+
+    def penalized(task, batch):
+        loss = step(task, batch)
+        if task.global_step:
+            (gradient,) = torch.autograd.grad(loss, first_weight(task.net), create_graph=True)
+            loss = loss + 100 * gradient.square().sum()
+        return loss
+
+    module.step = penalized
+    return module
+
+
+def on_itself(query, key, value, mask):
+    flat = query.flatten(0, 1)
+    return F.scaled_dot_product_attention(flat, flat, flat.sin()).view(query.shape)
+
+
+@pytest.mark.parametrize("kernel", ["sdpa", "sdpa by sequence", "fa2"])
+@pytest.mark.parametrize(
+    ("module", "first_weight", "batches"),
+    [
+        (lambda: stack(scaled_in_place), lambda net: net.embedding.weight, text_batches),
+        (lambda: stack(on_itself), lambda net: net.embedding.weight, text_batches),
+        (lambda: stack(mask_of_three_axes), lambda net: net.embedding.weight, text_batches),
+        (lambda: multihead(unpacks), lambda net: net.attention.in_proj_weight, vectors),
+        (
+            lambda: decoder(attn_implementation="eager"),
+            lambda net: net.model.embed_tokens.weight,
+            lambda: [encoded()] * 2,
+        ),
+    ],
+    ids=["three axes", "one tensor", "bias", "multihead", "eager"],
+)
+def test_attention_that_had_a_second_derivative_keeps_it(module, first_weight, batches, kernel, card, request):
+    if kernel == "fa2":
+        card("fa2")
+    elif kernel != "sdpa":
+        request.getfixturevalue("everything_is_long")
+    assert not compared(with_penalty(module(), first_weight), batches(), tolerance=1e-4).no_effect

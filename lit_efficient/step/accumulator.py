@@ -8,7 +8,7 @@ from lit_efficient.core import private
 from lit_efficient.core.devices import Number, choose
 from lit_efficient.step.ranks import Ranks
 from lit_efficient.step.weighting import Summed, Weighting
-from lit_efficient.trials.gradients import add_gradients
+from lit_efficient.trials.gradients import add_gradients, take_gradients
 
 
 class GradientAccumulator:
@@ -33,6 +33,8 @@ class GradientAccumulator:
         self._total: Number = 0.0
         self._reference: Number | None = None
         self._previous_total: Number = 0.0
+        self._unstepped: list[Tensor] = []
+        self._uncleared: list[tuple[Tensor, Tensor]] = []
 
     @property
     def can_undo(self) -> bool:
@@ -56,6 +58,12 @@ class GradientAccumulator:
         stepped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.parameters = list(dict.fromkeys([*self._module.parameters(), *stepped]))
         self.is_open, self.rule, self._total, self._reference = True, None, 0.0, None
+        self._unstepped = list(set(self.parameters).difference(stepped)) if self.is_weighted and self.can_undo else []
+
+    def hold_uncleared(self) -> None:
+        """After ``zero_grad``. A weight in no optimizer keeps its old gradient, which must not be scaled."""
+        self._uncleared += take_gradients(self._unstepped)
+        self._unstepped = []
 
     def mark(self) -> tuple[Weighting | None, Number, Number | None]:
         return self.rule, self._total, self._reference
@@ -84,6 +92,8 @@ class GradientAccumulator:
                 factor = factor * self._reference / choose(total > 0, total, 1.0)
             if isinstance(factor, Tensor) or abs(factor - 1) > 1e-12:
                 self._ranks.scale_gradients(self.parameters, factor)
+        add_gradients(self._uncleared)
+        self._uncleared = []
         self._ranks.average_gradients()
 
     @property

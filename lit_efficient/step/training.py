@@ -59,6 +59,7 @@ class TrainingWork:
     def backward(self, micro_batch: MicroBatch, recording: Recording, *, counts: bool = True) -> None:
         self._closure.zero_grad()
         if self._earlier is None:
+            self._accumulator.hold_uncleared()
             self._earlier = take_gradients(self._accumulator.parameters) if self._accumulator.sets_aside else []
         (loss, self._loss), (reading, self._reading) = (self._loss, None), (self._reading, LossReading())
         weights: dict[Weighting | None, Number] = {None: 1.0}

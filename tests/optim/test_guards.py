@@ -21,12 +21,12 @@ from tests.support.training import Task, error, flat
 def fit_mixed(request, monkeypatch, accelerator):
     """Fits with LeanOptimizer under Lightning's plugin, or with AutoPrecision alone."""
 
-    def run(mode, module, *callbacks, **settings):
+    def run(mode, module, *callbacks, name="fused", **settings):
         if request.param == "ours":
             monkeypatch.setattr(plugin, "inspect_hardware", lambda device: Hardware("it", mode, "says so"))
             return fit_with(None, module, *callbacks, plugins=AutoPrecision(), accelerator=accelerator, **settings)
         plugins = None if mode == "32-true" else MixedPrecision(mode, accelerator)
-        return fit_with("fused", module, *callbacks, plugins=plugins, accelerator=accelerator, **settings)
+        return fit_with(name, module, *callbacks, plugins=plugins, accelerator=accelerator, **settings)
 
     return run
 
@@ -51,16 +51,28 @@ def test_fused_and_unfused_adam_agree_under_fp16(fit_mixed):
     assert error(*moments) < 1e-2
 
 
+def overflowing(step, task, batch):
+    loss = class_loss(task, batch)
+    if task.global_step == step:
+        loss.register_hook(lambda gradient: gradient * torch.inf)
+    return loss
+
+
+@pytest.mark.parametrize(("name", "strategy"), [("fused", "auto"), (None, "efficient")])
+def test_by_default_the_schedule_goes_on_after_a_skipped_step_as_in_plain_lightning(name, strategy):
+    module, found, expected = wide(), Rates(), Rates()
+    module.step = partial(overflowing, 1)
+    record = fit_with(name, module, found, strategy=strategy, plugins=MixedPrecision("16-mixed", "cpu"))
+    plain = fit_with(None, module, expected, plugins=MixedPrecision("16-mixed", "cpu"))
+    assert not record.gradients[1].isfinite().all()
+    assert found.seen == expected.seen
+    assert error(record.weights, plain.weights) < 1e-4
+
+
 @pytest.mark.parametrize("strategy", ["auto", "efficient"])
 @pytest.mark.parametrize("skipped", [0, 1])
 def test_weights_and_schedule_stand_still_when_the_scaler_skips(skipped, strategy, fit_mixed):
     weights = []
-
-    def step(task, batch):
-        loss = class_loss(task, batch)
-        if task.global_step == skipped:
-            loss.register_hook(lambda gradient: gradient * torch.inf)
-        return loss
 
     class Weights(Rates):
         def on_train_batch_start(self, trainer, module, *_):
@@ -68,8 +80,8 @@ def test_weights_and_schedule_stand_still_when_the_scaler_skips(skipped, strateg
 
     module, rates, plain = wide(), Weights(), Rates()
     fit_with(None, module, plain)
-    module.step = step
-    record = fit_mixed("16-mixed", module, rates, strategy=strategy)
+    module.step = partial(overflowing, skipped)
+    record = fit_mixed("16-mixed", module, rates, name="adamw_torch_fused", strategy=strategy)
     assert [torch.equal(*pair) for pair in pairwise(weights)] == [skipped == 0, skipped == 1]
     assert rates.seen == plain.seen[: 2 * skipped + 2] + plain.seen[2 * skipped : 4]
     assert "lr_scheduler.step()" not in record.warned
@@ -104,7 +116,7 @@ def test_bf16_weights_are_warned_of_only_if_their_updates_round_away(fit_mixed):
 def test_small_updates_of_a_bf16_weight_add_up_only_with_stochastic_rounding(accelerator):
     layer = nn.Linear(1, 64, bias=False)
     nn.init.ones_(layer.weight)
-    optimizer = partial(torch.optim.AdamW, lr=1e-4, weight_decay=0, betas=(0.9, 0.95))
+    optimizer = partial(torch.optim.AdamW, lr=1e-4, weight_decay=0)
     module = Task(layer, lambda task, batch: task.net(batch).sum(), optimizer)
     settings = {"batches": [torch.ones(1, 1)] * 1000, "precision": "bf16-true", "accelerator": accelerator}
     rounded, plain = fit_with("adamw_bf16", module, **settings), fit_with("fused", module, **settings, max_steps=50)
@@ -112,6 +124,27 @@ def test_small_updates_of_a_bf16_weight_add_up_only_with_stochastic_rounding(acc
     assert "round away" not in rounded.warned
     assert float(plain.weights.mean()) == 1
     assert "100.0% of the bf16 weights will round away" in plain.warned
+
+
+def test_bf16_moments_decay_as_those_in_32_bits(accelerator):
+    layer = nn.Linear(1, 1024, bias=False)
+    nn.init.ones_(layer.weight)
+    module = Task(layer, lambda task, batch: task.net(batch).sum(), torch.optim.AdamW)
+    settings = {"batches": [torch.full((1, 1), 64.0)] + [torch.ones(1, 1) / 4] * 400, "accelerator": accelerator}
+    found, expected = (fit_with(name, module, **settings) for name in ("adamw_bf16", None))
+    (state,), (precise,) = (each.trainer.optimizers[0].state.values() for each in (found, expected))
+    for key in ("exp_avg", "exp_avg_sq"):
+        assert state[key].dtype == torch.bfloat16
+        assert float(state[key].float().mean()) == pytest.approx(float(precise[key].mean()), rel=0.01)
+    assert 1 - float(found.weights.mean()) == pytest.approx(1 - float(expected.weights.mean()), rel=0.03)
+
+
+def test_weights_in_32_bits_beside_bf16_ones_get_plain_adamw():
+    module = wide()
+    module.unused = nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))
+    start = flat(module.parameters())
+    found, expected = (fit_with(name, module, precision="32-true", max_epochs=2) for name in ("adamw_bf16", None))
+    assert error(found.weights - start, expected.weights - start) < 1e-4
 
 
 def test_stochastic_rounding_leaves_the_models_random_numbers_alone():

@@ -4,7 +4,6 @@ import copy
 import pickle
 import sys
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ from torch.optim import lr_scheduler
 
 from lit_efficient import BatchScaling, LeanOptimizer
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.techniques.optim import recipes
 from tests.support.models import class_loss, text_batches, token_loss
 from tests.support.optimizers import (
     BATCHES,
@@ -218,13 +216,6 @@ def test_without_a_gpu_or_apex_the_table_says_what_runs(caplog, accelerator):
     assert "; fused" in caplog.text
 
 
-def test_apex_is_used_where_it_is_installed(monkeypatch):
-    monkeypatch.setitem(sys.modules, "apex.optimizers", SimpleNamespace(FusedAdam=lambda weights: ("Apex", weights)))
-    weights = [SimpleNamespace(is_cuda=True)]
-    order = recipes.Order("adamw_apex_fused", weights, nn.Module(), {})
-    assert recipes.RECIPES[order.name].build(order) == (("Apex", weights), "Apex's FusedAdam")
-
-
 @pytest.mark.gpu
 def test_paged_state_stays_paged_after_a_resume(tmp_path):
     module = Task(nn.Sequential(nn.Linear(6, 512), nn.Linear(512, 512)), class_loss, two_groups)
@@ -273,8 +264,7 @@ def test_what_cannot_be_kept_is_refused(name, settings, precision, message):
         fit_with(name, wide(partial(two_groups, **settings)), precision=precision)
 
 
-@pytest.mark.parametrize(("name", "package"), [("adamw_8bit", "bitsandbytes"), ("adamw_bf16", "torchao")])
-def test_a_missing_package_gives_the_install_command(name, package, monkeypatch):
-    monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(SettingsError, match=f"which is not installed. Run: pip install {package}"):
-        fit_with(name, wide())
+def test_a_missing_package_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    with pytest.raises(SettingsError, match=r"which is not installed\. Run: pip install bitsandbytes"):
+        fit_with("adamw_8bit", wide())

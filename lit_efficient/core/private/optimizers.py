@@ -45,13 +45,6 @@ def scale_last_rates(scheduler: Any, factor: float) -> None:
         scheduler._last_lr = [rate * factor for rate in scheduler._last_lr]
 
 
-def stochastic_adamw() -> type[Optimizer]:
-    """torchao's AdamW with plain state. Its documentation uses this name."""
-    from torchao.optim import _AdamW
-
-    return _AdamW
-
-
 def float8_matmul(*, emulate: bool) -> Callable[[Tensor, Tensor], Tensor]:
     """torchao's differentiable ``input @ weight`` in float8, without the layer class that would replace the user's."""
     from torchao.float8 import Float8LinearConfig

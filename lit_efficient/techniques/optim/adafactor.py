@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lit_efficient.techniques.optim.state import saved_states
+
 _TINY = 1e-30
 
 
@@ -50,11 +52,8 @@ class Adafactor(Optimizer):
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        # torch has just rounded the state to the weights' type.
-        indices = [index for group in state_dict["param_groups"] for index in group["params"]]
-        weights = [weight for group in self.param_groups for weight in group["params"]]
-        for index, weight in zip(indices, weights, strict=True):
-            for key, value in state_dict["state"].get(index, {}).items():
+        for weight, saved in saved_states(self, state_dict):
+            for key, value in saved.items():
                 self.state[weight][key] = value.to(weight.device, copy=True) if isinstance(value, Tensor) else value
 
 

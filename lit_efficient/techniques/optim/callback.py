@@ -54,12 +54,18 @@ class LeanOptimizer(Technique):
         trainer.strategy.optimizers = trainer.optimizers  # Lightning's wrappers derive from each one's class
         if self.name != FUSED:
             run.stored[_STORED_AS] = asdict(resuming.Choice(self.name, self._options))
-        # Unasked, the strategy's run stays the plain one, whose schedule goes on after a skipped step.
-        guards.guard_scaling(trainer, run.attachments, hold_schedules=self._origin != "strategy")
+        # `fused` and the strategy's own run stay the plain one, whose schedule goes on after a skipped step.
+        guards.guard_scaling(
+            trainer, run.attachments, hold_schedules=self.name != FUSED, watch=self._origin != "strategy"
+        )
         guards.check_half_weights(trainer, run.module)
         return lambda: rows
 
     def _make_lean(self, optimizer: Optimizer, run: Run) -> list[tuple[str, str]]:
+        if not optimizer.param_groups:  # Lightning's placeholder
+            reason = "`configure_optimizers` returned no optimizer"
+            self._warn_no_effect(reason)
+            return [("optimizer", f"unchanged: {reason}")]
         kind = type(optimizer).__name__
         if swap.has_sparse_gradients(optimizer, run.module) and self.name != FUSED:
             self._warn_no_effect(f"{kind} gets sparse gradients, which {self.name!r} cannot take")

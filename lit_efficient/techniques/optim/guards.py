@@ -14,6 +14,7 @@ from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Technique, callbacks_of
 from lit_efficient.techniques.optim.rates import peak_rate
+from lit_efficient.techniques.optim.stochastic import AdamWStochastic
 
 # bf16 has 8 significant bits, so a step below about this share of a weight leaves it as it was.
 _SMALLEST_BF16_STEP = 2**-8.5
@@ -21,15 +22,16 @@ _SAMPLE = 4096
 _TO_32_BITS = "Load the model in 32 bits (for transformers, `dtype=torch.float32`) and use mixed precision"
 
 
-def guard_scaling(trainer: Trainer, attachments: Attachments, *, hold_schedules: bool) -> None:
+def guard_scaling(trainer: Trainer, attachments: Attachments, *, hold_schedules: bool, watch: bool = True) -> None:
     """Let fused optimizers be clipped, and keep schedules in step with the updates that really happen."""
     for optimizer in trainer.optimizers:
         private.leave_unscaling_to_the_scaler(optimizer, attachments)
     scaler = getattr(trainer.precision_plugin, "scaler", None)
-    if hold_schedules and scaler is not None and scaler.is_enabled():
+    if watch and scaler is not None and scaler.is_enabled():
         skips = _Skips(scaler)
         attachments.wrap(trainer.precision_plugin, "optimizer_step", skips.watch)
-        private.hold_step_schedules(trainer, attachments, lambda: skips.has_just_skipped)
+        if hold_schedules:
+            private.hold_step_schedules(trainer, attachments, lambda: skips.has_just_skipped)
 
 
 class _Skips:
@@ -71,7 +73,7 @@ def check_half_weights(trainer: Trainer, module: LightningModule) -> None:
             if getattr(trainer.precision_plugin, "scaler", None) is not None:
                 raise SettingsError(f"{fact}, whose gradients a scaler cannot unscale. {_TO_32_BITS}.")
             log.warn(f"{fact}: small gradients vanish, and Adam's update can turn NaN. {_TO_32_BITS}.")
-        if not getattr(optimizer, "bf16_stochastic_round", False):
+        if not isinstance(optimizer, AdamWStochastic):
             _check_rounding(
                 optimizer, {each: rate for each, rate in rates.items() if each.dtype == torch.bfloat16}, names
             )

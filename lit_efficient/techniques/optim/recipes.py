@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.extras import require
 from lit_efficient.techniques.optim.adafactor import Adafactor
+from lit_efficient.techniques.optim.stochastic import AdamWStochastic
 
 FUSED = "fused"
 """The one name that keeps the user's optimizer."""
@@ -60,8 +61,13 @@ def _torch_adamw(order: Order) -> tuple[Optimizer, str]:
 def _apex_adamw(order: Order) -> tuple[Optimizer, str]:
     if not all(weight.is_cuda for weight in order.weights):
         return torch.optim.AdamW(order.weights), "torch's AdamW, since Apex's needs a GPU"
+    if unusual := order.trained_types.difference(_USUAL_TYPES):
+        return torch.optim.AdamW(order.weights), f"torch's AdamW, since Apex's cannot train {unusual.pop()} weights"
     try:
-        return require("apex.optimizers", needed_by=order.name).FusedAdam(order.weights), "Apex's FusedAdam"
+        order.require("apex.optimizers")
+        from lit_efficient.techniques.optim.apex_adam import FusedAdam
+
+        return FusedAdam(order.weights), "Apex's FusedAdam"
     except (SettingsError, RuntimeError):  # the latter from an Apex that was built without its kernels
         return torch.optim.AdamW(order.weights), "torch's AdamW, since Apex is not installed with its CUDA kernels"
 
@@ -99,10 +105,7 @@ def _stochastic_adamw(order: Order) -> tuple[Optimizer, str]:
             f"LeanOptimizer's {order.name!r} is for bf16 weights, and this model trains none. Set `precision: "
             "bf16-true`, or use `name: adamw_8bit`."
         )
-    order.require("torchao")
-    from lit_efficient.techniques.optim.stochastic import AdamWStochastic
-
-    return AdamWStochastic(order.weights), "torchao's AdamW with stochastic rounding"
+    return AdamWStochastic(order.weights), "AdamW with stochastic rounding"
 
 
 RECIPES = {

@@ -63,8 +63,8 @@ def _converted(saved: State, optimizer: Optimizer, old_name: str, name: str) -> 
         result["param_groups"].append({**group, **settings, "params": old_group["params"]})
         for index, weight in zip(old_group["params"], group["params"], strict=True):
             if index in states:
-                moments = _moments({"step": old_group.get("step"), **states[index]})
-                result["state"][index] = _state_for(optimizer, weight, moments, result["param_groups"][-1])
+                moments = _moments({"step": old_group.get("step"), **states[index]})  # Apex counts by group
+                result["state"][index] = _state_for(optimizer, weight, moments)
     converted.add(optimizer)
     if name != old_name:
         log.info(f"LeanOptimizer has converted the checkpoint's optimizer state for {type(optimizer).__name__}.")
@@ -90,11 +90,8 @@ def _moments(state: State) -> State:
     return moments_from_state(state)
 
 
-def _state_for(optimizer: Optimizer, weight: Tensor, moments: State, group: State) -> State:
+def _state_for(optimizer: Optimizer, weight: Tensor, moments: State) -> State:
     if hasattr(optimizer, "state_from_moments"):
         return optimizer.state_from_moments(weight, moments)
     state = {key: moments[key] for key in ("exp_avg", "exp_avg_sq")}
-    if type(optimizer).__name__ == "FusedAdam":  # Apex counts steps by group
-        group["step"] = int(moments["step"])
-        return state
     return {"step": torch.tensor(float(moments["step"])), **state}

@@ -39,7 +39,8 @@ class Lineage:
 
         The groups stay the same in number, so schedulers need no change.
         """
-        if not optimizers or not (self.to_train or self._replaced):
+        # For a module without an optimizer, Lightning makes a placeholder that has no groups.
+        if not any(each.param_groups for each in optimizers) or not (self.to_train or self._replaced):
             return
         replaced = {weight: name for (name, _), weight in self._replaced.items()}
         names: dict[Tensor, str] = {**replaced, **{weight: name for name, weight in module.named_parameters()}}

@@ -126,6 +126,10 @@ class ZeroStrategy(DDPStrategy, sharding.Sharding):
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
+        if not any(optimizer.param_groups for optimizer in self.optimizers):  # Lightning's placeholder has none
+            raise SettingsError(
+                "`configure_optimizers` returned no optimizer, so ZeroStrategy has none to shard. Use `strategy: ddp`."
+            )
         if self._is_sharded and self._engine is not None:  # made anew, after a search for the batch size
             self._engine.start(self.optimizers)
 

@@ -25,7 +25,7 @@ class FirstGradient(Callback):
 
     def on_before_optimizer_step(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
         if not trainer.global_step:
-            self.parts = [weight.grad.numpy().copy() for weight in module.parameters()]
+            self.parts = [weight.grad.cpu().numpy().copy() for weight in module.parameters()]
 
     def error_against(self, other: "FirstGradient") -> float:
         distance = sum(((ours - theirs) ** 2).sum() for ours, theirs in zip(self.parts, other.parts, strict=True))

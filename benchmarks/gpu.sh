@@ -45,7 +45,7 @@ for workload in bert vit mlp; do
 done
 stage ragged-lm-compiled 500 -m benchmarks --precision bf16-mixed --json "$out/ragged-lm-compiled.json" \
     --contenders flattened hand-compiled:8192 efficient-long
-stage search 150 -m benchmarks.search --scale gpu --rounds 2 --json "$out/search.json"
+stage caching 300 -m benchmarks.caching --json "$out/caching.json"
 stage checkpointing 100 -m benchmarks.checkpointing --fractions 1 --json "$out/checkpointing.json"
 stage compiling 200 -m benchmarks.compiling --json "$out/compiling.json"
 stage optimizers 240 -m benchmarks.optimizers --processes 12 --json "$out/optimizers.json"

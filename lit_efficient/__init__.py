@@ -6,6 +6,7 @@ from lit_efficient.monitor.callback import EfficiencyMonitor
 from lit_efficient.strategies.efficient import EfficientStrategy
 from lit_efficient.strategies.zero.strategy import ZeroStrategy
 from lit_efficient.techniques.attention.callback import FlashAttention
+from lit_efficient.techniques.caching import GradientCaching
 from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.techniques.compiling.callback import Compile
 from lit_efficient.techniques.data.callback import DataPreloading
@@ -32,6 +33,7 @@ __all__ = [
     "EfficientStrategy",
     "FlashAttention",
     "Float8Precision",
+    "GradientCaching",
     "LeanOptimizer",
     "LoRA",
     "MemoryLimitError",

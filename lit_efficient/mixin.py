@@ -37,8 +37,8 @@ class EfficientMixin:
         return None
 
     @_placeholder
-    def efficient_loss_weight(self, piece: Any) -> float | Tensor:
-        """Return the denominator of the loss of ``piece``. Without this method it is inferred."""
+    def efficient_loss_weight(self, batch: Any) -> float | Tensor:
+        """Return the denominator of the loss of a micro-batch. Without this method it is inferred."""
         raise NotImplementedError
 
     @_placeholder

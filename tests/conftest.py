@@ -39,11 +39,17 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    gc.freeze()  # recovery collects garbage, which is slow while every imported library takes part
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _few_objects_to_collect():
+    """Recovery and the meters collect garbage, which is slow while every imported library takes part."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -77,7 +77,14 @@ def test_a_second_fit_adds_nothing_twice():
     trainer, module = make_trainer(strategy="efficient"), MixinFirst()
     for _ in range(2):
         trainer.fit(module, loader_of(text_batches()))
-    assert kinds(trainer) == ["ChunkedLoss", "DataPreloading", "LeanOptimizer", "MicroBatching", "Planner"]
+    assert kinds(trainer) == [
+        "ChunkedLoss",
+        "DataPreloading",
+        "LeanOptimizer",
+        "MicroBatching",
+        "Planner",
+        "SequencePacking",
+    ]
 
 
 def test_something_that_is_no_callback():

@@ -9,6 +9,9 @@ Context = Callable[[], AbstractContextManager[Any]]
 active: list[Context] = []
 """For all threads, because backward has a thread of its own."""
 
+slices: list[tuple[range, int] | None] = []
+"""The last is the rows that the running layers have, and how many there are in all. ``None``: rows of a check."""
+
 
 @contextmanager
 def entered(context: Context) -> Iterator[None]:
@@ -18,3 +21,12 @@ def entered(context: Context) -> Iterator[None]:
             yield
     finally:
         active.pop()
+
+
+@contextmanager
+def rows_in_play(rows: tuple[range, int] | None) -> Iterator[None]:
+    slices.append(rows)
+    try:
+        yield
+    finally:
+        slices.pop()

@@ -1,8 +1,9 @@
-"""Finds the repeated blocks of a model, for checkpointing and compiling."""
+"""Finds the repeated blocks of a model, and the layers around them."""
 
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -15,6 +16,8 @@ Layers = dict[str, nn.Module]
 NONE_FOUND = "no repeated blocks were found; name them with `blocks`"
 
 _MOST_DESCRIBED = 4
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_outer_names: WeakKeyDictionary[nn.Module, tuple[int, list[str]]] = WeakKeyDictionary()
 
 
 def find_blocks(setting: str, wanted: Sequence[str] | None, module: nn.Module) -> Layers:
@@ -30,6 +33,44 @@ def find_blocks(setting: str, wanted: Sequence[str] | None, module: nn.Module) -
     if not runnable:
         raise SettingsError(f"{setting} matches {', '.join(named)}, where there is no layer with a Python `forward`.")
     return runnable
+
+
+def outer_layers(module: nn.Module) -> Layers:
+    """Those with weights that a step may call itself: all but the module, and what lies inside a block."""
+    named = dict(module.named_modules())
+    if _outer_names.get(module, (None,))[0] != len(named):
+        inside = {layer for block in _blocks_in(module) for layer in block.modules() if layer is not block}
+        names = [name for name, layer in named.items() if name and layer not in inside and has_weights(layer)]
+        _outer_names[module] = len(named), names
+    return {name: named[name] for name in _outer_names[module][1] if name in named}
+
+
+def has_weights(layer: nn.Module) -> bool:
+    """And a ``forward`` that uses them."""
+    return has_forward(layer) and next(layer.parameters(), None) is not None
+
+
+def layers_within(name: str, parent: nn.Module) -> Layers:
+    """The children of the layer ``name``, with the members of lists and dictionaries in the place of those."""
+    children = {f"{name}.{own}": child for own, child in parent.named_children()}
+    inner = ({path: child} if has_forward(child) else layers_within(path, child) for path, child in children.items())
+    return {path: layer for group in inner for path, layer in group.items()}
+
+
+def router_in(module: nn.Module) -> str | None:
+    """Says which one adds a loss of all rows in backward, where no check sees it."""
+    routers = (
+        name for name, layer in module.named_modules() if hasattr(type(layer), "balances_rows") and layer.balances_rows
+    )
+    return next((f"the balancing loss of {name} is one of all rows together" for name in routers), None)
+
+
+def batch_norm_in(module: nn.Module) -> str | None:
+    """Says which one lets the rows of a batch see each other, in its present mode."""
+    for name, layer in module.named_modules():
+        if isinstance(layer, _BATCH_NORMS) and (layer.training or layer.running_mean is None):
+            return f"BatchNorm ({name}) takes its statistics from all rows together"
+    return None
 
 
 def kind_of(block: nn.Module) -> Hashable:

@@ -89,10 +89,12 @@ class Traits:
     """How many logits a chunk of the loss should have."""
     group_slack: float
     """The most positions for each real token in a group of rows. More groups cost an accelerator launches."""
+    slice_bytes: int
+    """The activations of a slice of rows that keeps the device busy."""
 
 
-_CPU = Traits(chunk_logits=2**20, group_slack=1.15)
-_ACCELERATOR = Traits(chunk_logits=2**27, group_slack=1.5)
+_CPU = Traits(chunk_logits=2**20, group_slack=1.15, slice_bytes=2**26)
+_ACCELERATOR = Traits(chunk_logits=2**27, group_slack=1.5, slice_bytes=2**32)
 
 
 def traits(device: torch.device) -> Traits:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from difflib import get_close_matches
+from typing import Literal
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -43,3 +44,8 @@ def positive_int(setting: str, given: object, *, otherwise: str) -> int:
     if isinstance(given, bool) or not isinstance(given, int) or given < 1:
         raise SettingsError(f"{setting} must be a whole number of at least 1, or {otherwise}, not {given!r}.")
     return given
+
+
+def size_or_auto(setting: str, given: object) -> int | Literal["auto"]:
+    is_auto = isinstance(given, str) and given.strip().lower() == "auto"
+    return "auto" if is_auto else positive_int(setting, given, otherwise="'auto'")

@@ -40,6 +40,8 @@ def states_outside_torch() -> tuple[Any, ...]:
     return random.getstate(), numpy[1].tobytes(), *numpy[2:]
 
 
-def generator_states() -> tuple[Any, ...]:
-    """Of all three on the host."""
-    return *states_outside_torch(), torch.get_rng_state().numpy().tobytes()
+def generator_states(device: torch.device | None = None) -> tuple[Any, ...]:
+    """Of all three on the host, and of torch's on ``device``."""
+    is_host = device is None or device.type == "cpu"
+    states = [torch.get_rng_state(), *([] if is_host else [torch.get_device_module(device).get_rng_state(device)])]
+    return *states_outside_torch(), *(state.numpy().tobytes() for state in states)

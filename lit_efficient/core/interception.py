@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from lit_efficient.core.ambient import Context
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.order import Stage
 
@@ -91,3 +92,13 @@ def is_cache(value: Any) -> bool:
 def no_checkpoint(function: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for a layer's own checkpointing. Its flag stays on, as that also decides what the model caches."""
     return function(*args, **kwargs)
+
+
+def checkpoint_within(context: Context, checkpoint: Forward, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps a layer's own checkpointing, whose second run would else lack the context of the first."""
+
+    def in_context(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return function(*args, **kwargs)
+
+    return checkpoint(in_context, *args, **kwargs)

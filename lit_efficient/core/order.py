@@ -3,7 +3,7 @@
 Each step needs the one before it:
 
     MoE → attention, loss and packing → quantization or float8 → LoRA → activation checkpointing → compile →
-    device, DDP or sharding → optimizer → restored state → plan
+    gradient caching → device, DDP or sharding → optimizer → restored state → plan
 
 Patches match the original classes; adapters sit on quantized layers; a recomputation runs the compiled graph on packed
 tokens; the optimizer needs the final parameters; and its state counts toward memory. A later wrapper of
@@ -17,6 +17,11 @@ from enum import IntEnum, auto
 class Stage(IntEnum):
     """The steps of the order above that have a technique."""
 
+    TRACING = auto()
+    METERING = auto()
+    SLICING = auto()
+    TILING = auto()
+    """These four are places in front of a layer. The callback of slices comes at ``CACHING``."""
     EXPERTS = auto()
     ATTENTION = auto()
     LOSS = auto()
@@ -25,6 +30,7 @@ class Stage(IntEnum):
     ADAPTERS = auto()
     CHECKPOINTING = auto()
     COMPILE = auto()
+    CACHING = auto()
     SCALING = auto()
     """Schedulers are sized by the batch, so this search comes first, and tries sizes with a throwaway optimizer."""
     OPTIMIZER = auto()

@@ -85,6 +85,9 @@ class _Adviser:
             return Advice("Workers of your own", evidence, "", wait)
         if "DataPreloading" not in self._in_use:
             return _callback("DataPreloading", f"{evidence}.", wait)
+        if not getattr(self._in_use["DataPreloading"], "_is_asked", True):
+            strategy = "trainer:\n  strategy:\n    class_path: lit_efficient.EfficientStrategy\n    init_args:\n"
+            return Advice("Workers", f"{evidence}.", f"{strategy}      allow: [workers]", wait)
         evidence += (
             ", even with DataPreloading; its lines above say what held it back. More workers than CPUs help if loading "
             "waits for storage. Otherwise it has to be made cheaper."
@@ -136,7 +139,7 @@ class _Adviser:
             evidence = f"Activations take {of_peak(memory.activations)}. Recomputing them costs some time."
             yield from self._add("ActivationCheckpointing", evidence, weight * memory.activations / 2)
         if self._module.automatic_optimization and memory.activations > 0.5 * self._peak:
-            evidence = f"Activations take {of_peak(memory.activations)}. Pieces keep to any `memory_limit`."
+            evidence = f"Activations take {of_peak(memory.activations)}. Micro-batches keep to any `memory_limit`."
             yield from self._add("MicroBatching", evidence, weight * memory.activations / 3)
         if memory.optimizer > 0.25 * self._peak and self._could_have_8_bits():
             evidence = f"Optimizer state takes {of_peak(memory.optimizer)}; 8 bits need a quarter. {_CHANGES_NUMBERS}."

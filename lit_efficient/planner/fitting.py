@@ -60,6 +60,17 @@ class Fitter:
 
     def fit(self, setup: Switches, rows: int) -> Switches:
         """``setup`` with what it takes to fit the longest ``rows``, or failing that with all that saves memory."""
+        runner = self._runner
+        # Slices cost as much as checkpointing all blocks, and so go first without it.
+        may_slice = rows == runner.layout.count and runner.may_slice
+        if setup.sliced or not may_slice:
+            return self._fit(replace(setup, sliced=may_slice), rows, is_last=True)
+        whole = self._fit(setup, rows, is_last=rows == 1)
+        if runner.fits(whole, rows):
+            return whole
+        return self._fit(replace(setup, sliced=True), rows, is_last=True)
+
+    def _fit(self, setup: Switches, rows: int, *, is_last: bool) -> Switches:
         fits = self._runner.fits
         if fits(setup, rows):
             return setup
@@ -73,7 +84,11 @@ class Fitter:
                 return setup
         if fits(most, rows):
             return self._with_fewest_blocks(setup, most, rows)
-        if most.fraction and can_offload(self._runner.run.trainer.strategy.root_device):
+        if not is_last:
+            return most
+        if most.fraction and self._saves(ActivationCheckpointing, replace(most, policy="tiled"), most, rows):
+            most = replace(most, policy="tiled")
+        if not fits(most, rows) and most.fraction and can_offload(self._runner.run.trainer.strategy.root_device):
             offloaded = replace(most, offload=True)
             most = offloaded if self._need(offloaded, rows) <= self._need(most, rows) else most
         return most if fits(most, rows) else self._with_smaller_chunks(most, 0, _FEWEST_TOKENS)
@@ -86,8 +101,10 @@ class Fitter:
         """The next step when an allocation has failed that no measurement foresaw."""
         if not self.blocks or not self.may_use(ActivationCheckpointing):
             return self._with_smaller_chunks(setup, 0, _FEWEST_FAST_TOKENS)
-        if setup.fraction < 1 or setup.policy != "full":
+        if setup.fraction < 1 or setup.policy == "selective":
             return replace(setup, policy="full", fraction=min(1.0, max(0.5, 2 * setup.fraction)))
+        if setup.policy == "full":
+            return replace(setup, policy="tiled")
         offload = can_offload(self._runner.run.trainer.strategy.root_device)
         return self._with_smaller_chunks(replace(setup, offload=offload), 0, _FEWEST_FAST_TOKENS)
 

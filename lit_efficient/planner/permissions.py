@@ -7,11 +7,11 @@ from lightning.pytorch.plugins import Precision
 
 from lit_efficient.core.technique import Run, Technique
 from lit_efficient.planner.switches import SWITCHED
+from lit_efficient.step.sizing import INEXACT_SPLIT
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.precision.hardware import inspect_hardware
 
-MIXED_PRECISION, LEAN_OPTIMIZER, INEXACT_SPLIT = "mixed_precision", "lean_optimizer", "inexact_split"
-WORKERS = "workers"
+MIXED_PRECISION, LEAN_OPTIMIZER, WORKERS = "mixed_precision", "lean_optimizer", "workers"
 ALLOWABLE = MIXED_PRECISION, LEAN_OPTIMIZER, INEXACT_SPLIT, WORKERS
 
 

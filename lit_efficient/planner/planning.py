@@ -12,20 +12,20 @@ from lit_efficient.core.technique import Technique
 from lit_efficient.planner import optimizers
 from lit_efficient.planner.confirming import Confirmer
 from lit_efficient.planner.fitting import Fitter
-from lit_efficient.planner.permissions import INEXACT_SPLIT, LEAN_OPTIMIZER, MIXED_PRECISION, Permissions
+from lit_efficient.planner.permissions import LEAN_OPTIMIZER, MIXED_PRECISION, Permissions
 from lit_efficient.planner.search import Candidate, Search
 from lit_efficient.planner.switches import Switches
 from lit_efficient.planner.time_budget import TimeBudget
 from lit_efficient.planner.trial_runner import TrialError, TrialRunner
 from lit_efficient.step.plan import Setback
 from lit_efficient.step.sampling import longest_rows
+from lit_efficient.step.sizing import INEXACT_SPLIT
 from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.techniques.loss.callback import ChunkedLoss
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.trials.budget import Footprint, Remedies
 
 _ROWS_OF_A_CHECK = 3
-_STOPPED = "its trial was stopped when little was left free"
 
 
 @dataclass
@@ -80,8 +80,12 @@ class Planning:
             planner.check_packing(layout, runner.step)
             if layout.packing is not None:
                 runner.forget_measurements()
-        is_whole = runner.fits(first, 1) and len(runner.micro_batches(first)) == 1
-        if (planner.is_shared or not is_whole) and planner.splitting and planner.splitting.is_check_due(layout):
+        is_whole = layout.count == 1 or (runner.fits(first, 1) and len(runner.micro_batches(first)) == 1)
+        if (
+            (planner.is_shared or not (is_whole or planner.stays_whole))
+            and planner.splitting
+            and planner.splitting.is_check_due(layout)
+        ):
             self._time_budget.show("checking that micro-batches give the batch's gradient")
             self._make_room_for_a_check(first, roomy)
             planner.check_splitting(layout, runner.step, Setback())
@@ -114,8 +118,18 @@ class Planning:
         needs = {setup: runner.need(setup, rows, at_any_cost=True) for setup in tried}
         least = min(reversed(needs), key=lambda setup: needs[setup].total)
         if needs[least].total > runner.budget.limit.most:
-            raise self._nothing_fits(least, needs[least])
+            raise self._nothing_fits(*self._plainest(least, needs[least]))
         return least
+
+    def _plainest(self, setup: Switches, need: Footprint) -> tuple[Switches, Footprint]:
+        """Without the last resorts that have saved nothing."""
+        for change in ({"sliced": False}, {"policy": "full"}):
+            plainer = replace(setup, **change)  # type: ignore[arg-type]
+            if (
+                its := self._runner.need(plainer, self._runner.fewest_rows, at_any_cost=True)
+            ).total <= 1.05 * need.total:
+                setup, need = plainer, min(its, need, key=lambda each: each.total)
+        return setup, need
 
     def _note_idle_loss(self, setup: Switches) -> None:
         if setup.chunked and (reason := self._runner.why_idle(ChunkedLoss, setup)):
@@ -123,6 +137,8 @@ class Planning:
 
     def _fastest(self, setup: Switches) -> Switches:
         self._note_idle_loss(setup)
+        if setup.sliced:
+            return setup
         if self._time_budget.is_too_short:
             self._findings.how += ", as the run is too short to time others"
         elif torch.are_deterministic_algorithms_enabled():
@@ -174,9 +190,7 @@ class Planning:
         if not math.isfinite(need.total):
             if runner.shortage is None and runner.budget.fixed.total > runner.budget.limit.most:
                 return runner.budget.error("Before any activations, training", runner.budget.fixed)
-            return runner.budget.error(
-                "A training step on the smallest micro-batch", runner.budget.fixed, runner.shortage or _STOPPED
-            )
+            return runner.budget.error("A training step on the smallest micro-batch", need, runner.shortage)
         remedies: Remedies = {}
         savers = ("checkpointing", ActivationCheckpointing, fitter.blocks), ("loss", ChunkedLoss, fitter.head)
         for name, kind, target in savers:
@@ -193,9 +207,15 @@ class Planning:
         can_mix = permissions.could_mix and not permissions.allows(MIXED_PRECISION)
         remedies["precision"] = (f"`allow: [{MIXED_PRECISION}]`", 0.4 * need.activations * can_mix)
         what = "the longest row alone"
-        if runner.planner.stays_whole and (splitting := runner.planner.splitting) is not None:
+        if runner.planner.stays_whole:
+            what = "the whole batch"
+        if (
+            (splitting := runner.planner.splitting) is not None
+            and splitting.keeps_whole(runner.layout)
+            and runner.planner.stays_whole
+        ):
             what = f"the whole batch, whose loss cannot be split exactly ({splitting.doubt()}),"
-            part = runner.need(least, splitting.fewest_rows, at_any_cost=True)
+            part = runner.need(replace(least, sliced=False), splitting.fewest_rows, at_any_cost=True)
             remedy = f"`allow: [{INEXACT_SPLIT}]`, which accepts that error"
             remedies["split"] = (remedy, max(0, need.total - part.total))
         acting = reduce(Switches.without, [kind for kind in least.arguments() if runner.why_idle(kind, least)], least)

@@ -15,7 +15,7 @@ from lit_efficient.core.technique import Run
 from lit_efficient.planner import optimizers
 from lit_efficient.planner.fitting import Fitter
 from lit_efficient.planner.overlay import overlay
-from lit_efficient.planner.permissions import INEXACT_SPLIT, MIXED_PRECISION, Permissions
+from lit_efficient.planner.permissions import MIXED_PRECISION, Permissions
 from lit_efficient.planner.planning import Findings, Planning
 from lit_efficient.planner.search import Candidate
 from lit_efficient.planner.switchboard import Switchboard
@@ -78,10 +78,7 @@ class RunningPlan:
         loop = self.run.services.get(TrainingLoop)
         if loop is not None and loop.planner.sizer is not None:
             self._loop = loop
-            loop.planner.may_split_inexactly, loop.planner.tighten = (
-                self.permissions.allows(INEXACT_SPLIT),
-                self._tighten,
-            )
+            loop.planner.tighten = self._tighten
             if for_ddp:
                 loop.planner.budget.expect_buckets()
         if self.permissions.is_free(LeanOptimizer) and self.run.trainer.ckpt_path is None:
@@ -126,7 +123,9 @@ class RunningPlan:
         loop, first = self._loop, self.setup
         if loop is None:
             return own_loop(self.run) or "trials need micro-batching, which is in `exclude`"
-        if isinstance(layout := loop.read(batch), OpaqueLayout):
+        if isinstance(layout := loop.read(batch), OpaqueLayout) and not (
+            layout.can_be_tried and self.run.memory_limits
+        ):
             return f"the batch cannot be split, since {layout.reason}"
         step = loop.trial_step(*(batch_index for _ in index_arguments(self.run.module.training_step)))
         time_budget = TimeBudget(self.run.trainer, is_unlimited=self._only_plans)
@@ -143,7 +142,12 @@ class RunningPlan:
         self._board.close_unused()
         time_budget.show("finding the micro-batches")
         plan = loop.planner.plan(layout, step, None)
-        if plan.is_split and loop.planner.splitting is not None and loop.planner.splitting.is_inexact:
+        if (
+            plan.is_split
+            and not plan.must_be_plain
+            and loop.planner.splitting
+            and loop.planner.splitting.keeps_whole(layout)
+        ):
             self._inexact_size = len(plan.micro_batches[0])
         self.findings.how += f"; planned in {time_budget.spent:.1f} s"
         return None
@@ -164,7 +168,8 @@ class RunningPlan:
         if (setup := fitter.tighter(before)) == before:
             return False
         if step is not None:
-            if not runner.planner.estimator.has_measured:  # other weights are trained now
+            runner.take_over()
+            if not runner.budget.knows_optimizer:  # other weights are trained now
                 runner.expect_optimizer(runner.optimizer)
             try:
                 runner.hand_over(setup := fitter.fit(before, runner.fewest_rows))

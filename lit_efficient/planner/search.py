@@ -158,15 +158,26 @@ class Search:
         if not self._time_budget.covers((2 * _FEWEST_ROUNDS + 1) * self._seconds_per_timing):
             self.is_cut_short = True
             return None
+        if math.isfinite(margin) and self._changes_the_draws(setup):
+            self.notes["timing"] = "no say in what would change the random draws, so that a seed repeats the run"
+            return None
         try:
             if new is not None and not self._fitter.works(new, replace(setup, fraction=self._best.fraction), rows):
                 return None
             setup = self._fitter.fit(setup, rows)
-            is_rival = setup != self._best and self._runner.fits(setup, rows)
+            is_rival = setup != self._best and not setup.sliced and self._runner.fits(setup, rows)
         except TrialError as error:
             self.notes[str(setup)] = f"not used: its trial failed ({error})"
             return None
         return self._duel(setup, margin) if is_rival else None
+
+    def _changes_the_draws(self, setup: Switches) -> bool:
+        """Another kernel draws other dropout masks, and so do micro-batches of another size, now or later."""
+        runner = self._runner
+        may_split = not runner.planner.stays_whole and (
+            runner.budget.has_asked_limit or runner.is_held_back(self._best)
+        )
+        return runner.trials.draws and (may_split or setup.attention != self._best.attention)
 
     def _duel(self, rival: Switches, margin: float) -> float | None:
         """In turns, so that a change in the machine's speed hits both."""

@@ -23,6 +23,8 @@ class Switches:
     policy: str = "full"
     fraction: float = 0.0
     offload: bool = False
+    sliced: bool = False
+    """Whether a whole batch counts on gradient caching, which the step's own planner applies."""
     compiled: bool = False
     mixed: bool = False
     optimizer: str | None = None
@@ -60,6 +62,7 @@ class Switches:
             "FlashAttention": self.attention,
             "chunked loss" + f" ({self.chunk_tokens} tokens)" * bool(self.chunk_tokens): self.chunked,
             f"{self.policy} checkpointing of {share}" + ", offloaded" * self.offload: self.fraction,
+            "gradient caching": self.sliced,
             "compiled": self.compiled,
             str(self.optimizer): self.optimizer,
         }

@@ -11,6 +11,7 @@ from lit_efficient.planner.switches import Switches
 from lit_efficient.step.layout import Layout
 from lit_efficient.step.planner import StepPlanner
 from lit_efficient.step.sampling import first_samples, longest_rows
+from lit_efficient.step.slicing import SlicedMemory
 from lit_efficient.trials.budget import Footprint
 from lit_efficient.trials.estimator import MemoryEstimator, Sample
 from lit_efficient.trials.steps import Failure, Step, StepTrials, attempt
@@ -33,29 +34,40 @@ class TrialRunner:
         self.trials = StepTrials(run.trainer, run.module, step)
         self.optimizer = board.setup.optimizer
         """The one that is really in place."""
-        self.knows_optimizer = True
         self.shortage: str | None = None
         """The last allocation that really failed."""
         self.times_a_share = False
         """Whether memory holds nothing back, so that all combinations can be timed on the same few rows."""
         self._estimators: dict[Switches, MemoryEstimator] = {}
+        self._in_slices: dict[Switches, SlicedMemory] = {}
         self._idle: dict[Switches, dict[type[Technique], str | None]] = {}
 
     @property
     def fewest_rows(self) -> int:
         return self.planner.fewest_rows(self.layout)
 
+    @property
+    def may_slice(self) -> bool:
+        return self.planner.stays_whole and self.planner.fitter.slicer is not None
+
     def expect_optimizer(self, name: str | None) -> None:
         """``name`` is in place now. The next trial that has room for its state measures it."""
-        self.optimizer, self.knows_optimizer = name, False
+        self.optimizer = name
         self.budget.expect_optimizer(optimizers.state_bytes(self.run, name))
 
     def forget_measurements(self) -> None:
         self._estimators.clear()
+        self._in_slices.clear()
 
     def need(self, setup: Switches, rows: int, *, at_any_cost: bool = False) -> Footprint:
-        """The peak with the longest ``rows``; for 0, that of a first sample. ``at_any_cost`` ignores the user's limit."""
+        """The peak with the longest ``rows``; for 0, of a first sample. ``at_any_cost`` ignores the user's limit."""
         estimator, sample = self._estimator(setup, at_any_cost), self._longest(rows)
+        if setup.sliced and rows:
+            self.board.use(setup)
+            most, check = self.budget.spare() if at_any_cost else None, self.planner.check(self.step)
+            return self._footprint(
+                setup, self._sliced(setup).peak(self.layout, self.trials, check, self.room(setup), most)
+            )
         if not estimator.has_measured or not rows:
             return self._footprint(setup, min(estimator.model.measured.values(), default=math.inf))
         if estimator.peak(sample.shape) > self.room(setup):
@@ -122,10 +134,21 @@ class TrialRunner:
         """Switch to ``setup``, and give the step's planner what is known of its memory."""
         estimator = self._estimator(setup)
         self.board.use(setup)
-        if not self.knows_optimizer:
+        if not self.budget.knows_optimizer:
             self._start(setup, estimator, self.room(setup))
-        if self.planner.measures and estimator.has_measured:
-            self.planner.estimator = estimator
+        if self.planner.measures and (estimator.has_measured or setup.sliced):
+            fitter = self.planner.fitter
+            fitter.estimator, fitter.sliced = estimator, self._sliced(setup) if fitter.slicer else None
+
+    def take_over(self) -> None:
+        """What the step's planner knows of the setup that is in place."""
+        fitter, key = self.planner.fitter, _for_memory(self.board.setup)
+        if fitter.sliced is not None:
+            self._in_slices[key] = fitter.sliced
+
+    def _sliced(self, setup: Switches) -> SlicedMemory:
+        assert self.planner.fitter.slicer is not None
+        return self._in_slices.setdefault(_for_memory(setup), SlicedMemory(self.planner.fitter.slicer, self.budget))
 
     def _longest(self, rows: int) -> Sample:
         return self.layout.for_trial(longest_rows(self.layout, max(rows, 1)))
@@ -145,11 +168,10 @@ class TrialRunner:
 
     def _start(self, setup: Switches, estimator: MemoryEstimator, most: float) -> None:
         self.board.use(setup)
-        with_optimizer = not self.knows_optimizer and setup.optimizer == self.optimizer and self.budget.room > 0
+        with_optimizer = not self.budget.knows_optimizer and setup.optimizer == self.optimizer and self.budget.room > 0
         failure = estimator.start(first_samples(self.layout), self.trials, most, with_optimizer=with_optimizer)
         if failure is None:
             self._idle[_for_memory(setup)] = {kind: self.board.why_idle(kind) for kind in setup.arguments()}
-            self.knows_optimizer |= with_optimizer
         elif not failure.out_of_memory:
             raise TrialError(failure.summary)
         elif failure.is_real_shortage:
@@ -163,4 +185,4 @@ class TrialRunner:
 
 
 def _for_memory(setup: Switches) -> Switches:
-    return replace(setup, compiled=False, optimizer=None)
+    return replace(setup, sliced=False, compiled=False, optimizer=None)

@@ -14,15 +14,16 @@ from lit_efficient.trials.gradients import add_gradients, take_gradients
 class GradientAccumulator:
     """Holds ``sum(weight * gradient) / reference`` in the parameters' ``grad``.
 
-    The total weight is known only after the last micro-batch. Until then a guess at it, the reference, keeps the gradients
-    near their final size, which 16-bit floats need.
+    The total weight is known only after the last micro-batch. Until then a guess at it, the reference, keeps the
+    gradients near their final size, which 16-bit floats need.
     """
 
     def __init__(
-        self, trainer: Trainer, module: LightningModule, ranks: Ranks, *, is_weighted: bool, sets_aside: bool
+        self, trainer: Trainer, module: LightningModule, ranks: Ranks, *, weight_by: str | None, sets_aside: bool
     ) -> None:
         self._trainer, self._module, self._ranks = trainer, module, ranks
-        self.is_weighted = is_weighted
+        self._adds_up = weight_by == "sum"
+        self.is_weighted = weight_by is not None
         """If not, it only has the ranks average their gradients, as Lightning would."""
         self.sets_aside = sets_aside and not ranks.in_lockstep
         """Whether a batch's gradients are kept apart from earlier batches', which costs a second set."""
@@ -74,7 +75,7 @@ class GradientAccumulator:
     def add(self, weight: Number, share_of_rows: float) -> Number:
         """Count a micro-batch in, and return the factor for its loss."""
         if isinstance(self.rule, Summed):
-            return 1.0
+            return 1.0 if self._adds_up else 1 / self._trainer.accumulate_grad_batches
         if self._reference is None:
             guess = choose(weight > 0, weight, 1.0) * (self._trainer.accumulate_grad_batches / share_of_rows)
             self._reference = self._ranks.shared(self._raised_to_previous(guess) if self._uses_fp16 else guess)
@@ -86,7 +87,8 @@ class GradientAccumulator:
         self.is_open = False
         self._previous_total = self._total
         if self.is_weighted:
-            factor: Number = float(self._trainer.world_size)  # DDP divides by it
+            # DDP divides by the number of ranks. A sum keeps Lightning's scale, unless `weight_by` asks for the total.
+            factor: Number = self._trainer.world_size if self._adds_up or self._reference is not None else 1.0
             total = self._ranks.total(self._total)
             if self._reference is not None:
                 factor = factor * self._reference / choose(total > 0, total, 1.0)
@@ -101,7 +103,7 @@ class GradientAccumulator:
         return self._trainer.precision in ("16-mixed", "16-true")
 
     def _raised_to_previous(self, guess: Number) -> Number:
-        """A first micro-batch with few labels must not make the later ones overflow. A power of two changes no rounding."""
+        """A first micro-batch with few labels must not make the later ones overflow. Powers of two round alike."""
         shortfall = torch.as_tensor(self._previous_total / guess).clamp(min=1)
         raised = guess * shortfall.log2().ceil().exp2()
         return raised if isinstance(guess, Tensor) or isinstance(self._previous_total, Tensor) else float(raised)

@@ -1,7 +1,8 @@
 """The gradient check: runs rows in a trial with randomness off, and compares two such runs tensor by tensor."""
 
+import copy
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,9 +18,12 @@ from lit_efficient.core.devices import Number
 from lit_efficient.core.generators import generator_states
 from lit_efficient.step.denominators import LossReading, read_loss
 from lit_efficient.step.evaluation import evaluate
+from lit_efficient.step.join_rules import JoinRules
 from lit_efficient.step.joining import distance
 from lit_efficient.step.layout import Layout, MicroBatch
+from lit_efficient.step.plainness import WRITES, PlainWatch
 from lit_efficient.step.recording import Recorder, Recording
+from lit_efficient.step.tracing import OnResult
 from lit_efficient.step.weighting import Weighting
 from lit_efficient.trials import trial
 from lit_efficient.trials.attributes import held_values
@@ -64,6 +68,7 @@ class Replay:
     """The other tensors and numbers that they stored on the module, metrics' included."""
     wrote_weights: bool
     drew_random_numbers: bool
+    watch: PlainWatch | None
     again: Callable[[float], "Replay | Failure"] = field(init=False)
     """Repeats it with another scale of the loss."""
     rerounded: "Replay | None" = None
@@ -71,6 +76,16 @@ class Replay:
     @property
     def gradient(self) -> Sketch:
         return self.parts[0].gradient
+
+    @property
+    def traits(self) -> set[Hashable]:
+        forms = (part.reading.form for part in self.parts)
+        return {*self.recording.parts, *forms, *(self.watch.traits if self.watch else ())}
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every micro-batch gave a loss."""
+        return all(part.loss is not None for part in self.parts)
 
     @property
     def has_gradient(self) -> bool:
@@ -108,7 +123,7 @@ class GradientCheck:
         self, trainer: Trainer, recorder: Recorder, step: Step, budget: Budget | None, *, trains: bool = True
     ) -> None:
         self._trainer, self._recorder, self._step, self._budget = trainer, recorder, step, budget
-        self._module: LightningModule = recorder.module
+        self.module: LightningModule = recorder.module
         self.trains = trains
         self.full_precision = trains or "16" not in str(trainer.precision)
 
@@ -117,22 +132,32 @@ class GradientCheck:
         """The relative difference in a logged value that precision explains."""
         return 5 * ROUNDING if self.full_precision else 2e-2
 
-    def reference(self, sample: Layout) -> Replay | Failure:
+    def reference(self, sample: Layout, groups: Sequence[range] | None = None) -> Replay | Failure:
         """The sample as one batch. This settles the precision for the replays that it is compared with."""
         self.full_precision |= self.trains
-        outcome = self.replay(sample)
+        outcome = self.replay(sample, groups)
         if isinstance(outcome, Failure) and self.full_precision and "16" in str(self._trainer.precision):
             self.full_precision = False
-            outcome = self.replay(sample)
+            outcome = self.replay(sample, groups)
         return outcome
 
-    def replay(self, sample: Layout, groups: Sequence[range] | None = None) -> Replay | Failure:
+    def around(self, wrapper: Callable[[Step, Any], Any]) -> "GradientCheck":
+        """For the step inside ``wrapper(step, batch)``."""
+        other = copy.copy(self)
+        other._step = partial(wrapper, self._step)
+        return other
+
+    def replay(
+        self, sample: Layout, groups: Sequence[range] | None = None, on_result: OnResult | None = None
+    ) -> Replay | Failure:
+        """With ``groups``, even one, the calls are recorded and watched as micro-batches."""
         packing = sample.packing
 
         def again(scale: float) -> Replay | Failure:
             micro_batches = sample.micro_batches(groups or [range(sample.count)])
             earlier, sample.packing = sample.packing, packing
-            outcome = attempt(partial(self._metered, micro_batches, scale))
+            run = partial(self._run, rows=sample.count, is_split=groups is not None, on_result=on_result)
+            outcome = attempt(partial(self._metered, run, micro_batches, scale))
             sample.packing = earlier
             return outcome
 
@@ -181,19 +206,34 @@ class GradientCheck:
                     return CheckResult(False, error, name)
         return result
 
+    def doubt(self, whole: Replay, split: Replay, joins: JoinRules) -> str | None:
+        """Why micro-batches are not the whole step, apart from its gradient. ``joins`` has learnt from both."""
+        assert whole.watch is not None
+        assert split.watch is not None
+        if doubt := split.watch.doubt or whole.watch.doubt or split.recording.doubt(joins, len(split.parts)):
+            return doubt
+        if whole.wrote_weights:
+            return f"it writes to {next(iter(whole.state))}"
+        own, known = split.attributes | split.state, whole.attributes | whole.state
+        for written in sorted(whole.watch.first_writes | split.watch.first_writes):
+            names = [name for name in own | known if f"self.{name}".startswith(written)]
+            if any(distance(own.get(name), known.get(name, math.nan)) > self.rounding for name in names):
+                return WRITES + written
+        return None
+
     def _rerounded(self, expected: Replay) -> Replay | None:
         if expected.rerounded is None:
-            with trial.last_bits_flipped(self._module):
+            with trial.last_bits_flipped(self.module):
                 outcome = expected.again(3.0)
             expected.rerounded = outcome if isinstance(outcome, Replay) else None
         return expected.rerounded
 
-    def _metered(self, micro_batches: Iterable[MicroBatch], scale: float) -> Replay:
+    def _metered(self, run: Callable[..., Replay], micro_batches: Iterable[MicroBatch], scale: float) -> Replay:
         with self._meter():
             if not self.full_precision:
-                return self._run(micro_batches, scale * 128)  # keeps fp16 gradients from underflowing
-            work = partial(self._run, map(_widened, micro_batches), scale)
-            return trial.in_full_precision(self._trainer, self._module, work)
+                return run(micro_batches, scale * 128)  # keeps fp16 gradients from underflowing
+            work = partial(run, map(_widened, micro_batches), scale)
+            return trial.in_full_precision(self._trainer, self.module, work)
 
     def _meter(self) -> AbstractContextManager[Any]:
         """An accelerator's allocator stops a trial by itself."""
@@ -202,14 +242,17 @@ class GradientCheck:
             return nullcontext()
         sketches = _SKETCHES_IN_A_CHECK * budget.bytes_of_a_sketch * self.trains
         room = budget.limit.usable - budget.held_now().total - budget.batch_bytes - sketches
-        return MemoryMeter(device, None, self._module.parameters(), room, budget.limit.most - budget.limit.usable)
+        return MemoryMeter(device, None, self.module.parameters(), room, budget.limit.most - budget.limit.usable)
 
-    def _run(self, micro_batches: Iterable[MicroBatch], scale: float) -> Replay:
-        generators, module = generator_states(), self._module
+    def _run(
+        self, micro_batches: Iterable[MicroBatch], scale: float, rows: int, is_split: bool, on_result: OnResult | None
+    ) -> Replay:
+        generators, module = generator_states(), self.module
+        watch = PlainWatch(module, trains=self.trains, stops=False, on_result=on_result) if is_split else None
         with trial.trial(self._trainer, module) as state:
             before = {name: (value, _version(value)) for name, value in held_values(module).items()}
-            with self._recorder.record(split=True) as recording:
-                parts = [self._run_one(micro_batch, recording, scale) for micro_batch in micro_batches]
+            with self._recorder.record(rows, split=is_split) as recording:
+                parts = [self._run_one(micro_batch, recording, watch, scale) for micro_batch in micro_batches]
             attributes = {
                 name: tree.fresh(value.detach() if isinstance(value, Tensor) else value)
                 for name, value in held_values(module).items()
@@ -217,25 +260,32 @@ class GradientCheck:
             }
             written = state.written_weights()
             changed = sketch(written | state.changed_buffers())
-            return Replay(parts, recording, changed, attributes, bool(written), generator_states() != generators)
+            has_drawn = generator_states() != generators
+            return Replay(parts, recording, changed, attributes, bool(written), has_drawn, watch)
 
-    def _run_one(self, micro_batch: MicroBatch, recording: Recording, scale: float) -> MicroBatchReplay:
+    def _run_one(
+        self, micro_batch: MicroBatch, recording: Recording, watch: PlainWatch | None, scale: float
+    ) -> MicroBatchReplay:
         replay, loss = MicroBatchReplay(micro_batch), None
         with micro_batch.guarded() as guard, NoRandomness():
-            if self.trains:
-                loss = loss_of(output := self._step(micro_batch.batch))
-                recording.hold_output(micro_batch, output)
-            else:
-                replay.reading = evaluate(self._step, micro_batch, recording, counts_labels=True)[1]
+            recording.begin_micro_batch(micro_batch)
+            with nullcontext() if watch is None else watch.call(micro_batch):
+                if self.trains:
+                    loss = loss_of(output := self._step(micro_batch.batch))
+                    recording.hold_output(micro_batch, output)
+                else:
+                    replay.reading = evaluate(self._step, micro_batch, recording, counts_labels=True)[1]
+            if watch is not None:
+                watch.after_call(loss, is_last=True)
             if loss is not None and loss.requires_grad:
                 replay.loss, replay.reading = loss.detach(), read_loss(loss)
                 replay.reading.scalings.clear()
                 trial.backward(loss, scale)
             replay.tripped = guard.verdict()
         if replay.loss is not None:
-            gradients = sketch({name: weight.grad for name, weight in self._module.named_parameters()})
+            gradients = sketch({name: weight.grad for name, weight in self.module.named_parameters()})
             replay.gradient = {name: values / scale for name, values in gradients.items()}
-            take_gradients(self._module.parameters())
+            take_gradients(self.module.parameters())
         recording.end_micro_batch(micro_batch, replay.weights)
         return replay
 

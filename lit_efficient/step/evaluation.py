@@ -24,6 +24,7 @@ class EvaluationWork:
     def __init__(self, step: Step, hook: str) -> None:
         self._step, self.hook = step, hook
         self._output: Any = None
+        self.loss: Tensor | None = None
 
     def begin(self, plan: Plan, *, sign: float = 1.0) -> None:
         self._plan = plan

@@ -1,30 +1,30 @@
 """Makes the ``Plan`` of each validation or test batch. They stay whole unless they do not fit."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from lit_efficient.core.technique import Run, module_hook
-from lit_efficient.step import weighting
+from lit_efficient.step import blame, weighting
 from lit_efficient.step.check import GradientCheck, Replay
 from lit_efficient.step.evaluation import weights_of
+from lit_efficient.step.fitting import BatchFitter
 from lit_efficient.step.join_rules import JoinRules
-from lit_efficient.step.layout import Layout, OpaqueLayout
+from lit_efficient.step.layout import Layout
 from lit_efficient.step.packing import Packer
+from lit_efficient.step.plainness import Plainness, traits_of, unchecked_behaviour
 from lit_efficient.step.plan import Plan, Setback
 from lit_efficient.step.recording import Recorder
-from lit_efficient.step.report import Notices, names_of
-from lit_efficient.step.sampling import MOST_SAMPLE_ROWS, first_samples, longest_rows, sample_split, unlike_rows
+from lit_efficient.step.report import Notices
+from lit_efficient.step.sampling import MOST_SAMPLE_ROWS, longest_rows, sample_split, shrinking, unlike_rows
 from lit_efficient.step.sizing import Sizer
+from lit_efficient.step.slicing import Slicer
 from lit_efficient.step.weighting import ByHook
 from lit_efficient.trials.budget import Budget, Footprint
-from lit_efficient.trials.estimator import MemoryEstimator
-from lit_efficient.trials.memory_limit import TRIES_AT_SMALLEST
 from lit_efficient.trials.steps import Failure, Step, StepTrials
 from lit_efficient.trials.trial import CommunicatesError
 
-_MOST_LESSONS = 8
 # Lightning's loops hold batches of both loaders meanwhile.
 _SHARE_OF_ROOM = 0.9
 
@@ -40,104 +40,136 @@ class EvaluationPlanner:
     packer: Packer | None
     is_at_risk: Callable[[Layout], bool]
     """A trial repeats what a step does outside the module, such as writing files, so measuring needs a reason."""
+    has_consent: bool
+    """To micro-batches that may not give the whole batch's values."""
 
     def __post_init__(self) -> None:
-        self._estimator, self._sizer, self._joins = MemoryEstimator(self.budget), Sizer(), JoinRules()
-        self._notices = Notices()
-        self._fewest_rows, self._lessons, self._knows_joins, self._shortages = 1, 0, False, 0
+        self._fitter = BatchFitter(self.budget, Sizer(), self.run.services.get(Slicer))
+        self._joins, self._plainness, self._notices = JoinRules(), Plainness(), Notices()
+        self._fewest_rows, self._communicates = 1, False
 
     def plan(self, layout: Layout, step: Step, setback: Setback | None) -> Plan:
         check = GradientCheck(self.run.trainer, self.recorder, step, self.budget, trains=False)
         if setback is None:
-            self._shortages = 0
-            self._sizer.limit.after_batch(layout.shape().cells)
+            self._fitter.after_batch(layout)
+            self._plainness.after_batch()
         else:
             self._take_in(layout, check, setback)
         if self.packer is not None:
             if self.packer.is_check_due(layout):
                 self.packer.check(layout, check)
             layout.packing = self.packer.packing(layout)
-        groups = self._divide(layout, step)
-        if len(groups) > 1 and not self._knows_joins:
-            self._learn_joins(layout, check, len(groups[0]))
-            groups = self._divide(layout, step)
+        groups, room = self._divide(layout, step, check)
         if len(groups) > 1:
-            self._tell_of_split(layout.count, len(groups[0]))
-        return Plan(groups, layout.packing, self._joins)
+            self._clear(layout, check, len(groups[0]), setback.unchecked if setback else frozenset())
+            groups, room = self._divide(layout, step, check)
+        slicing, most_work = self._fitter.guards(layout, groups, room)
+        plan = Plan(groups, layout.packing, self._joins, slicing=slicing, most_work=most_work)
+        self._tell(layout, plan)
+        if plan.is_split and not self.has_consent:
+            return replace(plan, checked=self._plainness.checked, must_be_plain=True)
+        return plan
 
     def check_one_row(self, layout: Layout, step: Step, held: Footprint) -> None:
         """Before training, beside what that will keep in memory."""
-        trials, what = self._trials(step), f"A {self.stage} step on one row"
-        failure = None if self._estimator.has_measured else self._start(layout, trials)
-        if failure is not None and failure.out_of_memory:
+        trials, what, estimator = self._trials(step), f"A {self.stage} step on one row", self._fitter.estimator
+        room = self.budget.limit.most - held.total
+        failure = None if self._fitter.has_started else self._fitter.start(layout, trials, room)
+        if failure is not None and failure.is_real_shortage:
             raise self.budget.error(what, held, failure.summary)
-        if self._estimator.has_measured:
-            row, room = layout.for_trial(longest_rows(layout, 1)), self.budget.limit.most - held.total
-            held = replace(held, activations=self._estimator.sharpened(row, trials, room, math.inf))
+        if estimator.has_measured:
+            row = layout.for_trial(longest_rows(layout, 1))
+            held = replace(held, activations=estimator.sharpened(row, trials, room, math.inf))
         if held.total > self.budget.limit.most:
             raise self.budget.error(what, held)
 
+    def _stays_whole(self, layout: Layout) -> bool:
+        return self._communicates or (self._plainness.keeps_whole(layout) and not self.has_consent)
+
     def _take_in(self, layout: Layout, check: GradientCheck, setback: Setback) -> None:
-        if self.packer is not None and setback.tripped is not None:
-            self.packer.after_trip(setback.tripped)
-        elif self.packer is not None and setback.unchecked:
-            self.packer.after_new_values(setback.unchecked)
+        if self.packer is not None:
+            self.packer.after_setback(setback.tripped, setback.new_values)
         for first, second in setback.telling_pairs:
             sample = layout.sample([*first, *second])
             self._compare(sample, check, [range(len(first)), range(len(first), sample.count)])
         self._joins.give_up_on_undecided()
-        if setback.shortage is not None:
-            self._shortages += len(setback.rows) < 2 * self._fewest_rows
-            if self._shortages >= TRIES_AT_SMALLEST:
-                what = f"A {self.stage} step on {len(setback.rows)} row(s)"
-                raise self.budget.error(what, self.budget.held_with(layout.batch), setback.shortage.summary)
-            self._sizer.limit.lower(len(setback.rows), layout.shape().extent)
+        if setback.doubt is not None:
+            self._plainness.after_doubt(layout, setback.doubt)
+        if setback.outgrown is not None:
+            self._fitter.after_outgrowing(setback.outgrown)
+        fewest = layout.count if self._stays_whole(layout) else self._fewest_rows
+        if setback.shortage is not None and not self._fitter.shrink(layout, setback.rows, fewest, lambda: False):
+            held = self.budget.held_with(layout.batch)
+            raise self.budget.error(self._least_step(layout), held, setback.shortage.summary)
 
     def _trials(self, step: Step) -> StepTrials:
         return StepTrials(self.run.trainer, self.run.module, step, trains=False)
 
-    def _start(self, layout: Layout, trials: StepTrials) -> Failure | None:
-        return self._estimator.start(first_samples(layout), trials, math.inf, with_optimizer=False)
+    def _divide(self, layout: Layout, step: Step, check: GradientCheck) -> tuple[tuple[range, ...], float]:
+        """Also gives the room for activations."""
+        fitter, trials, room, stays_whole = self._fitter, self._trials(step), math.inf, self._stays_whole(layout)
+        if self.is_at_risk(layout):
+            held = self.budget.held_with(layout.batch)
+            room = _SHARE_OF_ROOM * (self.budget.limit.usable - held.total)
+            if not fitter.has_started:
+                with suppress(CommunicatesError):
+                    fitter.start(layout, trials, room)
+            if not fitter.has_started:
+                room = math.inf
+            elif fitter.estimator.peak(layout.shape()) > room:
+                outputs = 0 if stays_whole else fitter.estimator.growing_bytes(layout.shape())
+                rows, room = longest_rows(layout, layout.count if stays_whole else 1), room - outputs
+                most = self.budget.limit.most - held.total - outputs
+                least = replace(held, activations=fitter.least(layout, rows, trials, check, most, room) + outputs)
+                if least.total > self.budget.limit.most:
+                    raise self.budget.error(self._least_step(layout), least)
+        if stays_whole:
+            return (range(layout.count),), room
+        return fitter.sizer.divide(layout, fitter.estimator, room, self._fewest_rows, trials), room
 
-    def _divide(self, layout: Layout, step: Step) -> tuple[range, ...]:
-        estimator, trials = self._estimator, self._trials(step)
-        if isinstance(layout, OpaqueLayout):
-            return (range(1),)
-        is_at_risk = self.is_at_risk(layout)
-        if is_at_risk and not estimator.has_measured and estimator.trials_left > 0:
-            with suppress(CommunicatesError):
-                self._start(layout, trials)
-        if not (is_at_risk and estimator.has_measured):
-            return self._sizer.divide(layout, estimator, math.inf, self._fewest_rows)
-        held, outputs = self.budget.held_with(layout.batch), estimator.growing_bytes(layout.shape())
-        room = _SHARE_OF_ROOM * (self.budget.limit.usable - held.total)
-        if estimator.peak(layout.shape()) > room:
-            room -= outputs
-            least = replace(held, activations=estimator.peak(layout.shape(longest_rows(layout, 1))) + outputs)
-            if least.total > self.budget.limit.most:
-                error = self.budget.error(f"A {self.stage} step on single rows", least)
-                self._notices.warn("over the limit", f"MicroBatching goes over the limit for a batch. {error}")
-        return self._sizer.divide(layout, estimator, room, self._fewest_rows, trials)
+    def _least_step(self, layout: Layout) -> str:
+        if not self._stays_whole(layout):
+            return f"A {self.stage} step on {self._fewest_rows} row(s)"
+        return f"A {self.stage} step, which cannot be split exactly as {self._plainness.reason},"
 
-    def _learn_joins(self, layout: Layout, check: GradientCheck, most_rows: int) -> None:
-        """Compare a few rows with their micro-batches, unless that has failed too often."""
-        self._lessons += 1
-        count = min(max(most_rows, 2), layout.count, MOST_SAMPLE_ROWS) * (self._lessons <= _MOST_LESSONS)
-        while count > 1:
-            sample = layout.sample(unlike_rows(layout, count, reach=1.0))
-            failure = self._compare(sample, check, sample_split(sample.count, 1))
-            if failure is not None and not failure.out_of_memory:  # `squeeze()` and some metrics fail on a single row
-                failure, self._fewest_rows = self._compare(sample, check, sample_split(sample.count, 2)), 2
-            count = count // 2 if failure is not None and failure.out_of_memory else 0
+    def _clear(self, layout: Layout, check: GradientCheck, most_rows: int, unchecked: frozenset[Hashable]) -> None:
+        """Compare a few rows with their micro-batches, if the batch shows something new."""
+        plainness, epoch = self._plainness, self.run.module.current_epoch
+        traits = {*traits_of(layout, self.run.module), *unchecked}
+        is_due = plainness.is_stale(epoch) or (plainness.may_check and not traits <= plainness.checked)
+        if is_due and plainness.refusal is None:
+            shown = self._check(layout, check, min(max(most_rows, 3), layout.count, MOST_SAMPLE_ROWS))
+            plainness.after_check(shown, traits if shown else set(), epoch)
+        if not traits <= plainness.checked and not plainness.keeps_whole(layout):
+            plainness.after_doubt(layout, unchecked_behaviour(traits - plainness.checked), has_run=bool(unchecked))
 
-    def _compare(self, sample: Layout, check: GradientCheck, groups: list[range] | None) -> Failure | None:
+    def _check(self, layout: Layout, check: GradientCheck, count: int) -> set[Hashable]:
+        """Gives the traits that it has shown."""
+        for sample in shrinking(layout, unlike_rows(layout, count, reach=1.0)):
+            outcome = self._compare(sample, check, sample_split(sample.count, self._fewest_rows))
+            if isinstance(outcome, Failure) and not outcome.out_of_memory and self._fewest_rows == 1:
+                self._fewest_rows = 2  # `squeeze()` and some metrics fail on a single row
+                return self._check(layout, check, min(max(count, 4), layout.count))
+            if not isinstance(outcome, Failure):
+                whole, split = outcome
+                if (doubt := check.doubt(whole, split, self._joins)) is not None:
+                    self._plainness.after_doubt(layout, blame.with_line(doubt, check, sample), is_lasting=True)
+                return whole.traits | split.traits
+            if not outcome.out_of_memory:
+                self._plainness.after_doubt(layout, f"it fails on a few rows ({outcome.summary})", is_lasting=True)
+                break
+        return set()
+
+    def _compare(
+        self, sample: Layout, check: GradientCheck, groups: list[range] | None
+    ) -> tuple[Replay, Replay] | Failure:
         if groups is None:
-            return None
+            return Failure.stopped()
         try:
-            whole, split = check.replay(sample), check.replay(sample, groups)
+            whole, split = check.replay(sample, [range(sample.count)]), check.replay(sample, groups)
         except CommunicatesError:
-            what = f"A {self.stage} step that exchanges data with other ranks"
-            raise self.budget.error(what, self.budget.held_with(sample.batch), "it cannot be split") from None
+            self._communicates = True
+            return Failure("it exchanges data with other ranks")
         if not (isinstance(whole, Replay) and isinstance(split, Replay)):
             return whole if isinstance(whole, Failure) else split  # type: ignore[return-value]
         hook = module_hook(self.run.module, "efficient_loss_weight")
@@ -147,15 +179,14 @@ class EvaluationPlanner:
         self._joins.learn(
             whole.recording.joinable(), split.recording.joinable(), split.recording.reductions, check.rounding
         )
-        self._knows_joins = True
-        return None
+        return whole, split
 
-    def _tell_of_split(self, rows: int, size: int) -> None:
-        start = f"MicroBatching splits {self.stage} batches that do not fit in memory"
-        self._notices.note("split", f"{start}: {rows} rows in micro-batches of {size}.")
-        if inexact := names_of(self._joins.inexact):
-            self._notices.warn(inexact, f"{start}, and their values do not give the whole batch's for {inexact}.")
-        elif not self._knows_joins:
-            self._notices.warn(
-                "unchecked", f"{start}, but has no room to check that they give the whole batch's values."
-            )
+    def _tell(self, layout: Layout, plan: Plan) -> None:
+        start, reason = f"MicroBatching: {self.stage} batches that do not fit in memory", self._plainness.reason
+        if plan.slicing is not None and reason is not None:
+            self._notices.note("whole", f"{start} stay whole, with their layers in slices, as {reason}.")
+        elif plan.is_split:
+            size = len(plan.micro_batches[0])
+            self._notices.note("split", f"{start} are split: {layout.count} rows in micro-batches of {size}.")
+            if self._plainness.keeps_whole(layout):
+                self._notices.warn("inexact", f"{start} are split, as allowed, though {reason}.")

@@ -1,4 +1,4 @@
-"""Runs a batch as its ``Plan`` says. It decides nothing: after a setback it undoes the batch and asks for a new plan."""
+"""Runs a batch as its ``Plan`` says. It decides nothing: after a setback it undoes the batch and asks again."""
 
 from collections.abc import Hashable, Iterable
 from contextlib import nullcontext
@@ -6,14 +6,18 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from lightning.pytorch import LightningModule
+from torch import Tensor
 
 from lit_efficient.core import log, private, workspace
+from lit_efficient.core.attach import Attachments
 from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.errors import MemoryLimitError, RedoError, SettingsError
 from lit_efficient.step.layout import Layout, MicroBatch, RowLayout
+from lit_efficient.step.plainness import PlainWatch
 from lit_efficient.step.plan import Plan, Planning, Setback
 from lit_efficient.step.ranks import Ranks
 from lit_efficient.step.recording import Recorder, Recording
+from lit_efficient.trials import workload
 from lit_efficient.trials.snapshot import Snapshot
 from lit_efficient.trials.steps import Failure, Step, release_memory
 
@@ -22,6 +26,8 @@ class Work(Protocol):
     """What differs between training and evaluation, for one batch."""
 
     hook: str
+    loss: Tensor | None
+    """Between forward and backward."""
 
     def begin(self, plan: Plan, *, sign: float = 1.0) -> None:
         """With a ``sign`` of -1 the gradients are subtracted."""
@@ -43,14 +49,12 @@ class StepExecutor:
     planning: Planning
     ranks: Ranks
     recorder: Recorder
-    changing_buffers: set[str]
-    """Large ones that a step is known to write."""
 
     def run(self, layout: Layout, work: Work, trial_step: Step) -> Any:
         setback = None
         while True:
             plan = self.planning.plan(layout, trial_step, setback)
-            snapshot = Snapshot(self.module, self.module.device, self.changing_buffers)
+            snapshot = Snapshot(self.module, self.module.device)
             work.begin(plan)
             recording, setback = self._attempt(layout, plan, work)
             if not self.ranks.any(setback is not None):
@@ -73,58 +77,85 @@ class StepExecutor:
     def _attempt(self, layout: Layout, plan: Plan, work: Work) -> tuple[Recording, Setback | None]:
         """Nothing outside sees an attempt before it is kept."""
         micro_batches = layout.micro_batches(plan.micro_batches) if plan.is_split else [layout.whole()]
-        embeddings = workspace.large_embeddings(self.module) if plan.is_split and not self.ranks.in_lockstep else None
-        shared = nullcontext() if embeddings is None else workspace.shared(embeddings, self.module.device)
-        fillers = self.ranks.passes_to_add(len(plan.micro_batches))
-        with shared, self.recorder.record(split=plan.is_split) as recording:
-            setback = self._run_all(micro_batches, plan, work, recording)
+        fillers, in_lockstep = self.ranks.passes_to_add(len(plan.micro_batches)), self.ranks.in_lockstep
+        trains = work.hook == "training_step"
+        watch = PlainWatch(self.module, trains=trains, stops=not in_lockstep) if plan.must_be_plain else None
+        with Attachments() as attachments:
+            if plan.is_split and not in_lockstep:
+                attachments.enter_context(workspace.shared(workspace.large_embeddings(self.module), self.module.device))
+            if plan.slicing is not None:
+                attachments.enter_context(plan.slicing())
+            recording = attachments.enter_context(self.recorder.record(layout.count, split=plan.is_split))
+            setback = self._run_all(micro_batches, plan, work, recording, watch)
         for _ in range(fillers):
             self._run_filler(layout, plan, work)
         if setback is None and plan.is_split and plan.joins.undecided and isinstance(layout, RowLayout):
             pairs = plan.joins.telling_pairs(recording.joinable())
             setback = Setback(telling_pairs=pairs) if pairs else None
+        if setback is None and watch is not None and (doubt := recording.doubt(plan.joins, len(plan.micro_batches))):
+            setback = Setback(doubt=doubt)
         return recording, setback
 
     def _run_all(
-        self, micro_batches: Iterable[MicroBatch], plan: Plan, work: Work, recording: Recording
+        self,
+        micro_batches: Iterable[MicroBatch],
+        plan: Plan,
+        work: Work,
+        recording: Recording,
+        watch: PlainWatch | None,
     ) -> Setback | None:
         setback = None
         for micro_batch in micro_batches:
             try:
-                setback = self._run_one(micro_batch, plan, work, recording) or setback
+                setback = self._run_one(micro_batch, plan, work, recording, watch) or setback
             except (SettingsError, MemoryLimitError):
                 raise
-            except RedoError:
-                if self.ranks.in_lockstep:
-                    raise
-                return Setback()
+            except workload.OutgrownError as error:
+                return Setback(outgrown=error.args[0])
             except Exception as error:
                 if is_out_of_memory(error):
                     self.ranks.refuse_retry(error)
                     return Setback(Failure(log.summary(error), out_of_memory=True), micro_batch.rows)
-                if plan.packing is None or self.ranks.in_lockstep:
+                if isinstance(error, RedoError) and not self.ranks.in_lockstep:
+                    return Setback()
+                if self.ranks.in_lockstep or (plan.packing is None and watch is None):
                     raise
-                # If the fault is the step's own, it comes again unpacked.
+                # If the fault is the step's own, it comes again when the batch is whole and padded.
+                if watch is not None:
+                    return Setback(doubt=f"it fails on a micro-batch ({log.summary(error)})")
                 return Setback(tripped=f"the packed step fails ({log.summary(error)})")
             if setback is not None and not self.ranks.in_lockstep:
                 break
         return setback
 
-    def _run_one(self, micro_batch: MicroBatch, plan: Plan, work: Work, recording: Recording) -> Setback | None:
+    def _run_one(
+        self, micro_batch: MicroBatch, plan: Plan, work: Work, recording: Recording, watch: PlainWatch | None
+    ) -> Setback | None:
+        traits: set[Hashable] = set()
         with micro_batch.guarded() as guard:
-            traits, keys = work.forward(micro_batch, recording), recording.keys
-            unchecked = frozenset(() if plan.checked is None else (traits | keys) - plan.checked)
-            unchecked |= set() if plan.packing is None else keys - plan.packing.checked
-            if not unchecked or self.ranks.in_lockstep:
+            recording.begin_micro_batch(micro_batch)
+            with (
+                nullcontext() if plan.most_work is None else workload.watching(self.module, plan.most_work),
+                nullcontext() if watch is None else watch.call(micro_batch),
+            ):
+                traits = work.forward(micro_batch, recording)
+            if watch is not None:
+                watch.after_call(work.loss, is_last=micro_batch.rows.stop == plan.micro_batches[-1].stop)
+            keys, doubt = recording.keys, watch.doubt if watch else None
+            traits |= (keys if plan.is_split else set()) | (watch.traits if watch else set())
+            unchecked = frozenset(() if plan.checked is None or doubt else traits - plan.checked)
+            new_values = frozenset(() if plan.packing is None else keys - plan.packing.checked)
+            if not (doubt or unchecked or new_values) or self.ranks.in_lockstep:
                 work.backward(micro_batch, recording)
             tripped = guard.verdict()
-        return Setback(tripped=tripped, unchecked=unchecked) if tripped or unchecked else None
+        setback = Setback(tripped=tripped, unchecked=unchecked, new_values=new_values, doubt=doubt)
+        return None if setback == Setback() else setback
 
     def _run_filler(self, layout: Layout, plan: Plan, work: Work) -> None:
         """A pass that counts for nothing, since another rank has more micro-batches."""
-        snapshot = Snapshot(self.module, self.module.device, self.changing_buffers)
+        snapshot = Snapshot(self.module, self.module.device)
         filler = layout.sample(min(plan.micro_batches, key=len)).whole()
-        with self.recorder.record(split=True) as recording, filler.guarded():
+        with self.recorder.record(layout.count, split=True) as recording, filler.guarded():
             work.forward(filler, recording)
             work.backward(filler, recording, counts=False)
         snapshot.restore()

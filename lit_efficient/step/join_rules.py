@@ -44,14 +44,19 @@ class JoinRules:
                 continue
         return parts[0].value
 
-    def knows(self, key: Hashable) -> bool:
-        return key in self._chosen
+    def doubt(self, values: Mapping[Any, Sequence[Part]], calls: int) -> str | None:
+        """Why the values of that many calls cannot be joined into those of one."""
+        for key, parts in values.items():
+            is_unjoinable = key in self.inexact or len(parts) != calls or key not in self._chosen
+            if is_unjoinable or not _runs(self._chosen[key], parts):
+                return f"micro-batches do not give the whole batch's value of {key}"
+        return None
 
     def telling_pairs(self, values: Mapping[Any, Sequence[Part]]) -> list[tuple[Sequence[int], Sequence[int]]]:
         """Pairs of micro-batches to learn from, if real micro-batches differ in a value that has not shown its way yet.
 
-        A rare event is in one half of the micro-batch that stands out. That half twice tells a sum from the other ways, and
-        the two halves together tell a mean from an extreme.
+        A rare event is in one half of the micro-batch that stands out. That half twice tells a sum from the other
+        ways, and the two halves together tell a mean from an extreme.
         """
         for key, parts in values.items():
             if (
@@ -133,6 +138,16 @@ def _all_ways(whole: Any, parts: Sequence[Part], reduction: str | None) -> Itera
         yield from _BY_REDUCTION.values()
         yield from (Mean(by, power) for power in (0, 2) for by in parts[0].weights)
     yield Join()
+
+
+def _runs(join: Join, parts: Sequence[Part]) -> bool:
+    """Without the cost of joining."""
+    if isinstance(join, Chain):
+        return len({part.value.shape[1:] for part in parts if not isinstance(part.value, list)}) <= 1
+    values = [part.value for part in parts]
+    if type(join) is Join:
+        return all(distance(each, values[0]) == 0 for each in values[1:])
+    return len({getattr(each, "shape", ()) for each in values}) == 1
 
 
 def _error(join: Join, whole: Any, parts: Sequence[Part]) -> float:

@@ -82,7 +82,9 @@ class Layout(ABC):
 
     @cached_property
     def _values_per_row(self) -> int:
-        values = sum(leaf.numel() for leaf in tree.leaves(self.batch).values() if isinstance(leaf, Tensor))
+        leaves = tree.leaves(self.batch).values()
+        held = (each for leaf in leaves for each in (leaf, *getattr(leaf, "__dict__", {}).values()))
+        values = sum(each.numel() for each in held if isinstance(each, Tensor))
         return max(1, values // self.count)
 
     @cached_property
@@ -184,8 +186,8 @@ class HookLayout(Layout):
 class OpaqueLayout(Layout):
     """A batch that cannot be split; ``reason`` says why."""
 
-    def __init__(self, batch: Any, reason: str) -> None:
-        self.batch, self.count, self.reason = batch, 1, reason
+    def __init__(self, batch: Any, reason: str, *, can_be_tried: bool = True) -> None:
+        self.batch, self.count, self.reason, self.can_be_tried = batch, 1, reason, can_be_tried
 
     def micro_batches(self, groups: Sequence[range]) -> Iterator[MicroBatch]:
         yield self.whole()
@@ -206,7 +208,8 @@ class LayoutReader:
 
     def read(self, batch: Any, expected_rows: int | None) -> Layout:
         if any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in tree.leaves(batch).values()):
-            return OpaqueLayout(batch, "it was computed with gradients before the step; do that in `training_step`")
+            reason = "it was computed with gradients before the step; do that in `training_step`"
+            return OpaqueLayout(batch, reason, can_be_tried=False)
         if self._split_hook is not None:
             return HookLayout(batch, self._split_hook)
         rows = self._finder.find(batch, expected_rows)

@@ -51,10 +51,9 @@ class TrainingLoop:
         self.report = RunReport(run, owner, splitting, sizer)
         packer = _packer(run, "training")
         self.planner = StepPlanner(run, self._ranks, recorder, budget, self.report, packer, splitting, sizer)
-        changing = set() if splitting is None else splitting.changing_buffers
-        self._executor = StepExecutor(module, self.planner, self._ranks, recorder, changing)
+        self._executor = StepExecutor(module, self.planner, self._ranks, recorder)
         self._accumulator = GradientAccumulator(
-            trainer, module, self._ranks, is_weighted=splitting is not None, sets_aside=self.planner.can_retry
+            trainer, module, self._ranks, weight_by=weight_by, sets_aside=self.planner.can_retry
         )
         self._layouts, self._fast_path = LayoutReader(trainer, module), FastPath(module)
         self._step = trainer.strategy.training_step  # without the wrappers of later stages
@@ -83,9 +82,9 @@ class TrainingLoop:
         with self._ranks.alone():
             output = self._executor.run(layout, work, self.trial_step(*closure.arguments))
         planner.after_batch(layout, work.plan)
-        self.report.after_batch(layout, work.skipped_rows)
-        was_plain = work.plan.weighting is None and work.plan.packing is None
-        share = partial(planner.share_of_limit, layout)
+        self.report.after_batch(layout, work.plan, work.skipped_rows)
+        was_plain = work.plan.weighting is None and work.plan.packing is None and work.plan.slicing is None
+        share = partial(planner.share_of_memory, layout)
         self._fast_path.note(layout.batch, time.perf_counter() - start, share, was_plain=was_plain)
         return output
 
@@ -106,8 +105,10 @@ class _Loader:
 class EvaluationLoop:
     """``training`` predicts training's memory, which is more than evaluation's; ``None`` outside ``fit``."""
 
-    def __init__(self, run: Run, budget: Budget, training: StepPlanner | None = None) -> None:
-        self._run, self._budget, self._training = run, budget, training
+    def __init__(
+        self, run: Run, budget: Budget, training: StepPlanner | None = None, has_consent: bool = False
+    ) -> None:
+        self._run, self._budget, self._training, self._has_consent = run, budget, training, has_consent
         self._loaders: dict[tuple[str, int], _Loader] = {}
         self._validation_step = run.trainer.strategy.validation_step
         for stage in ("validation", "test"):
@@ -158,15 +159,18 @@ class EvaluationLoop:
     def _loader(self, stage: str, index: int) -> _Loader:
         if (stage, index) not in self._loaders:
             run, recorder = self._run, Recorder(self._run.module)
-            planner = EvaluationPlanner(run, stage, recorder, self._budget, _packer(run, stage), self._is_at_risk)
+            planner = EvaluationPlanner(
+                run, stage, recorder, self._budget, _packer(run, stage), self._is_at_risk, self._has_consent
+            )
             ranks = Ranks(run.trainer, run.module, together=False)  # they may have different numbers of batches
-            executor = StepExecutor(run.module, planner, ranks, recorder, set())
+            executor = StepExecutor(run.module, planner, ranks, recorder)
             self._loaders[stage, index] = _Loader(LayoutReader(run.trainer, run.module), planner, executor)
         return self._loaders[stage, index]
 
     def _step(self, stage: str, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
         loader = self._loader(stage, args[1] if len(args) > 1 else 0)
-        if isinstance(layout := loader.read(batch), OpaqueLayout):
+        layout = loader.read(batch)
+        if isinstance(layout, OpaqueLayout) and not (layout.can_be_tried and self._budget.has_asked_limit):
             return step(batch, *args)
 
         def on_rows(rows: Any) -> Any:
@@ -182,7 +186,7 @@ class EvaluationLoop:
     def _is_at_risk(self, layout: Layout) -> bool:
         if self._budget.has_asked_limit:
             return True
-        estimator = self._training and self._training.estimator
+        estimator = self._training and self._training.fitter.estimator
         return bool(estimator and estimator.has_measured and estimator.peak(layout.shape()) > self._budget.room)
 
 

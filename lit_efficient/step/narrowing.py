@@ -1,5 +1,7 @@
 """A few columns of a sample, for a comparison that has no room for its rows in full."""
 
+from dataclasses import replace
+
 from lit_efficient.core import tree
 from lit_efficient.core.rows import Rows
 from lit_efficient.step.layout import Layout, RowLayout
@@ -12,8 +14,9 @@ def narrowed(sample: Layout, width: int) -> RowLayout | None:
     """``width`` columns around the end of the shortest row, where rows still differ; ``None`` if there are none."""
     if not isinstance(sample, RowLayout) or sample.width is None or sample.width <= 2 * width:
         return None
-    # On a GPU, an index out of range cannot be caught: it ends the process.
-    if sample.device.type != "cpu" and may_point_past(sample.rows, width, sample.width):
+    lengths = {path for axis in (sample.profile.guess.axes if sample.profile.guess else ()) for path in axis.lengths}
+    others = replace(sample.rows, parts={path: part for path, part in sample.rows.parts.items() if path not in lengths})
+    if may_point_past(others, width, sample.width, with_sequences=sample.device.type != "cpu"):
         return None
     parts = dict(sample.rows.parts)
     if sample.profile.guess is None:
@@ -29,11 +32,15 @@ def narrowed(sample: Layout, width: int) -> RowLayout | None:
     return RowLayout(sample.rows.with_parts(sample.count, parts), sample.device)
 
 
-def may_point_past(rows: Rows, width: int, full_width: int) -> bool:
-    """Whether a part could hold numbers of columns, such as an answer's start, that lie beyond ``width``."""
+def may_point_past(rows: Rows, width: int, full_width: int, *, with_sequences: bool = True) -> bool:
+    """Whether a part could hold numbers of columns, such as an answer's start, that lie beyond ``width``.
+
+    A model may clamp those, and so change its loss. A sequence of them only makes it fail, which ends a GPU's process.
+    """
     return any(
         width <= int(tensor.max()) <= full_width
         for path, tensor in rows.tensors.items()
-        if tensor.numel()
-        and not (tensor.is_floating_point() or tensor.is_complex() or "position_ids" in tree.name_of(path))
+        if tensor.numel() and not (tensor.is_floating_point() or tensor.is_complex())
+        if not tree.name_of(path).endswith(("position_ids", "input_ids"))
+        if with_sequences or full_width not in tensor.shape[1:]
     )

@@ -69,16 +69,12 @@ class Packer(ABC):
         """``None`` if this batch has too little padding, or none that a check has cleared."""
 
     @abstractmethod
-    def after_trip(self, reason: str) -> None:
-        """The guard has stopped a batch, which will run unpacked."""
+    def after_setback(self, tripped: str | None, new_values: frozenset[Hashable]) -> None:
+        """The guard has stopped a batch, which will run unpacked; or it has logged what no check has compared."""
 
     @abstractmethod
     def doubt(self) -> None:
         """Something about the step has changed, so check again."""
-
-    @abstractmethod
-    def after_new_values(self, keys: frozenset[Hashable]) -> None:
-        """A packed step has logged or returned something that no check has compared."""
 
 
 class Packs(Technique):

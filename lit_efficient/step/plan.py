@@ -1,6 +1,7 @@
 """How one batch is to run, and what an executor reports when it could not run so."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,8 +11,11 @@ from lit_efficient.step.layout import Layout, MicroBatch
 from lit_efficient.step.packing import Packing
 from lit_efficient.step.weighting import Weighting
 from lit_efficient.trials.steps import Failure, Step
+from lit_efficient.trials.workload import Call, Workload
 
 Pairs = Sequence[tuple[Sequence[int], Sequence[int]]]
+Slicing = Callable[[], AbstractContextManager[None]]
+"""Inside, layers run in slices of rows."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,11 @@ class Plan:
     weighting: Callable[[MicroBatch, LossReading], Weighting] | None = None
     """``None`` leaves the loss's weight to Lightning."""
     checked: frozenset[Hashable] | None = None
-    """The forms of the loss and the logged values that splitting was checked with. ``None`` accepts any."""
+    """The traits of a call that splitting was checked with. ``None`` accepts any."""
+    must_be_plain: bool = False
+    """Whether each call has to show that the step is plain."""
+    slicing: Slicing | None = None
+    most_work: Workload | None = None
 
     @property
     def is_split(self) -> bool:
@@ -39,7 +47,12 @@ class Setback:
     tripped: str | None = None
     """Why the packed step was not the plain one."""
     unchecked: frozenset[Hashable] = frozenset()
-    """What the loss or the logs showed that no check has met."""
+    """What a call showed that no check of splitting has met."""
+    new_values: frozenset[Hashable] = frozenset()
+    """What it logged or returned that no check of packing has."""
+    doubt: str | None = None
+    """Why the micro-batches may not be the whole batch."""
+    outgrown: Call | None = None
     telling_pairs: Pairs = ()
     """Rows that could show how to join a logged value; see ``JoinRules.telling_pairs``."""
 

@@ -36,8 +36,8 @@ class Ranks:
         self.in_lockstep, self._has_room_for_trials = self._engine is not None, True
         if together and self._wrapper is not None and self._wrapper.static_graph:
             raise SettingsError(
-                "Packing, micro-batches and weighted batches cannot work with `static_graph=True`, which expects one backward a step. "
-                "Remove that argument from the DDP strategy."
+                "Packing, micro-batches and weighted batches cannot work with `static_graph=True`, which expects "
+                "one backward a step. Remove that argument from the DDP strategy."
             )
         # Decisions travel between the hosts, so that they do not wait for the devices.
         needs_host_group = self.are_several and dist.get_backend() != "gloo"

@@ -7,16 +7,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import Metric
 
-from lit_efficient.core import private, tree
+from lit_efficient.core import tree
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.devices import Number
+from lit_efficient.step import metrics
 from lit_efficient.step.appending import Appends
 from lit_efficient.step.join_rules import JoinRules
-from lit_efficient.step.joining import Part, is_scalar
+from lit_efficient.step.joining import Part
 from lit_efficient.step.layout import MicroBatch
 from lit_efficient.step.weighting import Weighting
 
@@ -30,7 +32,7 @@ class Key(NamedTuple):
     detail: Hashable = None
 
     def __str__(self) -> str:
-        is_plain = self[2:] in ((0, None), (0, (self.name,)))
+        is_plain = self.kind in ("metric", "appended") or self[2:] in ((0, None), (0, (self.name,)))
         return f"{self.kind} {self.name!r}" + ("" if is_plain else f" {self[2:]}")
 
 
@@ -42,55 +44,43 @@ class _Final:
 
 
 class Recorder:
-    """Starts recordings on one module, and keeps the spare copies of its metrics between them."""
+    """Starts recordings on one module, and keeps what they have in common."""
 
     def __init__(self, module: LightningModule) -> None:
-        self.module = module
-        self._blanks: dict[str, tuple[Metric, Metric, dict[int, Metric]]] = {}
+        self.module, self.metrics = module, metrics.Metrics(module)
+        self._once_a_call: set[str] = set()
 
     @contextmanager
-    def record(self, *, split: bool) -> Iterator["Recording"]:
+    def record(self, rows: int, *, split: bool) -> Iterator["Recording"]:
         """Metrics are left alone unless the batch is ``split``, or they would talk to other ranks in a step."""
-        recording = Recording(self, Appends(self.module) if split else None)
-        metrics = _outermost_metrics(self.module) if split or self.module.trainer.world_size > 1 else ()
+        recording = Recording(self.metrics, Appends(self.module, self._once_a_call) if split else None, rows)
+        watched = self.metrics.find(only_talking=not split) if split or self.module.trainer.world_size > 1 else {}
         with Attachments() as attachments:
             attachments.wrap(self.module, "log", recording.hold_log)
-            for name, metric, in_collection in (each for each in metrics if split or each[1].dist_sync_on_step):
-                self._keep_blank(name, metric)
-                attachments.set(metric, "dist_sync_on_step", False)  # ranks have different numbers of micro-batches
+            for name, metric in watched.items():
+                if isinstance(metric, Metric):  # ranks have different numbers of micro-batches
+                    attachments.set(metric, "dist_sync_on_step", False)
                 for method in ("forward", "update"):
-                    attachments.wrap(metric, method, partial(recording.watch_metric, name, method, in_collection))
+                    attachments.wrap(metric, method, partial(recording.watch_metric, name, method))
+                for method in ("compute", "reset") if split else ():
+                    attachments.wrap(metric, method, partial(recording.watch_reading, name))
             yield recording
-
-    def _keep_blank(self, name: str, metric: Metric) -> None:
-        if name not in self._blanks or self._blanks[name][0] is not metric:
-            blank = metric.clone()
-            blank.reset()
-            self._blanks[name] = (metric, blank, {})
-
-    def metric(self, name: str) -> Metric:
-        return self._blanks[name][0]
-
-    def spare(self, name: str, call: int) -> Metric:
-        """An empty copy of a metric, to see one batch alone."""
-        metric, blank, spares = self._blanks[name]
-        if call not in spares:
-            spares[call] = blank.clone().to(metric.device)
-            spares[call].dist_sync_on_step = False
-        spares[call].reset()
-        return spares[call]
 
 
 class Recording:
     """What the micro-batches of one batch gave."""
 
-    def __init__(self, recorder: Recorder, appends: Appends | None) -> None:
-        self._recorder, self._appends = recorder, appends
+    def __init__(self, found: metrics.Metrics, appends: Appends | None, rows: int) -> None:
+        self._metrics, self._appends, self._rows = found, appends, rows
+        self._share_of_rows = 1.0
+        self._fed: set[Key] = set()
+        self._doubt: str | None = None
+        self._in_unit_range: dict[Key, list[Tensor]] = {}
         self.parts: dict[Key, list[Part]] = {}
         self.reductions: dict[Key, str | None] = {}
         self._log_calls: dict[Key, Callable[..., None]] = {}
-        self._held_updates: dict[Key, str] = {}
-        self._batch_metrics: dict[Key, Metric] = {}
+        self._held_updates: dict[Key, tuple[str, Any]] = {}
+        self._batch_metrics: dict[Key, metrics.AnyMetric] = {}
         self._output: Any = None
         self._inside_metric = False
         self._values: dict[Key, Any] = {}
@@ -112,25 +102,39 @@ class Recording:
         reduction = kwargs.get("reduce_fx")
         self.reductions[key] = reduction.lower() if isinstance(reduction, str) else getattr(reduction, "__name__", None)
 
-    def watch_metric(self, name: str, method: str, in_collection: bool, call: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._inside_metric:  # `forward` calls `update`
+    def begin_micro_batch(self, micro_batch: MicroBatch) -> None:
+        self._share_of_rows = len(micro_batch.rows) / self._rows
+
+    def doubt(self, rules: JoinRules, calls: int) -> str | None:
+        """After that many micro-batches: why passing on would not give what one call would have."""
+        for key, flags in self._in_unit_range.items():
+            if torch.stack(flags).unique().numel() > 1:
+                return f"{key} may take some micro-batches for logits, and others for probabilities"
+        return self._doubt or rules.doubt(self.joinable(), calls)
+
+    def watch_reading(self, name: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._inside_metric:
+            self._doubt = self._doubt or f"it reads or resets the metric {name}"
+        return call(*args, **kwargs)
+
+    def watch_metric(self, name: str, method: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._inside_metric:  # `forward` calls `update`, and a collection its members
             return call(*args, **kwargs)
         key = self._next_key("metric", name)
-        given = dict(enumerate(args)) | kwargs
+        given = tree.leaves((args, kwargs), lambda node: isinstance(node, list))
         self._inside_metric = True
         try:
-            # A metric fed with means, like MeanMetric with the loss, must get the batch's mean and not each micro-batch's.
-            # In a collection, updates that seem to do nothing would make it take its metrics for equal.
-            if given and all(map(is_scalar, given.values())) and not in_collection:
-                self._held_updates[key] = method
-                for argument, value in given.items():
-                    self._hold(key._replace(detail=argument), value)
-                result = self._recorder.spare(name, key.call)(*args, **kwargs) if method == "forward" else None
+            if key in self._held_updates or (key not in self._fed and metrics.is_held(given, self._share_of_rows)):
+                self._held_updates[key] = method, tree.replace((args, kwargs), dict.fromkeys(given))
+                for path, value in given.items():
+                    self._hold(key._replace(detail=path), value)
+                result = self._metrics.spare(name, key.call)(*args, **kwargs) if method == "forward" else None
             else:
                 result = call(*args, **kwargs)
+                self._note_update(key, given)
                 if method == "forward":
                     if key not in self._batch_metrics:
-                        self._batch_metrics[key] = self._recorder.spare(name, key.call)
+                        self._batch_metrics[key] = self._metrics.spare(name, key.call)
                     self._batch_metrics[key].update(*args, **kwargs)
         finally:
             self._inside_metric = False
@@ -141,7 +145,7 @@ class Recording:
 
     def hold_output(self, micro_batch: MicroBatch, output: Any) -> None:
         """Keep what a step returned beside its loss, and what it appended to the module's lists."""
-        for name, entry in self._appends.of_micro_batch().items() if self._appends else ():
+        for name, entry in self._appends.of_micro_batch(len(micro_batch.rows)).items() if self._appends else ():
             for path, leaf in entry.items():
                 self._hold(Key("appended", name, detail=path), leaf)
         if not isinstance(output, Mapping):
@@ -179,17 +183,14 @@ class Recording:
             key: parts[0].value if len(parts) == 1 else rules.join(key, parts, self.reductions.get(key))
             for key, parts in self.joinable().items()
         }
-        for key, method in self._held_updates.items():
+        for key, (method, form) in self._held_updates.items():
             given: dict[Any, Any] = {
                 each.detail: value for each, value in joined.items() if each._replace(detail=None) == key
             }
-            args = [given.pop(position) for position in range(len(given)) if position in given]
-            update = self._recorder.metric(key.name)
-            self._step_values[key] = (update if method == "forward" else update.update)(*args, **given)
+            (args, kwargs), metric = tree.replace(form, given), self._metrics[key.name]
+            self._step_values[key] = (metric if method == "forward" else metric.update)(*args, **kwargs)
         for key, batch_metric in self._batch_metrics.items():
-            metric = self._recorder.metric(key.name)
-            self._step_values[key] = private.compute(batch_metric, across_ranks=metric.dist_sync_on_step)
-            private.set_step_value(metric, self._step_values[key])
+            self._step_values[key] = self._metrics.step_value(key.name, batch_metric)
         for key in self.parts.keys() - joined.keys():
             value = self.parts[key][0].value
             joined[key] = value.get() if isinstance(value, _Final) else value
@@ -198,13 +199,22 @@ class Recording:
             log(joined[key], **({} if batch_size is None else {"batch_size": batch_size}))
         for name in {key.name for key in joined if key.kind == "appended"}:
             entry: dict[Any, Any] = {key: value for key, value in joined.items() if key[:2] == ("appended", name)}
-            # The check's rows together gave one entry too; else it is one a row.
-            if self._appends and any(rules.knows(key) or key in rules.inexact for key in entry):
+            if self._appends is not None:
                 self._appends.join(name, {key.detail: value for key, value in entry.items()})
         if self._output is None:
             return None
         returned: dict[Any, Any] = {key.detail: value for key, value in joined.items() if key.kind == "returned"}
         return tree.replace(self._output, returned)
+
+    def _note_update(self, key: Key, given: dict[tree.Path, Any]) -> None:
+        """Of one that is too large to hold back."""
+        self._fed.add(key)
+        if not metrics.adds_up(self._metrics[key.name]):
+            self._doubt = self._doubt or f"updates of {key} are not known to add up"
+        first = next(iter(given.values()))
+        if isinstance(first, Tensor) and first.is_floating_point():
+            lowest, highest = first.detach().aminmax()
+            self._in_unit_range.setdefault(key, []).append((lowest >= 0) & (highest <= 1))
 
     def _next_key(self, kind: Literal["logged", "metric"], name: str) -> Key:
         self._calls[kind, name] += 1
@@ -227,18 +237,3 @@ class Recording:
 
 def _has_rows(value: Any, count: int) -> bool:
     return isinstance(value, Tensor) and value.shape[:1] == (count,)
-
-
-def _outermost_metrics(
-    parent: Any, prefix: str = "", seen: set[int] | None = None
-) -> Iterator[tuple[str, Metric, bool]]:
-    """(name, metric, whether a collection holds it) for each metric that is not part of another."""
-    seen = set() if seen is None else seen
-    for name, child in parent.named_children():
-        if id(child) in seen:
-            continue
-        seen.add(id(child))
-        if isinstance(child, Metric):
-            yield prefix + name, child, isinstance(parent, MetricCollection)
-        else:
-            yield from _outermost_metrics(child, f"{prefix}{name}.", seen)

@@ -1,12 +1,11 @@
 """Tells the user how batches are run: the rows of the table, later changes, and warnings."""
 
-from collections.abc import Iterable
-
 from lit_efficient.core import log, private
 from lit_efficient.core.technique import Run, Technique
 from lit_efficient.step.layout import Layout, OpaqueLayout
-from lit_efficient.step.recording import Key
+from lit_efficient.step.plan import Plan
 from lit_efficient.step.sizing import Sizer
+from lit_efficient.step.slicing import Slicer
 from lit_efficient.step.splitting import Splitting
 
 
@@ -72,29 +71,41 @@ class RunReport(Notices):
             if self.is_first(_without_figures(row)):
                 self._tell(f"{row[0]}: {row[1]}")
 
-    def before_batch(self, layout: Layout, groups: tuple[range, ...], *, is_shared: bool) -> None:
+    def before_batch(self, layout: Layout, plan: Plan, *, is_shared: bool) -> None:
         splitting, sizer = self._splitting, self._sizer
         if not self._run.has_reported:
-            self._rows["first batch"] = _describe(layout, groups)
+            self._rows["first batch"] = _describe(layout, plan.micro_batches)
         if splitting is None:
             return
-        has_other_use = is_shared or layout.packing or self._run.memory_limits
-        if len(groups) > 1:
-            if not splitting.is_exact:
+        has_other_use = is_shared or layout.packing or self._run.memory_limits or plan.slicing
+        if plan.is_split:
+            if not splitting.is_exact or splitting.plainness.keeps_whole(layout):
                 self._warn_of_split(splitting)
         elif splitting.is_inexact and sizer is None:
             self.warn("inexact", f"{self._name} cannot give the gradient of one large batch: {splitting.doubt()}.")
+        elif sizer is None or self._run.memory_limits or plan.slicing:
+            return
         elif splitting.is_inexact:
             self._no_effect(f"the batch stays whole, since {splitting.result and splitting.result.cause}")
-        elif isinstance(layout, OpaqueLayout) and sizer is not None:
+        elif isinstance(layout, OpaqueLayout):
             self._no_effect(f"the batch stays whole, since {layout.reason}")
-        elif sizer is not None and sizer.is_explicit and not (self._run.has_reported or has_other_use):
+        elif sizer.is_explicit and not (self._run.has_reported or has_other_use):
             self._no_effect(
                 f"a batch of {layout.count} rows is within `size` and `max_tokens`, and nothing is packed; it is split "
                 "only if it runs out of memory"
             )
 
-    def after_batch(self, layout: Layout, skipped_rows: int) -> None:
+    def after_batch(self, layout: Layout, plan: Plan, skipped_rows: int) -> None:
+        self.after_check()
+        slicer = self._run.services.get(Slicer)
+        if (
+            plan.slicing is not None
+            and slicer
+            and slicer.largest_slice
+            and self.is_first("slices")
+            and self._run.has_reported
+        ):
+            self._tell(f"the batch runs whole, which costs up to a forward pass more; {slicer.outcome()}")
         if 0 < skipped_rows < layout.count:
             self.note(
                 "skipped", f"{self._name}: the step gave no loss for some micro-batches; the others make the batch."
@@ -120,23 +131,26 @@ class RunReport(Notices):
         splitting = self._splitting
         if splitting is None or (result := splitting.result) is None:
             return []
+        is_whole = self._sizer is not None and not self._sizer.has_consent
+        cost = "; batches stay whole, and what does not fit is recomputed, for up to a forward pass" * is_whole
         if not splitting.is_exact:
-            return [
-                ("loss", f"{'cannot be split exactly' if splitting.is_inexact else 'not checked'}: {splitting.doubt()}")
-            ]
+            verdict = "cannot be split exactly" if splitting.is_inexact else "not checked"
+            return [("loss", f"{verdict}: {splitting.doubt()}{cost}")]
         precision = "" if result.full_precision else f", within the noise of {self._run.trainer.precision}"
         rows = [("loss", f"{splitting.rule}; gradient error {result.error:.1e} on {result.sample}{precision}")]
-        if self._sizer is not None and splitting.joins.inexact:
-            rows.append((names_of(splitting.joins.inexact), "approximate: micro-batches do not give the batch's value"))
+        if self._sizer is not None and (reason := splitting.plainness.reason) is not None:
+            cost = cost if splitting.plainness.refusal else cost.replace("batches", "such batches")
+            rows.append(("step", f"cannot be split exactly: {reason}{cost}"))
         return rows
 
     def _warn_of_split(self, splitting: Splitting) -> None:
         trouble = "they do not give the whole batch's gradient" if splitting.is_inexact else "could not check that"
+        trouble = "they may not do what one call would" if splitting.is_exact else trouble
         if self._sizer is not None and not self._sizer.is_explicit:
             cause = f"as that of step {self._run.trainer.global_step} does not fit in memory"
-            fix = "Batches that fit stay whole."
+            fix = "Without `allow: [inexact_split]` it would stay whole."
         else:
-            cause, fix = "as asked", "With `size: auto` and no `max_tokens`, a batch that fits stays whole."
+            cause, fix = "as asked", "With `size: auto` and no `max_tokens`, such a batch stays whole."
         self.warn(
             trouble, f"{self._name} runs the batch in micro-batches, {cause}, but {trouble}: {splitting.doubt()}. {fix}"
         )
@@ -156,7 +170,3 @@ def _describe(layout: Layout, groups: tuple[range, ...]) -> str:
 
 def _without_figures(row: tuple[str, str]) -> tuple[str, str]:
     return row[0], row[1].partition("gradient error")[0]
-
-
-def names_of(keys: Iterable[object]) -> str:
-    return ", ".join(sorted({f"{key.kind} {key.name!r}" for key in keys if isinstance(key, Key)}))

@@ -1,11 +1,12 @@
 """Chooses the few rows that a trial runs on: able to tell the answers apart, and ever smaller until they fit."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from lit_efficient.step.layout import Layout, RowLayout
+from lit_efficient.step.layout import Layout, OpaqueLayout, RowLayout
 from lit_efficient.step.narrowing import WIDTHS, narrowed
 from lit_efficient.trials.estimator import Sample
 
@@ -22,11 +23,15 @@ def sample_split(count: int, fewest_rows: int) -> list[range] | None:
 
 
 def first_samples(layout: Layout) -> Iterator[Sample]:
-    """To measure in turn: a row may have no labels, and BatchNorm or ``squeeze()`` may need several."""
+    """To measure in turn: a row may have no labels, and BatchNorm or ``squeeze()`` may need several.
+
+    The whole batch comes last, for parts that belong to its rows and do not show it, such as their images.
+    """
     order = layout.by_length()
     middle = (len(order) - 1) // 2
-    for rows in (order[middle : middle + 1], order[-1:], order[:2], order[-4:]):
-        yield layout.for_trial(rows)
+    few = (order[middle : middle + 1], order[-1:], order[:2], order[-4:])
+    yield from map(layout.for_trial, () if isinstance(layout, OpaqueLayout) else few)
+    yield replace(layout.for_trial(range(layout.count)), is_all=True)
 
 
 def longest_rows(layout: Layout, count: int) -> list[int] | range:

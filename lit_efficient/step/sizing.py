@@ -12,6 +12,9 @@ from lit_efficient.trials.memory_limit import MemoryLimit
 from lit_efficient.trials.search import largest
 from lit_efficient.trials.steps import StepTrials
 
+INEXACT_SPLIT = "inexact_split"
+"""The entry of a strategy's ``allow``."""
+
 _MOST_TRIALS_PER_BATCH = 5
 
 
@@ -22,11 +25,17 @@ class Sizer:
     size: int | None = None
     max_tokens: int | None = None
     multiples: tuple[int, ...] = (1,)
+    may_split_inexactly: bool = False
     limit: MemoryLimit = field(default_factory=MemoryLimit)
 
     @property
     def is_explicit(self) -> bool:
         return self.size is not None or self.max_tokens is not None
+
+    @property
+    def has_consent(self) -> bool:
+        """Whether the user has agreed to micro-batches for any step."""
+        return self.is_explicit or self.may_split_inexactly
 
     def asked_rows(self, layout: Layout) -> int:
         by_tokens = layout.count if self.max_tokens is None else self.max_tokens // (layout.width or 1)

@@ -3,17 +3,14 @@
 import math
 from dataclasses import dataclass, field
 
-from torch import nn
-
-from lit_efficient.step import weighting
+from lit_efficient.core.blocks import batch_norm_in
+from lit_efficient.step import blame, weighting
 from lit_efficient.step.check import ROUNDING, GradientCheck, Replay
 from lit_efficient.step.layout import Layout
 from lit_efficient.step.sampling import sample_split, shrinking, unlike_rows
 from lit_efficient.step.weighting import BySamples, Summed, Weighting
 from lit_efficient.trials.gradients import Sketch, relative_error, weighted_sum
 from lit_efficient.trials.steps import Failure
-
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 @dataclass
@@ -40,12 +37,12 @@ class Comparison:
     result: SplitResult
     whole: Replay | None = None
     split: Replay | None = None
+    sample: Layout | None = None
 
 
 @dataclass(frozen=True)
 class SplitCheck:
     check: GradientCheck
-    module: nn.Module
     weight_by: str
     hook: Weighting | None
     reads_graph: bool
@@ -64,7 +61,7 @@ class SplitCheck:
             if outcome is not None and not outcome.out_of_memory:
                 return Comparison(SplitResult(f"the step fails on a few rows ({outcome.summary})", math.inf))
             if outcome is not None:
-                batch_norm = self._batch_norm()
+                batch_norm = batch_norm_in(self.check.module)
                 no_room = SplitResult("two rows do not fit in memory together")
                 return Comparison(no_room if batch_norm is None else SplitResult(batch_norm, math.inf))
         return Comparison(SplitResult("the rows tried gave no gradient"))
@@ -83,7 +80,7 @@ class SplitCheck:
     def _compare(self, sample: Layout, fewest_rows: int) -> Comparison | Failure | None:
         if (groups := sample_split(sample.count, fewest_rows)) is None:
             return None
-        whole = self.check.reference(sample)
+        whole = self.check.reference(sample, [range(sample.count)])
         if isinstance(whole, Failure) or not whole.has_gradient:
             return whole if isinstance(whole, Failure) else None
         if isinstance(split := self.check.replay(sample, groups), Failure):
@@ -111,9 +108,17 @@ class SplitCheck:
         result.error = errors.get(result.passed[0] if result.passed else guess, best)
         if not result.passed:
             result.cause = self._likely_cause(whole, split, not set(asked).isdisjoint(exact), bool(exact))
+            watches = (
+                [] if exact or batch_norm_in(self.check.module) else [whole.watch, split.watch][: 1 + split.is_complete]
+            )
+            doubt = next((watch.doubt for watch in watches if watch and watch.doubt), None)
+            if doubt:
+                result.cause = blame.with_line(doubt, self.check, sample)
+            elif watches and (site := blame.mixing_line(self.check, sample, groups[0])) is not None:
+                result.cause += f"; see {site}"
         for part in split.parts:
             part.weights.update({rule: part.weight(rule) for rule in (BySamples(), *read, *labels)})
-        return Comparison(result, whole, split)
+        return Comparison(result, whole, split, sample)
 
     def _likely_cause(self, whole: Replay, split: Replay, gradient_matches: bool, another_rule_matches: bool) -> str:
         if gradient_matches:
@@ -122,7 +127,7 @@ class SplitCheck:
             if self.hook is not None:
                 return "efficient_loss_weight does not return the loss's denominator; without it the split is exact"
             return f"the loss is not weighted by {self.weight_by}; with `weight_by: auto` the split is exact"
-        if (batch_norm := self._batch_norm()) is not None:
+        if (batch_norm := batch_norm_in(self.check.module)) is not None:
             return batch_norm
         if whole.drew_random_numbers:
             return "the step mixes or samples rows at random, in a way that cannot be switched off for a comparison"
@@ -134,14 +139,8 @@ class SplitCheck:
             )
         return (
             "rows interact in the loss (in-batch negatives, batch statistics), or its denominator is hidden, in which "
-            "case `efficient_loss_weight(piece)` can return it"
+            "case `efficient_loss_weight(batch)` can return it"
         )
-
-    def _batch_norm(self) -> str | None:
-        for name, layer in self.module.named_modules():
-            if isinstance(layer, _BATCH_NORMS) and (layer.training or layer.running_mean is None):
-                return f"BatchNorm ({name}) takes its statistics from all rows together"
-        return None
 
 
 def _joined(rule: Weighting, split: Replay) -> Sketch:

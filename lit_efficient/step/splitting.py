@@ -7,26 +7,25 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from lit_efficient.core.technique import module_hook
-from lit_efficient.step import weighting
+from lit_efficient.step import blame, weighting
 from lit_efficient.step.check import GradientCheck, Replay, percent
 from lit_efficient.step.denominators import COMPILED, LossReading
 from lit_efficient.step.join_rules import JoinRules
-from lit_efficient.step.layout import HookLayout, Layout, MicroBatch, OpaqueLayout, RowLayout
+from lit_efficient.step.layout import HookLayout, Layout, MicroBatch, OpaqueLayout
+from lit_efficient.step.plainness import Plainness, traits_of
 from lit_efficient.step.plan import Pairs
 from lit_efficient.step.ranks import Ranks
 from lit_efficient.step.split_check import Comparison, SplitCheck, SplitResult
 from lit_efficient.step.weighting import ByDenominator, ByHook, BySamples, Summed, Weighting
 from lit_efficient.trials.trial import CommunicatesError
 
-# Data with endless novelty (a log name for each sample, say) must not make every step a check.
-_MOST_CHECKS_FOR_NOVELTY = 24
 _EAGER_BATCHES = 8
 
 
 class Splitting:
-    """Checks when a batch first depends on it, and again when a batch or the loss shows something new.
+    """Checks when a batch first depends on it, and again when a batch, the layers or the step show something new.
 
-    All ranks hold the same ``result``.
+    All ranks hold the same ``result``, which is about the loss's weight. Each has its own ``plainness``.
     """
 
     def __init__(self, module: LightningModule, ranks: Ranks, weight_by: str) -> None:
@@ -36,14 +35,10 @@ class Splitting:
         self.result: SplitResult | None = None
         self.rule: Weighting | None = None
         self.is_exact = False
-        self.joins = JoinRules()
-        self.changing_buffers: set[str] = set()
-        self.batches = 0
-        """Those that have depended on it."""
+        self.joins, self.plainness = JoinRules(), Plainness()
         self._refuted_rules: set[Weighting] = set()
         self._guessed_rule: Weighting | None = None
-        self._met: set[Hashable] = set()
-        self._checks, self._checked_at, self._may_drift = 0, -1, False
+        self._may_drift, self._can_check = False, True
 
     @property
     def is_inexact(self) -> bool:
@@ -59,12 +54,25 @@ class Splitting:
         return 1 if self.result is None else self.result.fewest_rows
 
     @property
-    def checked(self) -> frozenset[Hashable] | None:
-        """The traits of batches, losses and logs that need no new check. ``None`` if none does."""
-        return frozenset(self._met) if self.is_exact and self._checks < _MOST_CHECKS_FOR_NOVELTY else None
+    def may_check(self) -> bool:
+        return self._can_check and self.plainness.may_check
+
+    @property
+    def is_as_asked(self) -> bool:
+        """Whether the user has said how to weight the loss."""
+        return self._hook is not None or self._weight_by != "auto"
+
+    def keeps_whole(self, layout: Layout | None) -> bool:
+        return self.is_inexact or self.plainness.keeps_whole(layout)
+
+    def clears(self, layout: Layout, traits: Iterable[Hashable]) -> bool:
+        """Whether checks have shown all that this batch is known to do."""
+        return self.is_exact and self.plainness.checked.issuperset({*traits_of(layout, self._module), *traits})
 
     def doubt(self) -> str:
-        assert self.result is not None
+        """Why the step is not known to be plain."""
+        if self.result is None or self.is_exact:
+            return self.plainness.refusal or self.plainness.doubt or "it has not been checked"
         if self.result.error is None or not math.isfinite(self.result.error):
             return self.result.cause
         return f"gradient error {percent(self.result.error)} on {self.result.sample}; likely cause: {self.result.cause}"
@@ -83,35 +91,43 @@ class Splitting:
     def is_check_due(self, layout: Layout, traits: Iterable[Hashable] = ()) -> bool:
         if self.result is None:
             return True
-        if self.is_inexact or isinstance(layout, OpaqueLayout):
+        if self.is_inexact or isinstance(layout, OpaqueLayout) or not self._can_check:
             return False
-        if (checked := self.checked) is not None and not checked.issuperset({*_traits(layout), *traits}):
+        if self.is_exact and self.plainness.is_stale(self._module.current_epoch):
             return True
-        number = self.batches + 1
+        if self.is_exact and self.may_check and not self.clears(layout, traits):
+            return True
+        number = self.plainness.batches + 1
         is_scheduled = number.bit_count() == 1 and number.bit_length() % 2 == 0  # batches 2, 8, 32, 128, ...
         is_wanted = is_scheduled and self._may_drift if self.is_exact else is_scheduled or number <= _EAGER_BATCHES
-        return is_wanted and self._checked_at != self.batches
+        return is_wanted and self.plainness.checked_at != self.plainness.batches
 
     def check(self, layout: Layout, check: GradientCheck, most_rows: int, traits: Iterable[Hashable] = ()) -> None:
         """On this batch's rows. All ranks call this together."""
-        self._checks, self._checked_at = self._checks + 1, self.batches
-        self._met |= {*_traits(layout), *traits}
-        comparison = self._compare(layout, check, most_rows)
+        traits = {*traits_of(layout, self._module), *traits}
+        comparison = self._compare(
+            layout, check, most_rows, reads_graph=COMPILED not in traits | self.plainness.checked
+        )
         if self._hook is not None:  # a bound method would take the module along to the other ranks
             comparison.result.failed, comparison.result.guess = set(), None
             comparison.result.passed = [BySamples()] * bool(comparison.result.passed)
         self._judge(self._ranks.gather(comparison.result))
-        whole, split = comparison.whole, comparison.split
-        if whole is not None and split is not None and self.rule is not None:
-            self._learn(whole, split, check.rounding)
-            # A term whose factor starts at zero, a moving average that starts equal, or rows that cannot be chosen.
-            self._may_drift = whole.parts[0].reading.terms > 1 or whole.wrote_weights or isinstance(layout, HookLayout)
+        whole, split, sample = comparison.whole, comparison.split, comparison.sample
+        if whole is None or split is None or sample is None or self.rule is None:
+            self.plainness.after_check(set(), set(), self._module.current_epoch)
+            return
+        self._learn(whole, split, check.rounding)
+        self.plainness.after_check(whole.traits | split.traits, traits, self._module.current_epoch)
+        if self.plainness.refusal is None and (doubt := check.doubt(whole, split, self.joins)) is not None:
+            self.plainness.after_doubt(layout, blame.with_line(doubt, check, sample), is_lasting=split.is_complete)
+        # A term whose factor starts at zero, a moving average that starts equal, or rows that cannot be chosen.
+        self._may_drift = whole.parts[0].reading.terms > 1 or whole.wrote_weights or isinstance(layout, HookLayout)
 
     def learn_joins(self, layout: Layout, check: GradientCheck, pairs: Pairs) -> None:
         """Compare each pair of micro-batches with their rows together. This rank alone does so."""
         for first, second in pairs:
             sample = layout.sample([*first, *second])
-            whole = check.reference(sample)
+            whole = check.reference(sample, [range(sample.count)])
             split = check.replay(sample, [range(len(first)), range(len(first), sample.count)])
             if isinstance(whole, Replay) and isinstance(split, Replay):
                 for part in split.parts:
@@ -121,16 +137,15 @@ class Splitting:
 
     def do_without_checks(self, cause: str) -> None:
         """What has been checked stays so."""
-        self.result, self._checks = self.result or SplitResult(cause), _MOST_CHECKS_FOR_NOVELTY
+        self.result, self._can_check = self.result or SplitResult(cause), False
 
-    def _compare(self, layout: Layout, check: GradientCheck, most_rows: int) -> Comparison:
+    def _compare(self, layout: Layout, check: GradientCheck, most_rows: int, *, reads_graph: bool) -> Comparison:
         if isinstance(layout, OpaqueLayout):
             return Comparison(SplitResult(layout.reason))
         if any(map(nn.parameter.is_lazy, self._module.parameters())):
             return Comparison(SplitResult("lazy layers get their shapes in the first step"))
-        reads_graph = COMPILED not in self._met
         try:
-            return SplitCheck(check, self._module, self._weight_by, self._hook, reads_graph).run(layout, most_rows)
+            return SplitCheck(check, self._weight_by, self._hook, reads_graph).run(layout, most_rows)
         except CommunicatesError:
             cause = "the step exchanges data with other ranks"
             return Comparison(SplitResult(cause, math.inf, guess=BySamples(), communicates=True))
@@ -151,14 +166,6 @@ class Splitting:
             worst.cause = worst.cause or "the loss is averaged differently from one batch to another"
 
     def _learn(self, whole: Replay, split: Replay, tolerance: float) -> None:
-        self.changing_buffers |= whole.state.keys()
-        self._met |= {*whole.recording.parts, *(part.reading.form for part in (*whole.parts, *split.parts))}
         for part in split.parts:
             part.weights[None] = part.weight(BySamples() if isinstance(self.rule, Summed | None) else self.rule)
         self.joins.learn(whole.recording.joinable(), split.recording.joinable(), split.recording.reductions, tolerance)
-
-
-def _traits(layout: Layout) -> set[Hashable]:
-    """What about a batch could tell weightings apart."""
-    differences = layout.profile.differences if isinstance(layout, RowLayout) else ()
-    return {("structure", layout.structure), ("several rows", layout.count > 1), *differences}

@@ -38,7 +38,7 @@ class TrainingWork:
     def _clear(self) -> None:
         self._losses: list[Part] = []
         self._output: Any = None
-        self._loss: Tensor | None = None
+        self.loss: Tensor | None = None
         self._gradless_loss: Tensor | None = None
         self._reading = LossReading()
         self.skipped_rows = 0
@@ -48,12 +48,12 @@ class TrainingWork:
 
     def forward(self, micro_batch: MicroBatch, recording: Recording) -> set[Hashable]:
         output = self._closure.step(micro_batch.batch)
-        self._loss = loss_of(output)
+        self.loss = loss_of(output)
         recording.hold_output(micro_batch, output)
         self._output = None if self.plan.is_split else output
-        if self.plan.weighting is None or self._loss is None or not self._loss.requires_grad:
+        if self.plan.weighting is None or self.loss is None or not self.loss.requires_grad:
             return set()
-        self._reading = read_loss(self._loss)
+        self._reading = read_loss(self.loss)
         return {self._reading.form}
 
     def backward(self, micro_batch: MicroBatch, recording: Recording, *, counts: bool = True) -> None:
@@ -61,7 +61,7 @@ class TrainingWork:
         if self._earlier is None:
             self._accumulator.hold_uncleared()
             self._earlier = take_gradients(self._accumulator.parameters) if self._accumulator.sets_aside else []
-        (loss, self._loss), (reading, self._reading) = (self._loss, None), (self._reading, LossReading())
+        (loss, self.loss), (reading, self._reading) = (self.loss, None), (self._reading, LossReading())
         weights: dict[Weighting | None, Number] = {None: 1.0}
         if loss is None or not loss.requires_grad:
             self._skip(micro_batch, loss)

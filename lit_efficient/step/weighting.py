@@ -35,6 +35,15 @@ class Summed(Weighting):
 
 
 @dataclass(frozen=True)
+class Alike(Summed):
+    """Whole batches, each with the weight that Lightning gives it."""
+
+
+def as_lightning(micro_batch: MicroBatch, reading: LossReading) -> Weighting:
+    return Alike()
+
+
+@dataclass(frozen=True)
 class BySamples(Weighting):
     def __call__(self, micro_batch: MicroBatch, loss: Tensor, reading: LossReading) -> Number:
         return float(len(micro_batch.rows))
@@ -92,8 +101,8 @@ class ByHook(Weighting):
             weight = -1.0
         if isinstance(weight, float) and not 0 <= weight < float("inf"):
             raise SettingsError(
-                "`efficient_loss_weight(piece)` must return one number of at least 0, the denominator of the micro-batch's "
-                f"loss, but it returned {given!r}."
+                "`efficient_loss_weight(batch)` must return one number of at least 0, the denominator of that "
+                f"micro-batch's loss, but it returned {given!r}."
             )
         return weight
 

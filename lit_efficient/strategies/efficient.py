@@ -14,6 +14,7 @@ from lit_efficient.core.technique import Technique, callbacks_of, is_covered
 from lit_efficient.planner.callback import Planner
 from lit_efficient.planner.permissions import ALLOWABLE, LEAN_OPTIMIZER, WORKERS
 from lit_efficient.planner.switches import SWITCHED
+from lit_efficient.techniques.caching import GradientCaching
 from lit_efficient.techniques.data.callback import DataPreloading
 from lit_efficient.techniques.loss.callback import ChunkedLoss
 from lit_efficient.techniques.micro_batching import MicroBatching
@@ -21,7 +22,7 @@ from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.packing.callback import SequencePacking
 
 _DEFAULTS: tuple[type[Technique], ...] = (ChunkedLoss, SequencePacking, LeanOptimizer, MicroBatching)
-_EXCLUDABLE = [kind.__name__ for kind in dict.fromkeys([*_DEFAULTS, *SWITCHED, DataPreloading])]
+_EXCLUDABLE = [kind.__name__ for kind in dict.fromkeys([*_DEFAULTS, *SWITCHED, GradientCaching, DataPreloading])]
 
 _SEVERAL_DEVICES = """`strategy: efficient` trains on one device, but the Trainer has {count}. Set `devices: 1`, or \
 list the techniques as callbacks under DDP:

@@ -7,14 +7,15 @@ from lightning.pytorch import Trainer
 from typing_extensions import override
 
 from lit_efficient.core import aligned_sizes, log
-from lit_efficient.core.errors import SettingsError, one_of, positive_int
+from lit_efficient.core.errors import SettingsError, one_of, positive_int, size_or_auto
 from lit_efficient.core.order import Stage
 from lit_efficient.core.sharding import lockstep_of
 from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.step.loops import EvaluationLoop, TrainingLoop, own_loop, refuse_own_loops
-from lit_efficient.step.sizing import Sizer
+from lit_efficient.step.sizing import INEXACT_SPLIT, Sizer
 from lit_efficient.step.weighting import WEIGHT_BY
+from lit_efficient.techniques.caching import GradientCaching
 from lit_efficient.techniques.packing.callback import SequencePacking
 from lit_efficient.trials import limits
 from lit_efficient.trials.budget import Budget
@@ -31,8 +32,8 @@ class MicroBatching(Technique):
         Trainer(callbacks=[MicroBatching(size=8)])
 
     Args:
-        size: The most rows in a micro-batch. ``"auto"`` splits only a batch that does not fit, and only if its loss
-            can be split exactly.
+        size: The most rows in a micro-batch. ``"auto"`` splits only a batch that does not fit, and only if that is
+            exact. Any other stays whole, and gets ``GradientCaching``.
         max_tokens: The most rows × width in a micro-batch. A wider row runs alone.
         weight_by: What the loss is averaged over: ``"auto"``, ``"samples"``, ``"tokens"`` (the labels that it counts)
             or ``"sum"``.
@@ -53,10 +54,7 @@ class MicroBatching(Technique):
         trim_padding: bool = True,
         memory_limit: int | float | str | None = None,
     ) -> None:
-        is_auto = isinstance(size, str) and size.strip().lower() == "auto"
-        self.size: int | Literal["auto"] = "auto"
-        if not is_auto:
-            self.size = positive_int("MicroBatching's `size`", size, otherwise="'auto'")
+        self.size: int | Literal["auto"] = size_or_auto("MicroBatching's `size`", size)
         if max_tokens is not None:
             positive_int("MicroBatching's `max_tokens`", max_tokens, otherwise="null")
         self.max_tokens = max_tokens
@@ -75,16 +73,19 @@ class MicroBatching(Technique):
 
     @override
     def _brings(self, trainer: Trainer) -> list[Technique]:
-        is_excluded = SequencePacking.__name__ in getattr(trainer.strategy, "exclude", ())
-        return [SequencePacking()] if self.trim_padding and not is_excluded else []
+        brought = [GradientCaching(), *[SequencePacking()] * self.trim_padding]
+        return [each for each in brought if type(each).__name__ not in getattr(trainer.strategy, "exclude", ())]
 
     @override
     def _apply(self, run: Run) -> Report:
         limit, trainer = limits.keep_to_limits(run), run.trainer
         is_sharded = lockstep_of(trainer) is not None
+        multiples = aligned_sizes.multiples(trainer.strategy.root_device, str(trainer.precision))
+        is_allowed = INEXACT_SPLIT in getattr(trainer.strategy, "allow", ())
+        sizer = Sizer(None if self.size == "auto" else self.size, self.max_tokens, multiples, is_allowed)
         if not run.fitting:
             if not is_sharded:
-                EvaluationLoop(run, Budget(trainer, run.module, limit, copies_of_gradients=0))
+                EvaluationLoop(run, Budget(trainer, run.module, limit, copies_of_gradients=0), None, is_allowed)
             return list
         obstacle = own_loop(run)
         if obstacle is not None:
@@ -92,13 +93,11 @@ class MicroBatching(Technique):
                 log.warn(f"MicroBatching cannot keep to `memory_limit`: {obstacle}.")
             return lambda: [("batches", f"whole: {obstacle}")]
         _refuse_repeated_closures(self, run)
-        multiples = aligned_sizes.multiples(trainer.strategy.root_device, str(trainer.precision))
-        sizer = Sizer(None if self.size == "auto" else self.size, self.max_tokens, multiples)
         loop = TrainingLoop(run, self, self._agreed_weighting(run), sizer, limit)
         if is_sharded:
             caveat = "out of memory", "no retry, and evaluation stays whole: ranks run in step"
             return lambda: [*loop.report.rows(), caveat]
-        evaluation = EvaluationLoop(run, loop.planner.budget, loop.planner)
+        evaluation = EvaluationLoop(run, loop.planner.budget, loop.planner, is_allowed)
         if loop.planner.measures:
             loop.planner.before_first_update = evaluation.check_validation
         return loop.report.rows

@@ -1,6 +1,7 @@
-"""Finds what an object holds in its attributes, however deep, and remembers how to put it back."""
+"""Finds what an object holds in its attributes, however deep, notices changes to that, and puts it back."""
 
 import operator
+import pickle
 import random
 import sys
 from collections import deque
@@ -17,56 +18,121 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
+from lit_efficient.core import private
+from lit_efficient.core.sites import is_library
+
 Undo = Callable[[], Any]
+Place = tuple[object, str]
+"""An object, and the attribute of it under which something was found."""
 
 _DEPTH = 5
 # A longer container is data, such as a vocabulary. It is put back itself, but its items are not looked into.
-_MOST_ITEMS = 256
+_MOST_ITEMS, _MOST_ITEMS_AT_EVERY_STEP = 256, 32
 _LARGEST_ARRAY = 2**16
+_ATOMS = frozenset({bool, int, float, str, type(None)})
 _RUN_OF_ITS_OWN = (Trainer, Logger, Callback, LightningDataModule, DataLoader, Dataset, Sampler, type)
-_OF_EVERY_LAYER = frozenset(vars(nn.Module()))
+_OF_EVERY_LAYER = frozenset(vars(nn.Module())) - {"training"}
+_ABSENT = object()
 
 
 class Holdings:
-    """``undo`` puts containers, attributes and generators back. The values in ``tensors`` are left to the caller."""
+    """``restore`` puts containers, attributes and generators back. The values in ``tensors`` are left to the caller.
 
-    def __init__(self, *, of_optimizer: bool = False, apart_from: Iterable[object] = ()) -> None:
-        self.undo: list[Undo] = []
+    Unless ``is_thorough``, it is cheap enough for every step: it passes over most items of data.
+    """
+
+    def __init__(
+        self, *, of_optimizer: bool = False, apart_from: Iterable[object] = (), is_thorough: bool = True
+    ) -> None:
         self.tensors: list[Tensor] = []
+        self.places: dict[int, Place] = {}
+        """Of each tensor, by its ``id``."""
         self.optimizers: list[Optimizer] = []
-        self._of_optimizer = of_optimizer
+        self._of_optimizer, self._is_thorough = of_optimizer, is_thorough
         self._seen = set(map(id, apart_from))
+        self._owners: list[tuple[object, dict[str, Any]]] = []
+        self._containers: list[tuple[Place, Any, Any]] = []
+        self._hooks: list[tuple[Any, Any]] = []
+        self._others: list[tuple[Place, Undo, Callable[[], bool]]] = []
 
     def add(self, owner: object) -> "Holdings":
         """For a layer, this includes the layers inside it."""
         self.optimizers += [owner] if isinstance(owner, Optimizer) else []
-        for each in owner.modules() if isinstance(owner, nn.Module) else [owner]:
-            self._seen.add(id(each))
-            self._visit(each if isinstance(each, dict) else vars(each), 0)
+        if isinstance(owner, dict):
+            self._visit(owner, (owner, ""), 0)
+            return self
+        return self.add_each(owner.modules() if isinstance(owner, nn.Module) else [owner])
+
+    def add_each(self, owners: Iterable[object]) -> "Holdings":
+        """With their classes, where those are the user's."""
+        owners = list(owners)
+        self._seen.update(map(id, owners))
+        kinds = {base for kind in set(map(type, owners)) for base in kind.__mro__ if not is_library(base.__module__)}
+        for owner in (*owners, *kinds):
+            attributes = _attributes(owner).copy()
+            self._owners.append((owner, attributes))
+            if isinstance(owner, nn.Module) and not self._is_thorough:  # a model may install them at its first call
+                self._hooks += [(table, dict(table)) for table in private.forward_hook_tables(owner)]
+            for name in attributes.keys() if self._is_thorough else attributes.keys() - _OF_EVERY_LAYER:
+                if type(attributes[name]) not in _ATOMS:
+                    self._visit(attributes[name], (owner, name), 1)
         return self
 
-    def _visit(self, node: Any, depth: int) -> None:
-        if node is None or isinstance(node, str | int | float) or id(node) in self._seen or depth > _DEPTH:
+    def restore(self) -> None:
+        for owner, attributes in self._owners:
+            if not isinstance(owner, type):
+                refill(vars(owner), attributes)
+                continue
+            for name in _rebound(_attributes(owner), attributes):
+                setattr(owner, name, attributes[name]) if name in attributes else delattr(owner, name)
+        for *_, container, contents in (*self._containers, *self._hooks):
+            refill(container, contents)
+        for _, undo, _ in self._others:
+            undo()
+
+    def changes(self) -> Iterator[Place]:
+        """Functions do not count: techniques put theirs in front of methods."""
+        for owner, attributes in self._owners:
+            now = _attributes(owner)
+            for name in () if _is_same(now, attributes) else _rebound(now, attributes):
+                value, before = now.get(name, _ABSENT), attributes.get(name, _ABSENT)
+                is_equal = type(value) in _ATOMS and type(value) is type(before) and value == before
+                if not (is_equal or callable(value) or callable(before)):
+                    yield owner, name
+        yield from (place for place, container, contents in self._containers if not _is_same(container, contents))
+        yield from (place for place, _, has_changed in self._others if has_changed())
+
+    def _visit(self, node: Any, place: Place, depth: int) -> None:
+        if type(node) in _ATOMS or id(node) in self._seen or depth > _DEPTH:
             return
         self._seen.add(id(node))
         if isinstance(node, Tensor):
-            self.tensors += [] if nn.parameter.is_lazy(node) else [node]
+            if not nn.parameter.is_lazy(node):
+                self.tensors.append(node)
+                self.places[id(node)] = place
         elif isinstance(node, dict | list | set | deque | tuple):
-            if not isinstance(node, tuple):
-                self.undo.append(partial(refill, node, dict(node) if isinstance(node, dict) else list(node)))
-            if self._of_optimizer or not depth or len(node) <= _MOST_ITEMS:
+            if not isinstance(node, tuple) and (self._is_thorough or depth == 1 or len(node) <= _LARGEST_ARRAY // 16):
+                self._containers.append((place, node, dict(node) if isinstance(node, dict) else list(node)))
+            if self._of_optimizer or len(node) <= (_MOST_ITEMS if self._is_thorough else _MOST_ITEMS_AT_EVERY_STEP):
                 for item in list(node.values() if isinstance(node, dict) else node):
-                    self._visit(item, depth + 1)
+                    self._visit(item, place, depth + 1)
         elif isinstance(node, np.ndarray):
             if node.size <= _LARGEST_ARRAY and node.flags.writeable:
-                self.undo.append(partial(np.copyto, node, node.copy()))
-        elif (undo := _remember_generator(node)) is not None:
-            self.undo.append(undo)
+                copy = node.copy()
+                self._others.append((place, partial(np.copyto, node, copy), lambda: node.tobytes() != copy.tobytes()))
+        elif (generator := _read_and_write(node)) is not None:
+            (read, write), state = generator, generator[0]()
+            self._others.append((place, partial(write, state), lambda: not _is_same_state(read(), state)))
         elif isinstance(node, nn.Module | Optimizer):
             if isinstance(node, Optimizer) == self._of_optimizer:
                 self.add(node)
         elif _is_plain_object(node):
-            self._visit(vars(node), depth + 1)
+            self._seen.add(id(vars(node)))
+            if type(node).__module__.startswith("lit_efficient."):  # a technique's own figures are no state of the step
+                place = (node, "")
+            self._containers.append((place, vars(node), vars(node).copy()))
+            for item in list(vars(node).values()):
+                self._visit(item, place, depth + 1)
 
 
 def own_values(layer: nn.Module, depth: int = 2) -> Iterator[tuple[str, Any]]:
@@ -102,24 +168,8 @@ def held_values(module: nn.Module) -> dict[str, Any]:
     return found
 
 
-def _is_plain_object(node: object) -> bool:
-    """Not the standard library's, whose queues and loggers other threads use."""
-    package = str(type(node).__module__).partition(".")[0]
-    is_standard = package in sys.stdlib_module_names and type(node).__name__ not in ("SimpleNamespace", "Namespace")
-    return not is_standard and not isinstance(node, _RUN_OF_ITS_OWN) and type(getattr(node, "__dict__", None)) is dict
-
-
-def _remember_generator(value: Any) -> Undo | None:
-    if type(value) in (torch.Generator, np.random.RandomState):
-        return partial(value.set_state, value.get_state())
-    if isinstance(value, np.random.Generator):
-        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    return partial(value.setstate, value.getstate()) if type(value) is random.Random else None
-
-
 def refill(container: Any, contents: Any) -> None:
-    is_same = len(container) == len(contents) and all(map(operator.is_, container, contents))
-    if is_same and (not isinstance(container, dict) or all(map(operator.is_, container.values(), contents.values()))):
+    if _is_same(container, contents):
         return
     container.clear()
     if isinstance(container, dict):
@@ -129,3 +179,40 @@ def refill(container: Any, contents: Any) -> None:
         container.update(contents)
     else:
         container.extend(contents)
+
+
+def _attributes(owner: object) -> dict[str, Any]:
+    if isinstance(owner, type):
+        return {name: value for name, value in vars(owner).items() if not (name[:2] == "__" or callable(value))}
+    return vars(owner)
+
+
+def _rebound(now: dict[str, Any], before: dict[str, Any]) -> list[str]:
+    return [name for name in now | before if now.get(name, _ABSENT) is not before.get(name, _ABSENT)]
+
+
+def _is_same(container: Any, contents: Any) -> bool:
+    is_same = len(container) == len(contents) and all(map(operator.is_, container, contents))
+    return is_same and (
+        not isinstance(container, dict) or all(map(operator.is_, container.values(), contents.values()))
+    )
+
+
+def _is_plain_object(node: object) -> bool:
+    """Not the standard library's, whose queues and loggers other threads use."""
+    package = str(type(node).__module__).partition(".")[0]
+    is_standard = package in sys.stdlib_module_names and type(node).__name__ not in ("SimpleNamespace", "Namespace")
+    return not is_standard and not isinstance(node, _RUN_OF_ITS_OWN) and type(getattr(node, "__dict__", None)) is dict
+
+
+def _read_and_write(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    """For the state of a random generator."""
+    if type(value) in (torch.Generator, np.random.RandomState):
+        return value.get_state, value.set_state
+    if isinstance(value, np.random.Generator):
+        return partial(getattr, value.bit_generator, "state"), partial(setattr, value.bit_generator, "state")
+    return (value.getstate, value.setstate) if type(value) is random.Random else None
+
+
+def _is_same_state(first: Any, second: Any) -> bool:
+    return torch.equal(first, second) if isinstance(first, Tensor) else pickle.dumps(first) == pickle.dumps(second)

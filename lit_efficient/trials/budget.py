@@ -1,5 +1,6 @@
 """The memory of a run by category, against its limit."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from lit_efficient.trials.gradients import sketch_bytes, with_dense_gradients
 from lit_efficient.trials.limits import Limit, find_limit
 from lit_efficient.trials.meter import bytes_of
 from lit_efficient.trials.optimizer_trial import state_tensors
+from lit_efficient.trials.snapshot import written_by_steps
 from lit_efficient.trials.steps import Measurement
 
 Remedies = dict[str, tuple[str, float]]
@@ -66,6 +68,7 @@ class Budget:
         engine = lockstep_of(trainer)
         self.is_sharded = engine is not None
         """The engine then says what is held, since trials see gathered weights and no optimizer."""
+        self.knows_optimizer = self.is_sharded
         if engine is not None:
             self._fixed = Footprint(*engine.bytes_on_device())
             is_cuda = self._device.type == "cuda"
@@ -86,7 +89,8 @@ class Budget:
     def fixed(self) -> Footprint:
         _ = self.limit
         gradients = self._fixed.gradients + self.sparse_gradients
-        return replace(self._fixed, gradients=gradients, other=self._fixed.other + self.batch_bytes)
+        copies = bytes_of(written_by_steps.get(self._module, ()), self._device)  # which undo a batch
+        return replace(self._fixed, gradients=gradients, other=self._fixed.other + self.batch_bytes + copies)
 
     @property
     def room(self) -> float:
@@ -144,7 +148,7 @@ class Budget:
         # CUDA's libraries take their lasting workspaces at first use.
         self._fixed = replace(self._fixed, other=self.held_now().other)
         if measurement.optimizer is not None:
-            state, self._optimizer_step = measurement.optimizer
+            (state, self._optimizer_step), self.knows_optimizer = measurement.optimizer, True
             self._fixed = replace(self._fixed, gradients=measurement.gradients * self._copies, optimizer=state)
 
     def spare(self) -> float:
@@ -164,6 +168,7 @@ class Budget:
         _ = self.limit
         gradients = bytes_of(with_dense_gradients(self._module), self._device) * self._copies
         self._fixed, self._optimizer_step = replace(self._fixed, gradients=gradients, optimizer=state), 0
+        self.knows_optimizer = False
 
     def need(self, activations: float) -> Footprint:
         """The higher of a step's two peaks: in forward and backward, and in the optimizer."""
@@ -179,6 +184,8 @@ class Budget:
 
         ``failure`` is the error of a real allocation. ``remedies`` take the place of the usual ones of their names.
         """
+        if not math.isfinite(need.total):
+            need, failure = self.fixed, failure or "its trial was stopped when little was left free"
         if failure is not None and may_have_another_cause(failure):
             return MemoryLimitError(
                 f"{what} fails ({failure}). cuDNN says so when memory is short, but also of inputs that it cannot take."

@@ -36,8 +36,7 @@ def step_taken_back(optimizer: Optimizer) -> Iterator[None]:
     holdings = Holdings(of_optimizer=True).add(optimizer)
     with ExitStack() as stack:
         stack.enter_context(_values_restored([*trained_weights(optimizer), *state_tensors(optimizer)]))
-        for undo in holdings.undo:
-            stack.callback(undo)
+        stack.callback(holdings.restore)
         for each in holdings.optimizers:  # what the user's hooks do, such as counting steps, cannot be taken back
             for hooks in private.step_hooks(each):
                 for key in [key for key, hook in hooks.items() if not getattr(hook, "is_part_of_step", False)]:

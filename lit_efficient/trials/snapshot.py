@@ -1,133 +1,143 @@
-"""Remembers what a training step can change, other than weights and gradients, and puts it back."""
+"""Remembers what a step can change, other than gradients, says what it did change, and puts it back."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Iterator
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric
+from torch.utils.weak import WeakIdKeyDictionary
+from torchmetrics import Metric, MetricCollection
 
 from lit_efficient.core import private
 from lit_efficient.core.generators import remember_generators
-from lit_efficient.trials.attributes import Holdings, Undo, own_values, refill
+from lit_efficient.trials.attributes import Holdings, Place, own_values
 
 # Larger tensors are nearly always constants (masks, tables), and copying them every step would cost too much.
 _SMALL_TENSOR = 2**16
 
+written_by_steps: WeakKeyDictionary[nn.Module, WeakIdKeyDictionary] = WeakKeyDictionary()
+"""For each module: the weights and large tensors that a trial has seen its step write to."""
+
 
 class Snapshot:
-    """The random generators, buffers, attributes and metrics of a module, and the ends of the lists that it appends to.
+    """The random generators, and the buffers, attributes and metrics of a module or of some of its ``layers``.
 
-    Cheap enough to take at every step. ``changing`` names large buffers that a step is known to write.
+    Cheap enough to take at every step. Of weights and large tensors it copies only ``written_by_steps``.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device, changing: Iterable[str] = ()) -> None:
-        self._undo: list[Undo] = [remember_generators(device)]
-        self._buffers: dict[str, tuple[nn.Module, str, Tensor, Tensor | None]] = {}
-        changing = set(changing)
-        layers = dict(module.named_modules())
-        for prefix, layer in layers.items():
-            for name, buffer in private.own_buffers(layer):
-                full_name = f"{prefix}.{name}" if prefix else name
-                self._undo.append(partial(setattr, layer, name, buffer))
-                is_copied = not nn.parameter.is_lazy(buffer) and (
-                    full_name in changing or buffer.numel() <= _SMALL_TENSOR
-                )
-                self._buffers[full_name] = (layer, name, buffer, self._remember_values(buffer) if is_copied else None)
-        self._remember_attributes(module, layers.values())
+    def __init__(
+        self,
+        module: nn.Module,
+        device: torch.device,
+        layers: Iterable[nn.Module] | None = None,
+        *,
+        with_written: bool = True,
+    ) -> None:
+        self._module, self._restore_generators = module, remember_generators(device)
+        self._layers = list(module.modules() if layers is None else layers)
+        self._holdings = self._find_holdings()
+        self._buffers = [(layer, *each) for layer in self._layers for each in private.own_buffers(layer)]
+        held = [(self._holdings.places[id(each)], each) for each in self._holdings.tensors]
+        held += [((layer, name), each) for layer, name, each in self._buffers if not nn.parameter.is_lazy(each)]
+        self._versions = [(place, each, private.version(each)) for place, each in held]
+        small = {id(each): each for place, each in held if _is_copied(place, each)}
+        written = {id(each): each for each in written_by_steps.get(module, ())} if with_written else {}
+        self._copies = {key: (each, each.data, each.detach().clone()) for key, each in (small | written).items()}
+
+    def _find_holdings(self) -> Holdings:
+        return Holdings(is_thorough=False, apart_from=[self._module]).add_each(self._layers)
 
     def restore(self) -> None:
         """Put everything back. Can be called again later."""
+        self._restore_generators()
+        self._holdings.restore()
         with torch.no_grad():
-            for undo in self._undo:
-                undo()
+            for layer, name, buffer in self._buffers:
+                setattr(layer, name, buffer)
+            for tensor, data, values in self._copies.values():
+                _write(tensor, data, values)
 
-    def _remember_attributes(self, module: nn.Module, layers: Iterable[nn.Module]) -> None:
-        self._undo.append(
-            partial(_truncate_nested, module, {id(each): len(each) for each in lists_of(module).values()})
+    def changes(self) -> dict[str, Place]:
+        """What differs now, by the name that the user knows it by. Updates of metrics do not count."""
+        places = [place for place in self._changed_places() if place[1] and not _is_kept_by_a_metric(*place)]
+        names = (
+            {id(layer): f"self.{name}".rstrip(".") for name, layer in self._module.named_modules()} if places else {}
         )
-        for layer in layers:
-            self._undo.append(partial(refill, vars(layer), vars(layer).copy()))
-            values = [value for _, value in own_values(layer)] if layer is module else list(vars(layer).values())
-            # `isinstance` of an abstract class is slow, and a layer has a dozen tables of hooks.
-            for metric in [each for each in (layer, *values) if Metric in type(each).__mro__]:
-                self._undo += Holdings().add(metric).undo
-                for state in (each for each in vars(metric).values() if isinstance(each, Tensor)):
-                    self._remember_values(state)
-            if layer is not module and Metric not in type(layer).__mro__:
-                self._undo += [partial(_truncate, items, len(items)) for items in values if type(items) is list]
+        return {f"{names.get(id(owner), _class_name(owner))}.{name}": (owner, name) for owner, name in places}
 
-    def _remember_values(self, tensor: Tensor) -> Tensor:
-        # Large copies go to the host, so that a snapshot does not double what is on the device.
-        values = tensor.detach().clone() if tensor.numel() <= _SMALL_TENSOR else tensor.detach().to("cpu", copy=True)
-        self._undo.append(partial(_write, tensor, values))
-        return values
+    def _changed_places(self) -> Iterator[Place]:
+        yield from self._holdings.changes()
+        yield from ((layer, name) for layer, name, buffer in self._buffers if getattr(layer, name, None) is not buffer)
+        for place, tensor, version in self._versions:
+            # A write through `.data` shows only in the values, which an accelerator would have to be waited for.
+            is_compared = tensor.is_cpu and id(tensor) in self._copies
+            if private.version(tensor) != version or (is_compared and not _equal(tensor, self._copies[id(tensor)][2])):
+                yield place
 
 
 class FullSnapshot(Snapshot):
-    """Also every attribute and training mode, and what ``others`` hold: for trials, which must leave nothing behind.
+    """Also hooks, data, and what ``others`` hold: for trials, which must leave nothing behind.
 
     The caller has to watch for writes to the tensors in ``uncopied``.
     """
 
     def __init__(self, module: nn.Module, device: torch.device, others: Iterable[object] = ()) -> None:
-        self._holdings = Holdings().add(module)
-        for other in others:
-            self._holdings.add(other)
-        super().__init__(module, device)
+        self._others = others
+        super().__init__(module, device, with_written=False)
         self.uncopied = self._holdings.tensors
 
-    def _remember_attributes(self, module: nn.Module, layers: Iterable[nn.Module]) -> None:
-        self._undo += self._holdings.undo
-        for layer in layers:  # kernels such as `batch_norm` write to small tensors unseen
-            for value in vars(layer).values():
-                if isinstance(value, Tensor) and value.numel() <= _SMALL_TENSOR:
-                    self._remember_values(value)
+    def _find_holdings(self) -> Holdings:
+        holdings = Holdings().add_each(self._layers)
+        for other in self._others:
+            holdings.add(other)
+        return holdings
 
     def changed_buffers(self, written: Iterable[Tensor]) -> dict[str, Tensor]:
         """The buffers of the ``state_dict`` that differ from the snapshot, as they are now."""
         changed: dict[str, Tensor] = {}
-        written_ids = set(map(id, written))
-        for full_name, (layer, name, buffer, values) in self._buffers.items():
+        written_ids, names = set(map(id, written)), {layer: name for name, layer in self._module.named_modules()}
+        for layer, name, buffer in self._buffers:
             now = getattr(layer, name, None)
             if isinstance(now, Tensor) and private.is_persistent(layer, name) and not nn.parameter.is_lazy(now):
-                if values is None:
-                    has_changed = id(buffer) in written_ids or (now is not buffer and not _equal(now, buffer))
+                if id(buffer) in self._copies:
+                    has_changed = not _equal(now, self._copies[id(buffer)][2])
                 else:
-                    has_changed = not _equal(now, values)
-                changed |= {full_name: now} if has_changed else {}
+                    has_changed = id(buffer) in written_ids or (now is not buffer and not _equal(now, buffer))
+                changed |= {f"{names[layer]}.{name}".lstrip("."): now} if has_changed else {}
         return changed
 
 
-def lists_of(module: nn.Module) -> dict[str, list[Any]]:
+def lists_of(module: nn.Module) -> dict[str, list[object]]:
     """The lists that a step of ``module`` might append to, by name."""
     return {name: value for name, value in own_values(module) if type(value) is list}
 
 
+def _is_copied(place: Place, tensor: Tensor) -> bool:
+    is_state = isinstance(place[0], Metric) and getattr(*place, None) is tensor
+    return type(tensor) is Tensor and (is_state or tensor.numel() <= _SMALL_TENSOR)
+
+
+def _is_kept_by_a_metric(owner: object, name: str) -> bool:
+    is_state = isinstance(owner, Metric) and (name in owner.metric_state or name == "dist_sync_on_step")
+    return is_state or (isinstance(owner, Metric | MetricCollection) and name.startswith("_"))
+
+
+def _class_name(owner: object) -> str:
+    return (owner if isinstance(owner, type) else type(owner)).__name__
+
+
 def _equal(now: Tensor, before: Tensor) -> bool:
-    if now.layout != torch.strided:
+    if now.layout != torch.strided or now.is_meta:
         return True
-    return now.shape == before.shape and torch.equal(now.to(before).nan_to_num(), before.nan_to_num())
+    if now.shape != before.shape:
+        return False
+    return torch.equal(now := now.to(before), before) or torch.equal(now.nan_to_num(), before.nan_to_num())
 
 
-def _write(tensor: Tensor, values: Tensor) -> None:
-    if (tensor.is_inference() and not torch.is_inference_mode_enabled()) or 0 in tensor.stride():
+def _write(tensor: Tensor, data: Tensor, values: Tensor) -> None:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    if not is_dense or (tensor.is_inference() and not torch.is_inference_mode_enabled()) or 0 in tensor.stride():
         return  # a step cannot have written to it either
-    if tensor.shape != values.shape:
-        tensor.resize_(values.shape)
-    tensor.data.copy_(values)
-
-
-def _truncate(items: list[Any], length: int) -> None:
-    del items[length:]
-
-
-def _truncate_nested(module: nn.Module, lengths: dict[int, int]) -> None:
-    """A list that a ``defaultdict`` made since starts empty again."""
-    made_on_demand = {
-        id(each) for _, value in own_values(module) if isinstance(value, defaultdict) for each in value.values()
-    }
-    for items in lists_of(module).values():
-        _truncate(items, lengths.get(id(items), 0 if id(items) in made_on_demand else len(items)))
+    if tensor.shape != data.shape or tensor.data_ptr() != data.data_ptr():
+        tensor.data = data
+    data.copy_(values)

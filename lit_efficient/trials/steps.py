@@ -4,7 +4,7 @@ import gc
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,11 +19,13 @@ from torch.optim import Optimizer
 from lit_efficient.core import log, private, workspace
 from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.errors import MemoryLimitError, SettingsError
-from lit_efficient.trials import timer
-from lit_efficient.trials.gradients import Sketch, sketch, with_dense_gradients
+from lit_efficient.core.generators import generator_states
+from lit_efficient.trials import timer, workload
+from lit_efficient.trials.gradients import Sketch, sketch, take_gradients, with_dense_gradients
 from lit_efficient.trials.meter import STOPPED, Kind, MemoryMeter, Shape, bytes_of
 from lit_efficient.trials.optimizer_trial import bytes_to_come, state_tensors, step_taken_back, trained_weights
 from lit_efficient.trials.trial import CommunicatesError, Trial, trial
+from lit_efficient.trials.workload import Workload
 
 Step = Callable[[Any], Any]
 """One of the strategy's steps, for one batch or micro-batch."""
@@ -96,17 +98,20 @@ class Measurement:
     kept: int = 0
     """What an evaluation step returns or stores."""
     sparse_gradients: int = 0
+    workload: Workload = field(default_factory=dict)
 
 
 class StepTrials:
     """``trains`` is false for a validation or test step."""
 
     def __init__(self, trainer: Trainer, module: LightningModule, step: Step, *, trains: bool = True) -> None:
-        self._trainer, self._module, self._step, self._trains = trainer, module, step, trains
+        self._trainer, self._module, self._step, self.trains = trainer, module, step, trains
         self._device = trainer.strategy.root_device
         self._unseen_bytes = 0
         self.writes: bool | None = None
         """Whether the step writes to weights or large buffers; known once it has been measured."""
+        self.draws = False
+        """Whether a measured step drew random numbers."""
 
     def measure(
         self,
@@ -115,24 +120,34 @@ class StepTrials:
         with_optimizer: bool,
         most: float = math.inf,
         leeway: float = math.inf,
+        *,
+        is_alone: bool = False,
     ) -> Measurement:
-        """In training, gradients are there already: those of the last update, or of an earlier micro-batch."""
-        weights = list(self._module.parameters()) if self._trains else []
-        with trial(self._trainer, self._module) as state:
-            if self._trains:
+        """In training, gradients are there already: those of the last update, or of an earlier micro-batch.
+
+        If it ``is_alone`` in its batch, they are gone in backward, and their room is free for the new ones.
+        """
+        weights = list(self._module.parameters()) if self.trains else []
+        with trial(self._trainer, self._module, pretends=True) as state:
+            credit = bytes_of(with_dense_gradients(self._module), self._device) * (self.trains and is_alone)
+            if self.trains and not is_alone:
                 self._start_gradients()
-            with self._metered(shape, most, leeway) as meter:
-                result = self._run(make_batch, meter)
+            generators = generator_states(self._device)
+            with workload.watching(self._module) as seen, self._metered(shape, most + credit, leeway) as meter:
+                if credit:
+                    self._start_gradients()
+                result = self._run(make_batch, meter, clears=is_alone)
+            self.draws |= generator_states(self._device) != generators
             self.writes = self.writes or state.has_seen_writes
             for weight in weights:
                 if weight.grad is not None and not meter.was_reached(weight.grad):
                     weight.grad = None
             gradients = [weight.grad for weight in weights if weight.grad is not None]
-            found = Measurement(meter.timeline, meter.chunk_growth, bytes_of(gradients, self._device))
-            found.timeline[:, Kind.OTHER] += self._unseen_bytes
+            found = Measurement(meter.timeline, meter.chunk_growth, bytes_of(gradients, self._device), workload=seen)
+            found.timeline[:, Kind.OTHER] += self._unseen_bytes - credit
             found.sparse_gradients, found.kept = (
                 sum(map(private.sparse_bytes, gradients)),
-                meter.live * (not self._trains),
+                meter.live * (not self.trains),
             )
             found.optimizer = self._optimizer_step(state, result) if with_optimizer else None
         return found
@@ -171,15 +186,17 @@ class StepTrials:
         for weight in with_dense_gradients(self._module):
             weight.grad = torch.zeros_like(weight)
 
-    def _run(self, make_batch: MakeBatch, meter: MemoryMeter | None = None) -> Any:
+    def _run(self, make_batch: MakeBatch, meter: MemoryMeter | None = None, *, clears: bool = False) -> Any:
         """Gives the loss, or what an evaluation step returns."""
-        embeddings = workspace.large_embeddings(self._module) if self._trains else []
+        embeddings = workspace.large_embeddings(self._module) if self.trains else []
         with workspace.shared(embeddings, self._device, meter) as space, make_batch() as batch:
             output = self._step(batch)
-            if not self._trains:
+            if not self.trains:
                 return output
             if (loss := loss_of(output)) is None:
                 raise ValueError("the step skips these rows")
+            if clears:
+                take_gradients(self._module.parameters())
             with space.backward():
                 self._module.backward(loss)
         return loss.detach()

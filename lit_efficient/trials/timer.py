@@ -13,7 +13,7 @@ from lit_efficient.core.devices import is_synchronous
 def seconds(work: Callable[[], Any], device: torch.device) -> float:
     """How long ``work`` takes, without what was queued before it and with all that it queues."""
     _wait_for(device)
-    with private.without_dispatch_modes():  # a monitor's counting would slow small pieces most
+    with private.without_dispatch_modes():  # a monitor's counting would slow small steps most
         start = time.perf_counter()
         work()
         _wait_for(device)

@@ -6,22 +6,24 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger, Logger
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import Metric
 
+from lit_efficient.core import private
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.tf32 import without_tf32
+from lit_efficient.trials.alone import pretend_collectives
 from lit_efficient.trials.gradients import gradients_set_aside
-from lit_efficient.trials.snapshot import FullSnapshot
+from lit_efficient.trials.snapshot import FullSnapshot, written_by_steps
+from lit_efficient.trials.writes import address_of, written_by
 
 Result = TypeVar("Result")
 
-_WRITING_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
 _FLIPPED_AT_ONCE = 2**16
 _depth = 0
 _observer: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -42,22 +44,23 @@ class Trial(TorchFunctionMode):
         self._weights = {name: (weight, weight.data) for name, weight in module.named_parameters()}
         self._watched: dict[int | None, list[tuple[Tensor, Tensor]]] = {}
         for tensor in {id(each): each for each in (*module.parameters(), *self._snapshot.uncopied)}.values():
-            if (address := _address(tensor)) and 0 not in tensor.stride():
+            if (address := address_of(tensor)) and 0 not in tensor.stride():
                 self._watched.setdefault(address, []).append((tensor, tensor.data))
+        self._written = written_by_steps.setdefault(module, WeakIdKeyDictionary())
         self._before_writing: dict[int | None, list[Tensor]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if (getattr(func, "__module__", None) or "").startswith("torch.distributed."):
             raise CommunicatesError
-        for address in map(_address, _written_by(func, args, kwargs)):
+        for address in map(address_of, written_by(func, args, kwargs)):
             if address in self._watched and address not in self._before_writing:
                 self._before_writing[address] = [data.to("cpu", copy=True) for _, data in self._watched[address]]
         return func(*args, **kwargs)
 
     def stop_watching(self, tensors: Iterable[Tensor]) -> None:
         """The caller is about to write to these, and has its own way to put them back."""
-        for address in set(map(_address, tensors)) - self._before_writing.keys():
+        for address in set(map(address_of, tensors)) - self._before_writing.keys():
             self._watched.pop(address, None)
 
     @property
@@ -68,7 +71,7 @@ class Trial(TorchFunctionMode):
         return {
             name: weight
             for name, (weight, data) in self._weights.items()
-            if _address(data) in self._before_writing or _address(weight) != _address(data)
+            if address_of(data) in self._before_writing or address_of(weight) != address_of(data)
         }
 
     def changed_buffers(self) -> dict[str, Tensor]:
@@ -80,7 +83,8 @@ class Trial(TorchFunctionMode):
         for name, weight in self.written_weights().items():
             weight.data = self._weights[name][1]
         for address, copies in self._before_writing.items():
-            for (_, data), values in zip(self._watched[address], copies, strict=True):
+            for (tensor, data), values in zip(self._watched[address], copies, strict=True):
+                self._written[tensor] = None
                 if not data.is_inference() or torch.is_inference_mode_enabled():
                     data.copy_(values)
         self._before_writing.clear()
@@ -103,12 +107,12 @@ class _SilentLogger(DummyLogger):
 
 @contextmanager
 def trial(
-    trainer: Trainer, module: LightningModule, *, watched: bool = True, compiled: bool = False
+    trainer: Trainer, module: LightningModule, *, watched: bool = True, compiled: bool = False, pretends: bool = False
 ) -> Iterator[Trial]:
     """Run steps that leave no trace.
 
     A step that a ``watched`` trial has shown to write to no large tensor may run unwatched, at its real speed, and then
-    also ``compiled``.
+    also ``compiled``. One that ``pretends`` to reach the other ranks has the right sizes, and wrong values.
     """
     global _depth
     with nullcontext() if _depth else _observer(), Attachments() as attachments:
@@ -123,8 +127,13 @@ def trial(
         attachments.set(module, "log", _log_nothing)
         attachments.set(trainer, "should_stop", trainer.should_stop)
         attachments.set(trainer.strategy, "model", module)  # past the DDP wrapper, which expects all ranks
+        for weight in module.parameters():  # they may step an optimizer
+            attachments.callback((hooks := private.hooks_after_accumulation(weight)).update, dict(hooks))
+            hooks.clear()
         if trainer.world_size > 1:
-            for collective in ("reduce", "all_gather", "broadcast", "barrier"):
+            if pretends:
+                pretend_collectives(attachments)
+            for collective in () if pretends else ("reduce", "all_gather", "broadcast", "barrier"):
                 attachments.set(trainer.strategy, collective, _refuse_to_communicate)
             for metric in (layer for layer in module.modules() if isinstance(layer, Metric)):
                 attachments.set(metric, "dist_sync_on_step", False)
@@ -162,7 +171,7 @@ def backward(loss: Tensor, scale: float = 1.0) -> None:
 def in_full_precision(trainer: Trainer, module: LightningModule, work: Callable[[], Result]) -> Result:
     """Call ``work`` with autocast and TF32 off, and with 16-bit weights replaced by 32-bit copies."""
     widened = {
-        f"module.{name}": tensor.detach().float().requires_grad_(tensor.requires_grad)
+        name: tensor.detach().float().requires_grad_(tensor.requires_grad)
         for name, tensor in (*module.named_parameters(), *module.named_buffers())
         if is_half(tensor)
     }
@@ -170,7 +179,13 @@ def in_full_precision(trainer: Trainer, module: LightningModule, work: Callable[
         if trainer.precision != "64-true":
             attachments.set(trainer.precision_plugin, "train_step_context", nullcontext)
         attachments.enter_context(without_tf32())
-        return torch.func.functional_call(_Caller(module), widened, (work,)) if widened else work()
+        return with_tensors(module, widened, work)
+
+
+def with_tensors(module: nn.Module, tensors: dict[str, Tensor], work: Callable[[], Result]) -> Result:
+    """Call ``work`` while these stand in for the module's weights and buffers of their names."""
+    named = {f"module.{name}": tensor for name, tensor in tensors.items()}
+    return torch.func.functional_call(_Caller(module), named, (work,)) if named else work()
 
 
 def is_half(value: object) -> bool:
@@ -213,22 +228,3 @@ def _log_nothing(*args: Any, **kwargs: Any) -> None:
 
 def _refuse_to_communicate(*args: Any, **kwargs: Any) -> None:
     raise CommunicatesError
-
-
-def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    name = getattr(func, "__name__", "")
-    targets = kwargs.get("out")
-    if func is F.embedding and kwargs.get("max_norm") is not None:
-        targets = args[1]
-    elif name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_"):
-        targets = args[0] if args else kwargs.get("tensor")
-    targets = targets if isinstance(targets, list | tuple) else [targets]
-    return [target for target in targets if isinstance(target, Tensor)]
-
-
-def _address(tensor: Tensor) -> int | None:
-    has_storage = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    try:
-        return tensor.untyped_storage().data_ptr() if has_storage else None
-    except NotImplementedError:  # inside vmap and other transforms
-        return None

@@ -38,7 +38,7 @@ def test_tune_trains_nothing_and_its_overlay_replays_the_plan(deep, monkeypatch,
 
     deep.succeeds("fit")
     plain = weights(deep)
-    monkeypatch.setattr(search, "fastest", None)
+    monkeypatch.setattr(Search, "fastest", None)
     overlays = ("--trainer.strategy", "efficient", "--config", "tuned.yaml", "--config", "tuned.yaml")
     trainer = deep.printed_config(*overlays)["trainer"]
     names = [each["class_path"].rpartition(".")[2] for each in trainer["callbacks"]]

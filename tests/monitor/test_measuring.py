@@ -27,6 +27,7 @@ from lit_efficient.core.errors import SettingsError
 from lit_efficient.monitor import hardware, timeline
 from lit_efficient.monitor.counting import BatchCounter
 from lit_efficient.monitor.history import History, Point
+from lit_efficient.trials import trial
 from tests.monitor.watched import flops_per_sample, watched
 from tests.support import models
 from tests.support.memory import peak_of_fit
@@ -68,9 +69,10 @@ def test_time_goes_to_the_phase_that_spent_it(way, clock):
         return batch
 
     def step(task, batch):
-        clock.spend(0.5 * len(batch[0]))
+        rows = len(batch[0]) * (not trial.is_running())  # each epoch starts with a check
+        clock.spend(0.5 * rows)
         loss = models.class_loss(task, batch)
-        loss.register_hook(lambda _: clock.spend(1.0 * len(batch[0])))
+        loss.register_hook(lambda _: clock.spend(1.0 * rows))
         return loss
 
     class Slow(torch.optim.SGD):

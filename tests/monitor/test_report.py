@@ -96,11 +96,18 @@ def advise():
     return for_changes
 
 
+def unasked_preloading():
+    preloading = DataPreloading()
+    preloading._is_asked = False
+    return preloading
+
+
 STARVED = {"tally": Tally(data=8, forward=2, batches=1)}
 FINDINGS = [
     ("DataPreloading", "80%", STARVED),
+    ("Workers", "80%", {**STARVED, "techniques": [unasked_preloading()]}),
     ("More workers", "even with", {**STARVED, "techniques": [DataPreloading()]}),
-    ("MicroBatching", "60%", {"metrics": {"padding_fraction": 0.6}}),
+    ("SequencePacking", "60%", {"metrics": {"padding_fraction": 0.6}}),
     ("LeanOptimizer", "fused", {"tally": Tally(optimizer=1, forward=1, batches=1)}),
     ("LeanOptimizer", "8 bits", {"memory": Footprint(optimizer=4e5)}),
     ("LoRA", "adapters", {"memory": Footprint(gradients=6e5)}),
@@ -130,8 +137,8 @@ def test_each_finding_has_evidence_and_yaml_that_runs(change, evidence, measured
 
 def test_the_largest_gain_comes_first_and_nothing_in_use_is_advised(advise):
     both = {"tally": Tally(data=3, forward=7, batches=1), "metrics": {"padding_fraction": 0.7}}
-    assert list(advise(**both))[:2] == ["MicroBatching", "DataPreloading"]
-    assert "MicroBatching" not in advise(**both, techniques=[lit_efficient.MicroBatching()])
+    assert list(advise(**both))[:2] == ["SequencePacking", "DataPreloading"]
+    assert "SequencePacking" not in advise(**both, techniques=[lit_efficient.SequencePacking()])
 
 
 def test_a_slow_stream_is_not_sent_to_preloading(tmp_path, caplog, monkeypatch):

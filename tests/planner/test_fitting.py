@@ -117,16 +117,16 @@ def masked_if_padded(task, batch):
     return token_loss(task, batch) + 0 * extra.mean()
 
 
-def test_rows_that_keep_their_padding_are_measured_with_it(monkeypatch):
-    """Two rows do not fit together, so no check can show that cutting is harmless."""
+def test_rows_that_no_check_has_room_for_stay_padded_and_whole(monkeypatch):
     monkeypatch.setattr(sampling, "WIDTHS", ())  # as for rows that cannot be narrowed
-    batches = [text_batch([240, 256])]
+    module, batches = decoder(width=32), [text_batch([240, 256])]
     options = {"exclude": ["ActivationCheckpointing", "ChunkedLoss", "FlashAttention"], "memory_limit": "2MiB"}
-    assert [tokens.shape for tokens, _ in planned(decoder(width=32), batches, **options).micro_batches[0]] == [
-        (1, 256)
-    ] * 2
+    record = planned(module, batches, **options)
+    assert [tokens.shape for tokens, _ in record.micro_batches[0]] == [(2, 256)]
+    assert setup_of(record).sliced
+    assert_same_gradients(record, fit(module, batches))
     with pytest.raises(MemoryLimitError, match="Nothing fits"):
-        planned(decoder(width=32, step=masked_if_padded), batches, Untrained(), **options)
+        planned(decoder(width=32, step=masked_if_padded), batches, Untrained(), **options | {"memory_limit": "1MiB"})
 
 
 def test_shorter_batches_get_more_rows_than_a_first_that_ran_as_single_rows():

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -101,7 +102,7 @@ def test_tf32_is_on_only_during_the_run(fails, pretend):
 
 def test_with_techniques_there_is_one_table_and_pieces_stay_exact(pretend, caplog):
     split = fit(module := gpt(), text_batches(), MicroBatching(size=3), plugins=pretend("bf16-mixed"))
-    assert caplog.text.count("lit_efficient   what") == 1
+    assert len(re.findall("lit_efficient +what", caplog.text)) == 1
     assert "AutoPrecision" in caplog.text
     assert len(split.micro_batches[0]) > 1
     assert_same_gradients(split, fit(module, text_batches()), 3e-2)

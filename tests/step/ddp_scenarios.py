@@ -11,7 +11,7 @@ import torchmetrics as tm
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, TensorDataset
 
-from lit_efficient import AveragedAccumulation, BatchScaling, ChunkedLoss, MicroBatching
+from lit_efficient import AveragedAccumulation, BatchScaling, ChunkedLoss, GradientCaching, MicroBatching
 from tests.support import models
 from tests.support.memory import At, Tight
 from tests.support.models import (
@@ -25,6 +25,7 @@ from tests.support.models import (
     text_batches,
     token_loss,
 )
+from tests.support.same_run import tables, wide
 from tests.support.training import Evaluated, fit
 
 
@@ -65,6 +66,19 @@ def gathered_negatives(task, batch):
     return F.cross_entropy(own @ everyones.T, torch.arange(len(own)) + task.global_rank * len(own))
 
 
+def reads_padding_later(task, batch):
+    """From the second step on, in the rows of nine tokens, which only the first rank has."""
+    hidden, lengths = task.net.hidden(batch[0]), batch[0].ne(0).sum(1)
+    ends = (hidden[:, -1].sin().sum(1) * (lengths == 9) * task.global_step).sum()
+    loss = F.cross_entropy(task.net.head(hidden).flatten(0, 1), batch[1].flatten(), reduction="sum")
+    return (loss + ends) / lengths.sum()
+
+
+def limited_negatives():
+    module = wide(gathered_negatives)
+    return Scenario(module, tables(2, 512), [MicroBatching(memory_limit="3MiB")], first=256)
+
+
 def llama():
     module = models.transformer("llama")
     module.step = llama_loss
@@ -77,7 +91,7 @@ def adamw(parameters):
 
 def short_on_rank_one(where):
     tight = Tight(logging_step, 8, where)
-    squeeze = At({1: lambda: setattr(tight, "most", 1 if os.environ["RANK"] == "1" else 8)})
+    squeeze = At({1: lambda: setattr(tight, "most", 2 if os.environ["RANK"] == "1" else 8)})
     module = gpt(tight, total=tm.SumMetric(dist_sync_on_step=True))
     return Scenario(module, text_batches(3, lengths=[9] * 8), [MicroBatching(), squeeze], first=4)
 
@@ -109,7 +123,9 @@ SCENARIOS = {
     "llama": lambda: Scenario(llama(), text_batches(), [MicroBatching(size=2), ChunkedLoss()], first=5),
     "accumulated pieces": lambda: Scenario(gpt(), text_batches(), [MicroBatching(size=2)], accumulate=2),
     "averaged accumulation": lambda: Scenario(gpt(), text_batches(), [AveragedAccumulation()], accumulate=2),
-    "sum": lambda: Scenario(gpt(partial(token_loss, reduction="sum")), text_batches(), [MicroBatching(size=2)]),
+    "sum": lambda: Scenario(
+        gpt(partial(token_loss, reduction="sum")), text_batches(), [MicroBatching(size=2, weight_by="sum")]
+    ),
     "a rank without labels": lambda: Scenario(
         gpt(skips_without_labels), text_batches(prompts=[5, 23, 0, 0, 0, 0, 0, 0]), [MicroBatching(size=2)]
     ),
@@ -122,8 +138,20 @@ SCENARIOS = {
         [MicroBatching(size=3)],
         ddp={"find_unused_parameters": True, "gradient_as_bucket_view": True},
     ),
+    "one rank's loss starts to read padding": lambda: Scenario(
+        gpt(reads_padding_later), text_batches(3), [MicroBatching()], first=4
+    ),
+    "gathered negatives in slices": lambda: Scenario(
+        wide(gathered_negatives), tables(2, 16), [GradientCaching(size=3)], first=8
+    ),
+    "gathered negatives under a limit": limited_negatives,
     "a step that gathers": lambda: Scenario(mlp(gathered_negatives), table_batches(), [MicroBatching(size=2)], first=5),
 }
+
+
+def counting(rows):
+    """Notes the rows of each call, without a hook, which would keep the layer from being sliced."""
+    return type("Counting", (torch.nn.GELU,), {"forward": lambda self, x: rows.append(len(x)) or F.gelu(x)})
 
 
 def build(name):
@@ -135,6 +163,9 @@ if __name__ == "__main__":
     rank, results = int(os.environ["RANK"]), {}
     for name in SCENARIOS:
         scenario = build(name)
+        rows = []
+        if "negatives" in name:
+            scenario.module.net[1].middle.__class__ = counting(rows)
         record = fit(
             scenario.module,
             scenario.share(rank),
@@ -150,6 +181,7 @@ if __name__ == "__main__":
             "micro_batches": [len(pieces) for pieces in record.micro_batches],
             "logged": record.logged,
             "messages": record.messages,
+            "rows": rows[-1:],
         }
     torch.manual_seed(0)
     results["scaled"] = scaled(rank)

@@ -66,11 +66,16 @@ def test_uneven_text_trains_as_one_large_batch_where_stock_does_not(callbacks):
     assert error(fit(module, small, accumulate_grad_batches=4).gradients[0], plain.gradients[0]) > 0.05
 
 
-@pytest.mark.parametrize("rows", [1, 2])
-def test_a_summed_loss_is_added_up(callbacks, rows):
-    module, batch = gpt(partial(token_loss, reduction="sum")), text_batch()
-    record = fit(module, in_batches(batch, rows), *callbacks, accumulate_grad_batches=8 // rows)
-    assert_same_gradients(record, fit(module, [batch]))
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("kind", [AveragedAccumulation, partial(MicroBatching, size=2)])
+def test_a_summed_loss_is_added_up_only_when_asked(kind, rows):
+    module, batch, options = (
+        gpt(partial(token_loss, reduction="sum")),
+        text_batch(),
+        {"accumulate_grad_batches": 8 // rows},
+    )
+    assert_same_gradients(fit(module, in_batches(batch, rows), kind(weight_by="sum"), **options), fit(module, [batch]))
+    assert_same_gradients(*(fit(module, in_batches(batch, rows), *each, **options) for each in ([kind()], [])))
 
 
 def test_short_epochs_get_a_warning_with_the_real_batch(callbacks):

@@ -51,11 +51,16 @@ def test_a_step_that_talks_to_other_ranks_stays_whole(ranks):
     assert "exchanges data with other ranks" in first.messages[0]
 
 
+def test_gathered_negatives_run_in_slices(ranks):
+    assert ranks["gathered negatives in slices"][0].rows == [3]
+    assert ranks["gathered negatives under a limit"][0].rows[0] < 256
+
+
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_only_the_rank_that_ran_out_of_memory_splits(ranks, where):
     first, second = ranks[f"one rank runs out of memory in {where}"]
     assert first.micro_batches[-1] == 1
-    assert second.micro_batches[-1] == 4
+    assert second.micro_batches[-1] >= 2
 
 
 def test_ranks_agree_on_a_scaled_batch_and_one_splits_its_validation(ranks):

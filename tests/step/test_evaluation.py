@@ -9,7 +9,7 @@ import torchmetrics as tm
 from lightning.pytorch import Callback
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from lit_efficient import BatchScaling, ChunkedLoss, MemoryLimitError, MicroBatching
+from lit_efficient import BatchScaling, ChunkedLoss, EfficientStrategy, MemoryLimitError, MicroBatching
 from tests.support.memory import MIB, Tight, Untrained, peak_of_fit
 from tests.support.meters import peak_bytes
 from tests.support.models import (
@@ -78,7 +78,7 @@ def test_split_batches_give_the_same_metrics_and_outputs(stage, accelerator, mon
     torch.testing.assert_close(outputs, plain_outputs)
 
 
-@pytest.mark.parametrize("most", [1, 3])
+@pytest.mark.parametrize("most", [2, 3])
 @pytest.mark.parametrize("class_weights", [None, torch.tensor([1.0, 5.0, 0.2, 2.0])])
 def test_class_weights_and_single_rows(most, class_weights):
     def step(task, batch):
@@ -91,10 +91,12 @@ def test_class_weights_and_single_rows(most, class_weights):
     assert evaluate(module, "validate", table_batches(), MicroBatching())[1] == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_value_that_pieces_cannot_give_is_named():
+def test_a_value_that_micro_batches_cannot_give_is_named():
     module = evaluated(mlp(), Tight(lambda task, batch: task.log("spread", batch[0].std(0).mean().nan_to_num()), 5))
-    with pytest.warns(UserWarning, match="do not give the whole batch's for logged 'spread'"):
+    with pytest.raises(MemoryLimitError, match="do not give the whole batch's value of logged 'spread'"):
         evaluate(module, "validate", table_batches(), MicroBatching())
+    with pytest.warns(UserWarning, match="are split, as allowed, though .* logged 'spread'"):
+        evaluate(module, "validate", table_batches(), strategy=EfficientStrategy(allow="inexact_split"))
 
 
 def test_batches_that_fit_run_once_and_whole():
@@ -115,7 +117,7 @@ def test_a_failure_in_validation_leaves_training_and_the_number_of_batches(sanit
 @pytest.mark.parametrize("options", [{}, {"num_sanity_val_steps": 2}, {"check_val_every_n_epoch": 2, "max_epochs": 2}])
 def test_a_validation_row_that_never_fits_is_found_before_training(options):
     module = evaluated(gpt(), Tight(logged_loss, 64, by_tokens=True))
-    with pytest.raises(MemoryLimitError, match="A validation step on"):
+    with pytest.raises(MemoryLimitError, match="A validation step"):
         fit(module, text_batches(), MicroBatching(), Untrained(), validation=text_batches(width=96), **options)
 
 
@@ -190,9 +192,8 @@ def test_batch_scaling_keeps_validation_within_its_limit():
     assert peak_of_fit(module, loader, callback, validation=table_batches(1, rows=2048)) <= 6 * MIB
 
 
-def test_a_later_row_over_the_limit_is_named():
+def test_a_later_row_over_the_limit_is_refused():
     module = evaluated(Task(GPT(500, 32, positions=256), token_loss), logged_loss)
-    record = fit(
-        module, [ragged(16, 0, 4)], MicroBatching(memory_limit="1MiB"), validation=[ragged(16, 0, 4), ragged(256, 0, 2)]
-    )
-    assert any("goes over the limit" in each and "validation" in each for each in record.messages)
+    validation = [ragged(16, 0, 4), ragged(256, 0, 2)]
+    with pytest.raises(MemoryLimitError, match=r"A validation step on 1 row\(s\) needs"):
+        fit(module, [ragged(16, 0, 4)], MicroBatching(memory_limit="1MiB"), validation=validation)

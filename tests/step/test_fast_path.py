@@ -55,7 +55,7 @@ def test_gradients_metrics_and_logs_are_the_plain_ones(fails_in, attempts):
     assert found.module.rows.compute() == 8 * STEPS
     assert found.logged[-1] == pytest.approx(plain.logged[-1])
     fast = STEPS - len(attempts)
-    assert fast > 12 if fails_in is None else 0 < fast < 10
+    assert fast > 36 if fails_in is None else 28 < fast < 34
 
 
 def test_a_batch_of_another_shape_gets_the_full_treatment(attempts):
@@ -67,7 +67,12 @@ def test_a_batch_of_another_shape_gets_the_full_treatment(attempts):
     assert len(attempts) == 2 * usual + 1
 
 
-def test_no_step_takes_it_near_the_limit(attempts, monkeypatch):
-    monkeypatch.setattr(fast_path, "_SHARE_OF_THE_LIMIT", 1e-12)
+def test_no_step_takes_it_when_memory_is_short(attempts, monkeypatch):
+    monkeypatch.setattr(fast_path, "_SHARE_OF_FREE_MEMORY", 1e-12)
     fit(*build(), MicroBatching())
+    assert len(attempts) == STEPS
+
+
+def test_no_step_takes_it_under_a_limit(attempts):
+    fit(*build(), MicroBatching(memory_limit="1GiB"))
     assert len(attempts) == STEPS

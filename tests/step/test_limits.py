@@ -149,11 +149,16 @@ def test_sparse_gradients_count_as_large_as_they_are():
 
 
 def test_a_limit_that_cannot_be_kept_is_not_silent():
-    module = Task(nn.Linear(1, 1), lambda task, batch: task.net.weight.sum())
-    assert any(
-        "cannot keep to `memory_limit`" in each
-        for each in fit(module, [object()], MicroBatching(memory_limit="1GiB")).messages
+    class Projects(Task):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return self.net(batch)
+
+    record = fit(
+        Projects(nn.Linear(1, 1), lambda task, batch: batch.sum()),
+        [torch.ones(2, 1)],
+        MicroBatching(memory_limit="1GiB"),
     )
+    assert any("cannot keep to `memory_limit`" in each for each in record.messages)
 
 
 @pytest.mark.parametrize(

@@ -77,9 +77,8 @@ def test_a_value_that_cannot_be_joined_is_reported(caplog):
         task.log("spread", batch[0].mean(1).std())
         return class_loss(task, batch)
 
-    fit(mlp(step), table_batches(), MicroBatching(size=5))
+    assert "logged 'spread'" in fit(mlp(step), table_batches(), MicroBatching(size=5)).messages[0]
     assert "logged 'spread'" in caplog.text
-    assert "approximate" in caplog.text
 
 
 def metric_step(task, batch):

@@ -53,7 +53,7 @@ def test_logs_metrics_buffers_and_lists_count_each_sample_once():
     module = mlp(tight, total=tm.SumMetric(), kept=[], counted=0)
     module.rows = nn.Buffer(torch.zeros(()), persistent=False)
     plain = fit(module, batches)
-    found = fit(module, batches, MicroBatching(), At({1: squeeze(tight, 1)}))
+    found = fit(module, batches, MicroBatching(size=16), At({1: squeeze(tight, 1)}))
     assert found.module.total.compute() == plain.module.total.compute()
     assert (found.module.kept, found.module.rows, found.module.counted) == (plain.module.kept, 48, 48)
     assert found.logged == [pytest.approx(row, abs=1e-6) for row in plain.logged]
@@ -94,7 +94,10 @@ def test_only_one_row_fits_and_one_fails_midway():
     module = mlp(tight, ids=[])
     plain = fit(module, batches)
     tight.most, calls[:] = 1, []
-    found = fit(module, batches, MicroBatching())
+    with pytest.raises(MemoryLimitError, match="two rows do not fit in memory together"):
+        fit(module, batches, MicroBatching())
+    calls.clear()
+    found = fit(module, batches, MicroBatching(size=16))
     assert calls.count(1) > 16
     assert found.module.ids == list(range(16)) * 2
     assert_same_gradients(found, plain)
@@ -168,7 +171,7 @@ def test_a_cudnn_error_that_no_size_cures_is_not_put_down_to_memory():
 def test_a_row_that_never_fits_ends_with_the_need():
     tight = Tight(class_loss, 10)
     with pytest.raises(MemoryLimitError, match=r"1 row\(s\).*ran out of memory.*weights"):
-        fit(mlp(tight), table_batches(2), MicroBatching(), At({1: squeeze(tight, 0)}))
+        fit(mlp(tight), table_batches(2), MicroBatching(size=10), At({1: squeeze(tight, 0)}))
 
 
 def test_an_inexact_loss_stays_whole_through_a_passing_shortage():
@@ -241,3 +244,29 @@ def test_a_real_allocation_failure_is_survived(pytestconfig):
     assert "can't allocate memory" in plain_failure
     assert pieces[0] == 1 < pieces[1]
     assert max(errors) < 1e-5
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+@pytest.mark.parametrize("failing", [5, 45])
+def test_one_shortage_leaves_no_trace_in_a_step_that_is_not_plain(failing, where):
+    def passing():
+        tight.most = 10
+        return out_of_memory()
+
+    def step(task, batch):
+        task.n += 1
+        task.seen["rows"].append(len(batch[0]))
+        task.total.update(batch[1])
+        task.teacher.weight.data.lerp_(task.net[0].weight.data, 0.1)
+        task.log("mean", batch[0].mean(), on_epoch=True, reduce_fx="sum")
+        return class_loss(task, batch)
+
+    tight, batches = Tight(step, 10, where, error=passing), table_batches(50)
+    state = {"n": 0, "seen": {"rows": []}, "total": tm.SumMetric(), "teacher": nn.Linear(6, 12).requires_grad_(False)}
+    module = mlp(tight, nn.BatchNorm1d(12), **state)
+    plain, found = fit(module, batches), fit(module, batches, At({failing: squeeze(tight, 0)}), strategy="efficient")
+    assert tight.failures == 1
+    torch.testing.assert_close(found.module.state_dict(), plain.module.state_dict())
+    assert (found.module.n, found.module.seen) == (50, plain.module.seen)
+    assert found.module.total.compute() == plain.module.total.compute()
+    assert found.logged == plain.logged

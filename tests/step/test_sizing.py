@@ -89,7 +89,7 @@ def test_what_trials_made_is_dead_when_training_starts():
             super().step(closure)
             made.extend(weakref.ref(state["exp_avg"]) for state in self.state.values())
 
-    record = fit(mlp(Tight(step, 8), optimizer=Remembers), shuffled(64), MicroBatching())
+    record = fit(mlp(Tight(step, 8), optimizer=Remembers), shuffled(64), MicroBatching(size=64, memory_limit="1GiB"))
     assert len(alive) > 12
     assert alive[-len(record.micro_batches[0])] == 0
 

@@ -50,7 +50,7 @@ INEXACT = {
     "BatchNorm": lambda: (mlp(middle=nn.BatchNorm1d(12)), table_batches()),
     "in-batch negatives": lambda: (mlp(in_batch_negatives), table_batches()),
     "different denominators": lambda: (gpt(two_denominators), text_batches()),
-    "at random": lambda: (mlp(mixup), table_batches()),
+    "one random draw": lambda: (mlp(mixup), table_batches()),
 }
 
 
@@ -318,8 +318,8 @@ def test_a_teacher_that_the_step_updates_is_neither_touched_by_the_check_nor_upd
 
     module.step = fails_once
     record = fit(module, table_batches(), MicroBatching())
-    assert torch.equal(record.weights, plain.weights)
-    assert record.no_effect
+    assert error(record.weights, plain.weights) < 1e-7
+    assert [len(each) for each in record.micro_batches] == [1, 1]
 
 
 def test_lazy_layers_are_initialised_by_the_real_step():

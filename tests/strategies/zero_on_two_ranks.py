@@ -54,6 +54,8 @@ LIKE_ONE_PROCESS = {
     "sum": ["deepspeed 2"],
     "a rank without labels": ["torch 2", "deepspeed 2"],
     "one rank meets padding later": ["torch 3"],
+    "one rank's loss starts to read padding": WHOLE + ONE_OF_EACH,
+    "cached": [*WHOLE, "torch 3"],
     "a step that gathers": ONE_OF_EACH,
     "8 bits": WHOLE,
     "adafactor": WHOLE,

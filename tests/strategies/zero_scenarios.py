@@ -23,13 +23,15 @@ from lit_efficient import (
     EfficiencyMonitor,
     FlashAttention,
     Float8Precision,
+    GradientCaching,
     LeanOptimizer,
     LoRA,
     MicroBatching,
     MixtureOfExperts,
+    SequencePacking,
     ZeroStrategy,
 )
-from tests.step.ddp_scenarios import gathered_negatives, llama_loss, logging_step
+from tests.step.ddp_scenarios import gathered_negatives, llama_loss, logging_step, reads_padding_later
 from tests.support import models
 from tests.support.models import class_loss, in_batches, rows_of, table_batches, text_batch, text_batches, token_loss
 from tests.support.optimizers import wide
@@ -98,7 +100,7 @@ class ByHand(Task):
 
 
 class Passes(Callback):
-    """Counts the backward passes of each batch that are not fillers."""
+    """Counts the backward passes of each batch."""
 
     def __init__(self):
         self.counts = []
@@ -178,11 +180,17 @@ SCENARIOS = {
         gpt(optimizer=adamw), text_batches(), [AveragedAccumulation()], accumulate=2
     ),
     "clipped by value": lambda: Scenario(Task(Odd(), class_loss), table_batches(), pieces(), options=BY_VALUE),
-    "sum": lambda: Scenario(gpt(partial(token_loss, reduction="sum")), text_batches(1), pieces()),
+    "sum": lambda: Scenario(
+        gpt(partial(token_loss, reduction="sum")), text_batches(1), [MicroBatching(size=2, weight_by="sum")]
+    ),
     "a rank without labels": lambda: Scenario(gpt(), text_batches(prompts=[5, 23, 0, 0, 0, 0, 0, 0]), pieces()),
     "one rank meets padding later": lambda: Scenario(
         gpt(), [text_batch([9] * 8), text_batch([9, 9, 9, 9, 9, 2, 5, 3], 1)], pieces(), first=4
     ),
+    "one rank's loss starts to read padding": lambda: Scenario(
+        gpt(reads_padding_later), text_batches(3), [SequencePacking(), AveragedAccumulation()], first=4
+    ),
+    "cached": lambda: Scenario(stack(), table_batches(), [GradientCaching(size=2)], first=5),
     "a step that gathers": lambda: Scenario(models.mlp(gathered_negatives), table_batches(), pieces(), first=5),
     # `foreach` is what torch chooses on a GPU.
     "odd weights": lambda: Scenario(

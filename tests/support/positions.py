@@ -15,7 +15,7 @@ _WEIGHT_AT = {torch.ops.aten.mm.default: 1, torch.ops.aten.addmm.default: 2}
 
 
 class Positions(Callback):
-    """``by_weight`` has the rows that each matrix multiplied in the last batch's forward; ``calls``, those of the step."""
+    """``by_weight`` has the rows that each matrix multiplied in the last batch's forward, in ``calls`` calls."""
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         names = {weight.data_ptr(): name for name, weight in module.named_parameters() if weight.ndim == 2}

@@ -56,8 +56,10 @@ class MemoryLogger(Logger):
         pass
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Record(Callback):
+    """In slots, so that what it keeps does not count toward a memory limit."""
+
     module: LightningModule = None
     trainer: Trainer = None
     gradients: list = field(default_factory=list)

@@ -78,11 +78,11 @@ class Chooser:
     def kernel_for_packed(self, call: Call, reading: Reading) -> Kernel | None:
         """The best kernel that takes the sequences of a packed row in one call. ``call`` has the padded masks."""
         able = [*self.flash, self._varlen]
-        limits = {kernel: self._limit(kernel, call, False) for kernel in able}
+        limits = {each: self._limit(each, call, False) for each in able}
         has_able_kernel = any(limits[kernel] is None for kernel in self.flash)
         reason = self._shape_obstacle(call._replace(causal=False), lambda: reading)
-        for kernel in able if reason is None else ():
-            limits[kernel] = limits[kernel] or self._failure(kernel, call, reading.plan)
+        for each in able if reason is None else ():
+            limits[each] = limits[each] or self._failure(each, call, reading.plan)
         kernel = next((each for each in able if limits[each] is None and reason is None), None)
         name = _described(kernel, call, reading.plan) if kernel else sdpa.kernel_for(call._replace(masks=()))
         if kernel in self.flash:

@@ -51,6 +51,10 @@ CALL_HOOKS = (
 )
 
 
+def forward_hook_tables(layer: nn.Module) -> tuple[dict[int, Any], ...]:
+    return layer._forward_pre_hooks, layer._forward_hooks
+
+
 def call_hooks(layer: nn.Module) -> list[Callable[..., Any]]:
     """Those that a call of ``layer`` runs in forward or backward, the global ones among them."""
     names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")

@@ -68,6 +68,15 @@ def has_gradient_hooks(weight: Tensor) -> bool:
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
+def gradient_hooks(weight: Tensor) -> list[Callable[..., Any]]:
+    return [*(weight._backward_hooks or {}).values(), *hooks_after_accumulation(weight).values()]
+
+
+def hooks_after_accumulation(weight: Tensor) -> dict[int, Callable[..., Any]]:
+    """The table itself, if there is one."""
+    return weight._post_accumulate_grad_hooks or {}
+
+
 def gradient_is_watched(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks) or tensor.retains_grad
 

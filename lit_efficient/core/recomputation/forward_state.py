@@ -73,29 +73,38 @@ def parents_of(module: nn.Module, name: str) -> list[nn.Module]:
     return [module.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
 
 
+class Stateless:
+    """Layers that are known to write nothing, as they are now. It serves many calls, at the cost of one."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self.tensors = [*block.parameters(), *block.buffers()]
+        self.attributes = {
+            layer: {key: item.copy() if type(item) in _TABLES and item else item for key, item in vars(layer).items()}
+            for layer in block.modules()
+        }
+
+
 class ForwardState:
-    """Without ``copies_data``, inputs that need no gradient are shared: they are the batch, which stays alive."""
+    """A ``Stateless`` block also shares the inputs that need no gradient: they are the batch, which stays alive."""
 
     def __init__(
-        self,
-        block: nn.Module,
-        parents: list[nn.Module],
-        arguments: Arguments,
-        group: Group,
-        *,
-        copies_data: bool = True,
+        self, block: nn.Module | Stateless, parents: list[nn.Module], arguments: Arguments, group: Group
     ) -> None:
-        self._group, self._copies_data = group, copies_data
-        self._inputs: list[Tensor] = []
+        self._group, self._stateless = group, block if isinstance(block, Stateless) else None
         self._surroundings = Surroundings(group.device)
+        self._inputs: list[Tensor] = []
         self._uncopied: list[tuple[Tensor, int, bool]] = []
         self._copied: list[Tensor] = []
         seen: dict[int, Any] = {}
         self._arguments = _Copier(self._hold_argument, seen).copy(arguments, _ARGUMENT_DEPTH)
         inside, outside = _Copier(self._hold_attribute, seen), _Copier(_hold_as_it_is, seen)
-        self._attributes = [(layer, inside.attributes_of_layer(vars(layer), 1), 1) for layer in block.modules()]
         # Blocks and their hooks often report to a list or a dictionary of the model around them.
-        self._attributes += [(layer, outside.attributes_of_layer(vars(layer), 0), 0) for layer in parents]
+        self._attributes = [(layer, outside.attributes_of_layer(vars(layer), 0), 0) for layer in parents]
+        if isinstance(block, Stateless):
+            for tensor in block.tensors:
+                self._share(tensor)
+        else:
+            self._attributes[:0] = [(each, inside.attributes_of_layer(vars(each), 1), 1) for each in block.modules()]
 
     def take_inputs(self) -> list[Tensor]:
         """The tensors among the arguments that ``restored`` will need copies of."""
@@ -119,8 +128,11 @@ class ForwardState:
         self._group.prefetch()
         with Attachments() as attachments:
             copier = _Copier(partial(_release, inputs), {})
-            for layer, held, depth in self._attributes:
-                attributes = copier.attributes_of_layer(held, depth)
+            layers = {layer: copier.attributes_of_layer(held, depth) for layer, held, depth in self._attributes}
+            layers |= (
+                {layer: held.copy() for layer, held in self._stateless.attributes.items()} if self._stateless else {}
+            )
+            for layer, attributes in layers.items():
                 attributes.update(dict.fromkeys(_reporting_methods(layer), _report_nothing))
                 attachments.callback(object.__setattr__, layer, "__dict__", vars(layer))
                 object.__setattr__(layer, "__dict__", attributes)
@@ -134,7 +146,7 @@ class ForwardState:
 
     def _hold_argument(self, tensor: Tensor, depth: int) -> Any:
         # What lies in a cache stays alive there, so a copy would double it.
-        is_input = depth == _ARGUMENT_DEPTH and (self._copies_data or tensor.requires_grad)
+        is_input = depth == _ARGUMENT_DEPTH and (self._stateless is None or tensor.requires_grad)
         if not is_input or type(tensor) is not Tensor or not is_plain(tensor):
             return self._share(tensor)
         self._inputs.append(tensor)

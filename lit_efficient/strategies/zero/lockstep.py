@@ -146,7 +146,7 @@ class LockstepEngine(Engine, Lockstep):
         if loss is None:
             raise SettingsError(
                 f"`training_step` returned None, but under {self.name} every rank has to run backward for every batch "
-                "and piece. Return the loss times zero, or use `stage: 1` with `engine: torch` and MicroBatching."
+                "and micro-batch. Return the loss times zero, or use `stage: 1` with `engine: torch` and MicroBatching."
             )
         return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 

@@ -26,7 +26,9 @@ from lit_efficient.core.order import Stage
 from lit_efficient.core.recomputation import call as recomputation
 from lit_efficient.core.recomputation.forward_state import ForwardState, parents_of
 from lit_efficient.core.recomputation.store import Store
+from lit_efficient.core.technique import Run
 from lit_efficient.techniques.checkpointing.selective_policy import Position, SelectivePolicy, traced_contexts
+from lit_efficient.techniques.checkpointing.tiles import Tiles
 
 _SELECTIVE_SHARE = 0.4
 _EARLY_CHECKS = (16, 256)
@@ -43,7 +45,9 @@ class Kind:
 
 
 class CheckpointedBlock:
-    def __init__(self, module: nn.Module, name: str, kind: Kind, store: Store, policy: str) -> None:
+    def __init__(self, run: Run, name: str, kind: Kind, store: Store, policy: str) -> None:
+        module = run.module
+        self.tiles = Tiles(run.trainer, module, name) if policy == "tiled" else None
         self.name, self.layer, self._parents = name, module.get_submodule(name), parents_of(module, name)
         self._kind, self._store, self._is_selective = kind, store, policy == "selective"
         self.sizes = (0, 0)
@@ -88,6 +92,8 @@ class CheckpointedBlock:
         with Attachments() as attachments:
             for layer in filter(checkpoints_itself, self.layer.modules()):
                 attachments.set(layer, OWN_CHECKPOINT, no_checkpoint)
+            if self.tiles is not None:
+                self.tiles.attach(attachments)
             return self._checkpoint(forward, args, kwargs)
 
     def _reason_to_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

@@ -30,7 +30,8 @@ class ActivationCheckpointing(Technique):
 
     Args:
         policy: ``"full"`` keeps only a block's inputs. ``"selective"`` also keeps the results that cost most to
-            compute for their size, up to 40% of what the block would have kept.
+            compute for their size, up to 40% of what the block would have kept. ``"tiled"`` is ``"full"``, and
+            also runs the layers that treat each token alone in tiles of positions, for very long rows.
         fraction: The share of the blocks to checkpoint, spread evenly.
         blocks: Class names or name patterns of the blocks. ``None`` finds the repeated layers.
         offload: Park what is kept in pinned host memory. Needs CUDA.
@@ -46,7 +47,7 @@ class ActivationCheckpointing(Technique):
         blocks: str | list[str] | None = None,
         offload: bool = False,
     ) -> None:
-        self.policy = one_of("ActivationCheckpointing's `policy`", policy, ("selective", "full"))
+        self.policy = one_of("ActivationCheckpointing's `policy`", policy, ("selective", "full", "tiled"))
         if isinstance(fraction, bool) or not isinstance(fraction, int | float) or not 0 <= fraction <= 1:
             raise SettingsError(
                 f"ActivationCheckpointing's `fraction` must be from 0 to 1, such as 0.5 for half, not {fraction!r}."
@@ -67,7 +68,7 @@ class ActivationCheckpointing(Technique):
         store = Store(device, offload=self.offload and can_offload(device))
         kinds: dict[Hashable, Kind] = {}
         blocks = [
-            CheckpointedBlock(run.module, name, kinds.setdefault(kind_of(layer), Kind()), store, self.policy)
+            CheckpointedBlock(run, name, kinds.setdefault(kind_of(layer), Kind()), store, self.policy)
             for name, layer in chosen.items()
         ]
         run.attachments.wrap(run.trainer.strategy, "training_step", partial(_step, blocks))
@@ -84,6 +85,9 @@ class ActivationCheckpointing(Technique):
             return rows
         saved, kept = (sum(sizes) for sizes in zip(*(block.sizes for block in blocks), strict=True))
         outcome = f"{self.policy}: keeps {kept / saved:.0%} of their activations" if saved else self.policy
+        if self.policy == "tiled":
+            tiles = max(block.tiles.count for block in blocks if block.tiles)
+            outcome += f"; per-token layers in up to {tiles} tiles" if tiles else "; no per-token layer has a long row"
         if store.offloads:
             outcome += ", in pinned host memory"
         elif self.offload:

@@ -68,7 +68,7 @@ class Compile(Technique):
     def _apply(self, run: Run) -> Report:
         parts = self._parts(run)
         stages = {technique._stage for technique in run.techniques}
-        # A CUDA graph writes over its last results, which pieces, accumulation and recomputation still need.
+        # A CUDA graph writes over its last results, which retries, accumulation and recomputation still need.
         runs_again = stages & {Stage.GUARD, Stage.BATCHING, Stage.CHECKPOINTING} or run.accumulates
         mode = _WITHOUT_CUDA_GRAPHS.get(self.mode or "", self.mode) if runs_again else self.mode
         compiler = Compiler(self.backend, mode, self.dynamic, shapes_vary=bool(stages & {Stage.GUARD, Stage.BATCHING}))
@@ -107,7 +107,7 @@ class Compile(Technique):
         rows.insert(0, (describe(compiled), f"{compiler.name}: {compiler.summary()} so far"))
         rows += [("graph break", reason) for reason in compiler.break_reasons()]
         if mode != self.mode:
-            rows.append(("mode", f"{mode}: CUDA graphs cannot serve pieces, accumulation or checkpointing"))
+            rows.append(("mode", f"{mode}: CUDA graphs cannot serve micro-batches, accumulation or checkpointing"))
         return rows
 
     @override

@@ -65,8 +65,8 @@ class Region:
             return forward(*args, **kwargs)
         if private.compiler_is_off():
             return forward(*args, **kwargs)
-        if any(Stage.PACKING in handlers_of(region.layer) for region in self.inner):
-            return forward(*args, **kwargs)  # tokens are packed outside a graph, so the regions inside take over
+        if any({Stage.PACKING, Stage.SLICING} & handlers_of(region.layer).keys() for region in self.inner):
+            return forward(*args, **kwargs)  # packing and slices are outside a graph, so the regions inside take over
         self.has_run = True
         with Attachments() as attachments:
             for region in self.inner:

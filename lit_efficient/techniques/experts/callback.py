@@ -129,7 +129,7 @@ def _check_on_first_batch(run: Run, rows: list[tuple[str, str]]) -> None:
             found, outcome = unchecked.pop(), "not checked: the gathered weights do not fit on one device"
             with sharding.whole_weights(run.trainer, module.device) as fit:
                 if fit:
-                    outcome = check_routing(module, found, lambda piece: step(piece, *arguments), batch)
+                    outcome = check_routing(module, found, lambda rows: step(rows, *arguments), batch)
             rows.append(("routing", outcome))
         return hook(batch, *args)
 

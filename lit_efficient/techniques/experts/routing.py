@@ -41,7 +41,7 @@ class Balance:
     def __init__(self, weight: float) -> None:
         self.weight = weight
         self.loss_scale: Tensor | None = None
-        """The gradient of the loss whose backward is running, with the piece's weight and the scaler's factor in it."""
+        """The gradient of the loss whose backward is running, with its weight and the scaler's factor in it."""
         self.seen: list[Tensor] = []
         """For each backward pass: by expert, the choices and the summed probabilities of the tokens that count."""
 
@@ -58,6 +58,10 @@ class Router(nn.Module):
         self.routing: Routing | None = None
         self.balance: Balance | None = None
         self.probe: Probe | None = None
+
+    @property
+    def balances_rows(self) -> bool:
+        return self.balance is not None and self.balance.weight > 0
 
     def forward(self, source: Tensor) -> Routing:
         tokens = source.reshape(-1, source.shape[-1])

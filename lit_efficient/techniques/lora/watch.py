@@ -65,7 +65,7 @@ class GradientWatch:
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = step(*args, **kwargs)
         loss = None if self._reached or trial.is_running() else loss_of(output)
-        # A piece without labels may have a plain zero for a loss.
+        # A micro-batch without labels may have a plain zero for a loss.
         if loss is not None and not loss.requires_grad and loss.nan_to_num().any():
             raise SettingsError(f"The loss depends on none of LoRA's adapters. {_CAUSES}")
         return output

@@ -88,7 +88,10 @@ def read_call(
     tokens = tokens_at(hidden.shape[1 - row_dim]) if hidden.shape[row_dim] == rows else None
     if tokens is None or not tokens.has_padding:
         return None
-    found, names = {first: Argument(hidden, "hidden", False, row_dim, {1 - row_dim: tokens})}, _names(type(block))
+    found, names = (
+        {first: Argument(hidden, "hidden", False, row_dim, {1 - row_dim: tokens})},
+        _names(type(block).forward),
+    )
     for path, tensor in tensors.items():
         name = str(path[1] if path[0] or path[1] not in range(len(names)) else names[path[1]]).lower()  # type: ignore[call-overload]
         found[path] = _read_argument(tensor, name, tokens, row_dim, tokens_at, whole)
@@ -125,5 +128,5 @@ def _is_mask(tensor: Tensor, name: str, width: int) -> bool:
 
 
 @cache
-def _names(kind: type[nn.Module]) -> list[str]:
-    return list(inspect.signature(kind.forward).parameters)[1:]
+def _names(forward: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]

@@ -16,7 +16,7 @@ from lit_efficient.core.attention.call import Call, Mask, autocast
 from lit_efficient.core.attention.discarding import caller_discards_second_result
 from lit_efficient.core.attention.multihead import joined, masks_of, projected
 from lit_efficient.core.attention.sdpa import torch_sdpa
-from lit_efficient.core.interception import OWN_CHECKPOINT, Forward, checkpoints_itself
+from lit_efficient.core.interception import OWN_CHECKPOINT, Forward, checkpoint_within, checkpoints_itself
 from lit_efficient.techniques.packing.arguments import Argument, BlockCall
 from lit_efficient.techniques.packing.attention import PackedAttention
 from lit_efficient.techniques.packing.positions import PositionWatch
@@ -47,7 +47,7 @@ class PackedRow:
         self._multiheads = {
             layer: partial(_multihead_forward, layer)
             for layer in self._layers
-            if type(layer).forward is nn.MultiheadAttention.forward
+            if isinstance(layer, nn.MultiheadAttention) and type(layer).forward is nn.MultiheadAttention.forward
         }
 
     def run(
@@ -87,7 +87,7 @@ class PackedRow:
                 attachments.set(layer, "forward", forward)
             for layer in filter(checkpoints_itself, self._layers):
                 attachments.wrap(
-                    layer, OWN_CHECKPOINT, partial(_checkpoint_in, partial(self._attending, attention, axes))
+                    layer, OWN_CHECKPOINT, partial(checkpoint_within, partial(self._attending, attention, axes))
                 )
             yield
 
@@ -98,16 +98,6 @@ def _packed(argument: Argument) -> Tensor:
         return argument.tensor.index_select(dim, tokens.places[1])
     packed = tokens.pack(argument.tensor.movedim((argument.row_dim, dim), (0, 1)))
     return packed[None].movedim((0, 1), (argument.row_dim, dim))
-
-
-def _checkpoint_in(
-    context: ambient.Context, checkpoint: Forward, function: Forward, /, *args: Any, **kwargs: Any
-) -> Any:
-    def in_context(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return function(*args, **kwargs)
-
-    return checkpoint(in_context, *args, **kwargs)
 
 
 @torch.compiler.disable

@@ -1,7 +1,7 @@
 """One step with packing: stands in front of the blocks and the head, and keeps what their calls share."""
 
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lit_efficient.core import log, private, tree, workspace
+from lit_efficient.core import ambient, log, private, sites, tree, workspace
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.attention.choice import Chooser, preferred
 from lit_efficient.core.blocks import Layers
@@ -31,8 +31,6 @@ from lit_efficient.trials.trial import CommunicatesError
 
 Key = tuple[str, Hashable]
 """A block's name, and the form of its arguments."""
-
-_LIBRARIES = ("torch.", "transformers.", "deepspeed.", "lit_efficient.")
 
 
 class Way(Enum):
@@ -59,7 +57,9 @@ class Stack:
         """The blocks up to the last with a hook of the user's, which would else see other values at the padding."""
         names = list(self.blocks)
         for index in reversed(range(len(names))):
-            if _has_users_hook(self.blocks[names[index]].modules()):
+            if sites.are_users(
+                hook for each in self.blocks[names[index]].modules() for hook in private.call_hooks(each)
+            ):
                 return names[: index + 1]
         return []
 
@@ -82,38 +82,64 @@ class PackedStep:
     """A call that ``ways`` does not know stays padded, unless there is a ``default``, as during a check."""
 
     def __init__(
-        self, stack: Stack, spans: list[Spans], ways: Mapping[Key, Way], default: Way | None, outcomes: Outcomes
+        self,
+        stack: Stack,
+        spans: list[Spans],
+        ways: Mapping[Key, Way],
+        default: Way | None,
+        outcomes: Outcomes,
+        guard: Guard,
     ) -> None:
         self._stack, self._spans, self._ways, self._default, self._outcomes = stack, spans, ways, default, outcomes
-        self.guard, self._rows = Guard(), len(spans[0].start)
+        self.guard, self._rows = guard, len(spans[0].start)
         self._attention = PackedAttention(preferred[-1] if preferred else stack.chooser, self.guard)
         self._tokens: dict[tuple[int, bool], Tokens | None] = {}
         self._groups: dict[tuple[Tokens, ...], RowGroups] = {}
         self._withheld: list[Any] = []
-        self._latest: Tokens | None = None
+        self._width: int | None = None
+        """Of the last block that was packed."""
+        self._slice: tuple[range, PackedStep] | None = None
         self._handed_on: tuple[weakref.ref[Tensor], Tensor, Tokens, tuple[int, int]] | None = None
 
     def attach(self, attachments: Attachments) -> None:
         self._attachments, watched = attachments, self._stack.watched()
-        attachments.callback(setattr, self, "_handed_on", None)
+        attachments.callback(vars(self).update, _handed_on=None, _slice=None)
         attachments.enter_context(without_cudnn_attention())
         attachments.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)  # it would pass the blocks' attention by
         for name, block in self._stack.blocks.items():
-            intercept(attachments, block, Stage.PACKING, partial(self._call_block, name, name in watched))
+            intercept(
+                attachments, block, Stage.PACKING, partial(self._route, PackedStep._call_block, name, name in watched)
+            )
         for head in self._stack.heads:
-            intercept(attachments, head, Stage.PACKING, self._call_head)
+            intercept(attachments, head, Stage.PACKING, partial(self._route, PackedStep._call_head))
+
+    def _route(self, handler: Callable[..., Any], *call: Any) -> Any:
+        """A slice of the batch is packed as a step of its own."""
+        forward, args, kwargs = call[-3:]
+        if torch.compiler.is_compiling() or private.inside_function_transform():
+            return forward(*args, **kwargs)
+        if not ambient.slices:
+            return handler(self, *call)
+        rows, total = ambient.slices[-1] or (range(0), 0)
+        if total != self._rows:
+            return forward(*args, **kwargs)
+        if self._slice is None or self._slice[0] is not rows:
+            spans = [axis.of_rows(rows) for axis in self._spans]
+            self._slice = rows, PackedStep(self._stack, spans, self._ways, self._default, self._outcomes, self.guard)
+            self._slice[1]._attachments = self._attachments
+        output = handler(self._slice[1], *call)
+        self._width = self._slice[1]._width or self._width
+        return output
 
     def _tokens_at(self, width: int, *, whole: bool = False) -> Tokens | None:
         if (width, whole) not in self._tokens:
             full = Spans(width, np.zeros(self._rows, dtype=int), np.full(self._rows, width))
             spans = full if whole else spans_at(width, self._spans)
-            self._tokens[width, whole] = spans and Tokens(spans, self._stack.device, self.guard)
+            self._tokens[width, whole] = None if spans is None else Tokens(spans, self._stack.device, self.guard)
         return self._tokens[width, whole]
 
     def _call_block(self, name: str, is_watched: bool, forward: Forward, args: tuple[Any, ...], kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or private.inside_function_transform():
-            return forward(*args, **kwargs)
         block, whole = self._stack.blocks[name], partial(self._tokens_at, whole=True)
         call = read_call(block, args, kwargs, self._rows, self._tokens_at, whole)
         if call is not None and (call := self._without_caches(call)) is not None:
@@ -147,9 +173,8 @@ class PackedStep:
 
     def _without_caches(self, call: BlockCall) -> BlockCall | None:
         """``None`` if a cache holds earlier tokens."""
-        given = {(0, at): each for at, each in enumerate(call.args)} | {
-            (1, at): each for at, each in call.kwargs.items()
-        }  # type: ignore[misc]
+        given: dict[tree.Path, Any] = {(0, at): each for at, each in enumerate(call.args)}
+        given |= {(1, name): each for name, each in call.kwargs.items()}
         found = {path: each for path, each in given.items() if is_cache(each)}
         for cache in found.values():
             if not any(cache is each for each in self._withheld):
@@ -157,9 +182,10 @@ class PackedStep:
                     return None
                 self._withheld.append(cache)
                 caches.withhold(cache, self.guard, self._attachments)
-        return (
-            BlockCall(*tree.replace((call.args, call.kwargs), dict.fromkeys(found)), call.arguments) if found else call
-        )  # type: ignore[arg-type,call-arg]
+        args, kwargs = (
+            tree.replace((call.args, call.kwargs), dict.fromkeys(found)) if found else (call.args, call.kwargs)
+        )
+        return BlockCall(args, kwargs, call.arguments)
 
     def _run(self, key: Key, way: Way, forward: Forward, call: BlockCall) -> Any:
         tokens, axes, listener = call.tokens, call.axes, workspace.current().listener
@@ -175,7 +201,7 @@ class PackedStep:
         else:
             row = self._stack.packed_row(key[0])
             output, to_unpack = row.run(forward, call, packed, self._attention, is_checked=self._default is None)
-        self._latest, self._outcomes.ways[key] = tokens, way
+        self._width, self._outcomes.ways[key] = tokens.width, way
         self._outcomes.attending |= {key} if self._attention.calls > calls else set()
         self._count(call, sum(each.is_real.size for each in groups) or tokens.count)
         padded = {path: call.rows_first(tokens.unpack(each)) for path, each in to_unpack.items()}
@@ -202,19 +228,14 @@ class PackedStep:
 
     def _call_head(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """After the blocks, a linear layer skips the padding too."""
-        if torch.compiler.is_compiling() or self._latest is None or len(args) != 1 or type(args[0]) is not Tensor:
+        if self._width is None or len(args) != 1 or type(args[0]) is not Tensor:
             return forward(*args, **kwargs)
-        (given,), rows, width = args, self._rows, self._latest.width
+        (given,), rows, width = args, self._rows, self._width
         is_flat = given.ndim == 2 and len(given) in (rows * width, rows * (width - 1))
         padded = given.unflatten(0, (rows, -1)) if is_flat else given
         is_batch = padded.ndim == 3 and len(padded) == rows and padded.shape[1] in (width, width - 1)
-        tokens = self._tokens_at(padded.shape[1]) if is_batch and not private.inside_function_transform() else None
+        tokens = self._tokens_at(padded.shape[1]) if is_batch else None
         if tokens is None or not tokens.has_padding:
             return forward(*args, **kwargs)
         output = tokens.unpack(forward(tokens.pack(padded)))
         return output.flatten(0, 1) if is_flat else output
-
-
-def _has_users_hook(layers: Any) -> bool:
-    hooks = (getattr(hook, "func", hook) for layer in layers for hook in private.call_hooks(layer))
-    return not all((getattr(hook, "__module__", None) or "").startswith(_LIBRARIES) for hook in hooks)

@@ -15,6 +15,7 @@ from lit_efficient.core.padding import Padding, Spans, spans_at
 from lit_efficient.step.check import CheckResult, GradientCheck, Replay
 from lit_efficient.step.layout import Layout, RowLayout
 from lit_efficient.step.packing import Guard, Packer, Packing
+from lit_efficient.step.plainness import steps_in_backward
 from lit_efficient.step.sampling import shrinking
 from lit_efficient.techniques.packing.packed_step import Key, Outcomes, PackedStep, Stack, Way
 from lit_efficient.techniques.packing.tokens import Tokens
@@ -48,7 +49,7 @@ class RowPacking(Packing):
     @contextmanager
     def applied(self) -> Iterator[Guard]:
         outcomes = Outcomes() if trial.is_running() and self.default is None else self.outcomes
-        step = PackedStep(self.stack, self.spans, self.ways, self.default, outcomes)
+        step = PackedStep(self.stack, self.spans, self.ways, self.default, outcomes, Guard())
         with Attachments() as attachments:
             step.attach(attachments)
             yield step.guard
@@ -112,7 +113,13 @@ class SequencePacker(Packer):
             self._stack, padding.spans(layout.profile), self.ways, self.outcomes, None, self._values, slack
         )
 
-    def after_trip(self, reason: str) -> None:
+    def after_setback(self, tripped: str | None, new_values: frozenset[Hashable]) -> None:
+        if tripped is not None:
+            self._after_trip(tripped)
+        elif not new_values <= self._values:
+            self._values, self._is_doubted = self._values | new_values, True
+
+    def _after_trip(self, reason: str) -> None:
         self._barred, self._is_doubted, self._trips = self._latest, True, self._trips + 1
         self._tell(f"{reason}, so this batch runs padded")
         self._demote(self.outcomes.failures)
@@ -122,10 +129,6 @@ class SequencePacker(Packer):
 
     def doubt(self) -> None:
         self._is_doubted = True
-
-    def after_new_values(self, keys: frozenset[Hashable]) -> None:
-        if not keys <= self._values:
-            self._values, self._is_doubted = self._values | keys, True
 
     def check(self, layout: Layout, check: GradientCheck) -> None:
         padding = self._padding_of(layout)
@@ -150,6 +153,8 @@ class SequencePacker(Packer):
 
     def _on_what_fits(self, layout: Layout, padding: Padding, check: GradientCheck) -> tuple[str | None, bool]:
         """Why this padding cannot go, and whether another batch would say the same."""
+        if self._stage == "training" and steps_in_backward(self._trainer.lightning_module):
+            return "a hook acts on each gradient as it arrives, so a batch could not be done again", True
         order = layout.by_length()
         # The longest row shows a window. Behind another one, it also shows positions that run on.
         rows = list(dict.fromkeys([order[0], order[len(order) // 2], order[-1]]))

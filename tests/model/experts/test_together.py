@@ -62,11 +62,11 @@ def test_recomputing_and_compiling_change_no_gradient_and_no_load(way, accelerat
     assert not record.no_effect
 
 
-def test_under_the_strategy_padding_is_cut_and_the_gradient_is_the_whole_batchs(caplog):
+def test_under_the_strategy_padding_is_packed_and_the_gradient_is_the_whole_batchs(caplog):
     module, batches = gpt(), text_batches(3)
     record = fit(module, batches, MixtureOfExperts(aux_weight=0), strategy="efficient")
     assert_same_gradients(record, fit(module, batches, MixtureOfExperts(aux_weight=0)))
-    assert "cut; gradient error" in caplog.text
+    assert "positions computed; gradient error" in caplog.text
 
 
 def test_an_optimizer_that_was_made_before_trains_the_experts():

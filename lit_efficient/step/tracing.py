@@ -1,0 +1,158 @@
+"""Follows the step's own code, outside the module's layers, for what micro-batches could not reproduce."""
+
+import sys
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lit_efficient.core import private, tree
+from lit_efficient.core.interception import Forward
+from lit_efficient.core.settings import magnitude
+from lit_efficient.core.sites import Site, caller
+from lit_efficient.trials.writes import address_of, written_by
+
+_ROWS, _REDUCED = "rows", "reduced"
+"""What a tensor is: one value a row, or a sum over rows. A ``Site`` is where such a sum went through a curve."""
+
+_ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "true_divide", "divide", "multiply", "subtract", "neg", "pow"}
+_LINEAR = _ARITHMETIC - {"pow"} | {"sum", "mean", "stack", "cat", "where", "nan_to_num", "getitem", "get", "reciprocal"}
+_LINEAR |= {"to", "float", "double", "half", "bfloat16", "long", "int", "type", "type_as", "cpu", "cuda", "detach"}
+_LINEAR |= {"clone", "contiguous", "view", "reshape", "squeeze", "unsqueeze", "flatten", "unbind", "as_tensor"}
+_COMPARISONS = {"gt", "ge", "lt", "le", "eq", "ne", "greater", "less"}
+_CLAMPS = {"clamp", "clamp_min", "clip"}
+_KINKS = _COMPARISONS | _CLAMPS | {"clamp_max", "relu", "abs", "maximum", "minimum", "max", "min", "floor", "round"}
+_REDUCTIONS = {"sum", "mean", "nansum", "nanmean"}
+_DRAWS = (
+    "rand",
+    "bernoulli",
+    "normal",
+    "uniform",
+    "multinomial",
+    "poisson",
+    "exponential",
+    "sample_",
+    "standard_gamma",
+)
+_WITH_CONSTANTS = _ARITHMETIC | _COMPARISONS | {"tensor", "as_tensor", "new_tensor", "full", "lerp"}
+
+OnResult = Callable[[Site, Tensor], None]
+
+
+class NotPlainError(BaseException):
+    """Stops a step before a write that could not be undone. Not an ``Exception``, which the step might catch."""
+
+
+class StepTrace(TorchFunctionMode):
+    """One call of a step on ``rows`` rows. ``lasting`` are the addresses of the module's weights and buffers."""
+
+    def __init__(self, batch: Any, rows: int, lasting: set[int | None], *, stops: bool) -> None:
+        super().__init__()
+        self._rows, self._lasting, self._stops = rows, lasting, stops
+        self.path: set[tuple[Site, str]] = set()
+        self.constants: set[Hashable] = set()
+        self.doubt: str | None = None
+        self.on_result: OnResult | None = None
+        self._kinds = WeakIdKeyDictionary()
+        self._numbers: set[float] = {rows}
+        """Sizes and values that were read from tensors, and so are no constants."""
+        self._note(_tensors(batch), _ROWS)
+
+    def curve_before(self, loss: Tensor) -> Site | None:
+        kind = self._kinds.get(loss)
+        return kind if isinstance(kind, Site) else None
+
+    def call_layer(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling() or self not in (modes := private.function_modes()):
+            return forward(*args, **kwargs)
+        frame = sys._getframe(1)
+        while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("lit_efficient."):
+            frame = frame.f_back
+        private.set_function_modes([mode for mode in modes if mode is not self])
+        try:
+            output = forward(*args, **kwargs)
+            for tensor in _tensors(output):
+                self._note([tensor], _ROWS if tensor.ndim else _REDUCED)
+                if self.on_result is not None and (found := caller(frame)) is not None:
+                    self.on_result(Site.of(found), tensor)
+            return output
+        finally:
+            private.set_function_modes(modes)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or private.in_backward() or (frame := caller(sys._getframe(1))) is None:
+            return func(*args, **kwargs)
+        site, name = Site.of(frame), _plain_name(func)
+        if any(address_of(each) in self._lasting for each in written_by(func, args, kwargs)):
+            self._note_doubt(f"it writes to a weight or a buffer, at {site}")
+            if self._stops:
+                raise NotPlainError
+        if getattr(func, "__self__", None) is Tensor.grad and isinstance(args[0], torch.nn.Parameter):
+            self._note_doubt(f"it reads or clears the gradients of weights, at {site}")
+        result = func(*args, **kwargs)
+        outputs = _tensors(result)
+        if not outputs:
+            if type(result) in (int, float):
+                self._numbers.add(result)
+            return result
+        self.path.add((site, name))
+        operands = [*args, *kwargs.values()]
+        for number in (
+            each for each in operands if type(each) is float or (type(each) is int and name in _WITH_CONSTANTS)
+        ):
+            self.constants.add((site, None if self._is_read(number) else magnitude(number)))
+        self._note(outputs, self._kind_of(name, site, args, kwargs, outputs[0]))
+        if name.startswith(_DRAWS) and (
+            name == "randperm" or not any(size % self._rows == 0 for size in outputs[0].shape)
+        ):
+            self._note_doubt(f"it makes one random draw for the whole batch, at {site}")
+        if self.on_result is not None:
+            self.on_result(site, outputs[0])
+        return result
+
+    def _kind_of(self, name: str, site: Site, args: Any, kwargs: dict[str, Any], output: Tensor) -> object:
+        inputs = _tensors((args, kwargs))
+        kinds = [kind for each in inputs if (kind := self._kinds.get(each)) is not None]
+        curve = next((kind for kind in kinds if isinstance(kind, Site)), None)
+        if not kinds or name.startswith("new_") or name.endswith("_like"):
+            return None
+        if _ROWS in kinds:
+            dims = kwargs.get("dim", args[1] if len(args) > 1 else None)
+            is_over_rows = name in _REDUCTIONS and type(dims) is int and dims == 0 and len(inputs[0]) == self._rows
+            return _REDUCED if is_over_rows or not output.ndim else _ROWS
+        numbers = [each for each in (*args, *kwargs.values()) if type(each) in (int, float)]
+        # A test for an empty count, and a floor that keeps it from dividing by zero, treat all parts like the whole.
+        is_guard = numbers == [0] if name in _COMPARISONS else name in _CLAMPS and not inputs[0].requires_grad
+        is_guard &= len(numbers) == 1 and (numbers[0] == 1 or numbers[0] <= 1e-3) and "max" not in kwargs
+        if name in _KINKS and not is_guard:
+            self._note_doubt(f"it compares a value of the whole batch with a threshold, at {site}")
+        return curve or (_REDUCED if name in _LINEAR or is_guard or output.dtype == torch.bool else site)
+
+    def _note(self, tensors: Iterable[Tensor], kind: object) -> None:
+        for tensor in tensors:
+            self._kinds[tensor] = kind
+            with suppress(RuntimeError):  # a nested tensor has no sizes
+                self._numbers.update((*tensor.shape, tensor.numel()))
+
+    def _is_read(self, number: float) -> bool:
+        is_share = 0 < number < 1 and abs(1 / number - round(1 / number)) < 1e-9 and round(1 / number) in self._numbers
+        return number not in (0, 1) and (number in self._numbers or is_share)
+
+    def _note_doubt(self, doubt: str) -> None:
+        self.doubt = self.doubt or doubt
+
+
+def _plain_name(func: Any) -> str:
+    """``add`` for ``add_``, ``__radd__`` and ``__iadd__`` too."""
+    name = getattr(func, "__name__", "")
+    bare = name.strip("_")
+    return bare[1:] if name[:3] in ("__r", "__i") and bare[1:] in _ARITHMETIC | {"truediv"} else bare
+
+
+def _tensors(node: Any) -> list[Tensor]:
+    return [leaf for leaf in tree.leaves(node).values() if isinstance(leaf, Tensor)]

@@ -1,0 +1,66 @@
+"""The tiled policy of checkpointing."""
+
+import re
+from functools import partial
+
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+
+from lit_efficient import ActivationCheckpointing, GradientCaching, SequencePacking
+from tests.packing.families import batches_for, family
+from tests.support.memory import MIB, peak_of_fit
+from tests.support.models import GPT, own_loss, text_batch, token_loss
+from tests.support.same_run import assert_fits_exactly
+from tests.support.training import Task, assert_same_gradients, fit
+
+
+def tiled(module, batches, *others, **options):
+    found = fit(module, batches, ActivationCheckpointing(policy="tiled"), *others, **options)
+    assert_same_gradients(found, fit(module, batches, **options))
+    assert "ActivationCheckpointing" not in found.warned
+
+
+def test_one_row_of_4096_tokens_fits_45_mib_from_the_one_line(caplog):
+    sizes = {"hidden_size": 64, "intermediate_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = hf.LlamaConfig(vocab_size=300, max_position_embeddings=4096, **sizes)
+    module, tokens = (
+        Task(hf.LlamaForCausalLM(config), own_loss, partial(torch.optim.AdamW, lr=1e-7)),
+        torch.randint(1, 300, (1, 4096)),
+    )
+    batches = [{"input_ids": tokens, "labels": tokens}]
+    assert_fits_exactly(module, batches * 2, 45 * MIB)
+    assert "tiled checkpointing" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "t5", "mixtral"])
+def test_families(name, accelerator, caplog):
+    tiled(family(name), batches_for(name, lengths=[200, 150] * 4), accelerator=accelerator)
+    assert re.search(r"in up to ([2-9]|\d\d) tiles", caplog.text)
+
+
+@pytest.mark.parametrize("others", [SequencePacking, lambda: GradientCaching(size=4)], ids=["packed", "in slices"])
+def test_with_other_techniques(others, caplog):
+    tiled(family("llama"), batches_for("llama", lengths=[200, 50] * 4), others())
+    assert re.search(r"in up to ([2-9]|\d\d) tiles", caplog.text)
+
+
+def test_torchs_own_blocks_need_less_than_with_the_full_policy():
+    module = Task(GPT(positions=1024, layers=2), token_loss)
+    for block in module.net.blocks.layers:
+        block.linear1, block.linear2 = nn.Linear(16, 1024), nn.Linear(1024, 16)
+    batches = [text_batch([512] * 4)]
+    tiled(module, batches)
+    full, in_tiles = (peak_of_fit(module, batches, ActivationCheckpointing(policy=each)) for each in ("full", "tiled"))
+    assert in_tiles < 0.5 * full
+
+
+def test_a_layer_that_mixes_positions_is_left_whole(caplog):
+    class Smooths(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x).cumsum(1) / 100
+
+    blocks = [nn.Sequential(Smooths(nn.Linear(4, 64), nn.GELU(), nn.Linear(64, 4)), nn.LayerNorm(4)) for _ in range(2)]
+    tiled(Task(nn.Sequential(*blocks), lambda task, x: task.net(x).sin().mean()), [torch.randn(1, 600, 4)] * 2)
+    assert "no per-token layer" in caplog.text

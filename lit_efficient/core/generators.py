@@ -3,24 +3,25 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 
-def remember_generators(device: torch.device) -> Callable[[], None]:
-    """Gives the function that puts them back."""
-    backend = None if device.type == "cpu" else torch.get_device_module(device)
-    python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    on_device = backend and backend.get_rng_state(device)
+def remember_generators(device: torch.device, *, only_torchs: bool = False) -> Callable[[], None]:
+    """Gives the function that puts them back. The other two take most of the time."""
+    undo: list[Callable[[], None]] = [partial(torch.set_rng_state, torch.get_rng_state())]
+    if device.type != "cpu":
+        backend = torch.get_device_module(device)
+        undo.append(partial(backend.set_rng_state, backend.get_rng_state(device), device))
+    if not only_torchs:
+        undo += [partial(random.setstate, random.getstate()), partial(np.random.set_state, np.random.get_state())]
 
     def restore() -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(host)
-        if backend is not None:
-            backend.set_rng_state(on_device, device)
+        for each in undo:
+            each()
 
     return restore
 

@@ -123,11 +123,10 @@ class Planning:
 
     def _plainest(self, setup: Switches, need: Footprint) -> tuple[Switches, Footprint]:
         """Without the last resorts that have saved nothing."""
+        runner = self._runner
         for change in ({"sliced": False}, {"policy": "full"}):
             plainer = replace(setup, **change)  # type: ignore[arg-type]
-            if (
-                its := self._runner.need(plainer, self._runner.fewest_rows, at_any_cost=True)
-            ).total <= 1.05 * need.total:
+            if (its := runner.need(plainer, runner.fewest_rows, at_any_cost=True)).total <= 1.05 * need.total:
                 setup, need = plainer, min(its, need, key=lambda each: each.total)
         return setup, need
 

@@ -12,6 +12,7 @@ from lit_efficient.core import log, private, tree
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.errors import RedoError
+from lit_efficient.core.generators import generators_restored, remember_generators, states_outside_torch
 from lit_efficient.trials.gradients import take_gradients
 from lit_efficient.trials.snapshot import Snapshot
 from lit_efficient.trials.steps import loss_of, release_memory
@@ -31,6 +32,9 @@ class FastPath:
         self._layers = list(module.modules())
         self._weights: list[Tensor] = []
         self._is_open = self._has_ended = False
+        self._snapshot: Snapshot | None = None
+        self._steps, self._draws = 0, False
+        """Whether the first steps here drew from Python's or NumPy's generator."""
 
     def note(self, batch: Any, seconds: float, share_of_memory: Callable[[], float], *, was_plain: bool) -> None:
         """``was_plain``: the batch was whole, unpacked and the optimizer's only one."""
@@ -50,7 +54,13 @@ class FastPath:
 
     def run(self, closure: private.TrainingClosure, careful: Callable[[], Any]) -> Any:
         batch, closure.batch = closure.batch, tree.fresh(closure.batch)
-        snapshot = Snapshot(self._module, self._module.device, self._layers)
+        device, self._steps = self._module.device, self._steps + 1
+        if self._snapshot is None or not self._snapshot.is_current():
+            self._snapshot = Snapshot(self._module, device, self._layers)
+        restore_generators = remember_generators(
+            device, only_torchs=self._steps > _BATCHES_IN_A_ROW and not self._draws
+        )
+        before = states_outside_torch() if self._steps <= _BATCHES_IN_A_ROW else None
         logged: Counter[str] = Counter()
 
         def counting(log: Callable[..., None], name: str, *args: Any, **kwargs: Any) -> None:
@@ -66,6 +76,7 @@ class FastPath:
             with Attachments() as attachments:
                 attachments.wrap(self._module, "log", counting)
                 output = closure.step(batch)
+            self._draws |= before is not None and states_outside_torch() != before
             closure.zero_grad()
             if (loss := loss_of(output)) is not None:
                 closure.backward(loss)
@@ -76,7 +87,9 @@ class FastPath:
             log.info(f"MicroBatching: the batch starts again ({log.summary(error)}).")
         output = loss = None
         self._is_open, self._has_ended = False, True
-        snapshot.restore()
+        with generators_restored(device):
+            self._snapshot.restore()
+        restore_generators()
         take_gradients(self._weights)
         release_memory()
         with Attachments() as attachments:

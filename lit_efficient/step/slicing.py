@@ -142,6 +142,9 @@ class SlicedMemory:
         if (failure := estimator.measure(sample, trials, most, with_optimizer=with_optimizer)) is not None:
             self.is_guessing = not failure.out_of_memory
             return self.is_guessing
+        if not self.slicer.largest_slice:  # nothing ran in slices, so this is the plain step
+            self._too_large[whole.shape] = math.inf
+            return True
         used = min(slice_room, self.slicer.largest_slice)
         self._measured.append(_Measured(whole.shape, max(1.0, estimator.model.measured[whole.shape]), used, estimator))
         return True

@@ -90,6 +90,12 @@ class Holdings:
         for _, undo, _ in self._others:
             undo()
 
+    def is_current(self) -> bool:
+        """Whether ``restore`` would have nothing to do."""
+        owners = all(_is_same(_attributes(owner), attributes) for owner, attributes in self._owners)
+        tables = (each[-2:] for each in (*self._containers, *self._hooks) if each[-2] or each[-1])
+        return owners and not self._others and all(_is_same(*pair) for pair in tables)
+
     def changes(self) -> Iterator[Place]:
         """Functions do not count: techniques put theirs in front of methods."""
         for owner, attributes in self._owners:

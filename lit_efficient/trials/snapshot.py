@@ -57,6 +57,10 @@ class Snapshot:
             for tensor, data, values in self._copies.values():
                 _write(tensor, data, values)
 
+    def is_current(self) -> bool:
+        """Whether it is as good as a new one, apart from the generators."""
+        return not self._copies and self._holdings.is_current()
+
     def changes(self) -> dict[str, Place]:
         """What differs now, by the name that the user knows it by. Updates of metrics do not count."""
         places = [place for place in self._changed_places() if place[1] and not _is_kept_by_a_metric(*place)]

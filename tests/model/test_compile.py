@@ -421,3 +421,15 @@ def test_a_second_backward_works_and_a_second_derivative_is_refused():
     for others in ([], [ActivationCheckpointing()]):
         with pytest.raises(RuntimeError, match="double backward"):
             fit(stack(step=partial(step, create_graph=True)), table_batches(), *callbacks, *others)
+
+
+def test_a_second_derivative_in_mid_run_ends_compiling_that_nobody_asked_for():
+    def step(task, batch):
+        loss = class_loss(task, (inputs := batch[0].requires_grad_(), batch[1]))
+        return (
+            loss + torch.autograd.grad(loss, inputs, create_graph=True)[0].square().sum() if task.global_step else loss
+        )
+
+    module, batches, planned = stack(step=step), [table_batch()] * 3, Compile(backend="aot_eager")
+    planned._origin = "strategy"
+    assert_same_gradients(fit(module, batches, planned, MicroBatching()), fit(module, batches))

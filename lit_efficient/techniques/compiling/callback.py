@@ -72,7 +72,13 @@ class Compile(Technique):
         runs_again = stages & {Stage.GUARD, Stage.BATCHING, Stage.CHECKPOINTING} or run.accumulates
         mode = _WITHOUT_CUDA_GRAPHS.get(self.mode or "", self.mode) if runs_again else self.mode
         compiler = Compiler(self.backend, mode, self.dynamic, shapes_vary=bool(stages & {Stage.GUARD, Stage.BATCHING}))
-        regions = Regions(run.module, parts, compiler, marks_steps=mode in _WITHOUT_CUDA_GRAPHS)
+        regions = Regions(
+            run.module,
+            parts,
+            compiler,
+            marks_steps=mode in _WITHOUT_CUDA_GRAPHS,
+            was_planned=self._origin == "strategy",
+        )
         if parts:
             compiler.set_up(run.attachments)
             run.attachments.set(self, "_compiler", compiler)

@@ -12,6 +12,7 @@ from torchmetrics import Metric, MetricCollection
 from lit_efficient.core import log, private, tree
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.blocks import Layers, has_forward, kind_of
+from lit_efficient.core.errors import RedoError
 from lit_efficient.core.interception import (
     OWN_CHECKPOINT,
     Forward,
@@ -125,10 +126,12 @@ class Region:
 class Regions:
     """Attaches for the length of a step, so that between steps the module is just as its author wrote it."""
 
-    def __init__(self, module: LightningModule, parts: Layers, compiler: Compiler, *, marks_steps: bool) -> None:
+    def __init__(
+        self, module: LightningModule, parts: Layers, compiler: Compiler, *, marks_steps: bool, was_planned: bool
+    ) -> None:
         self._module, self._compiler, self._marks_steps = module, compiler, marks_steps
         self._regions = [Region(name, layer, compiler) for name, layer in parts.items()]
-        self._is_attached = False
+        self._was_planned, self._is_attached = was_planned, False
         self._is_on = True
         self._link()
 
@@ -153,7 +156,13 @@ class Regions:
                 attachments.enter_context(private.second_backward_allowed())
                 for region in self._regions:
                     intercept(attachments, region.layer, Stage.COMPILE, region.call)
-            return work(*args, **kwargs)
+            try:
+                return work(*args, **kwargs)
+            except RuntimeError as error:
+                if not self._was_planned or "double backward" not in str(error):
+                    raise
+                self._compiler.failure = "the step has begun to take a second derivative"
+                raise RedoError(self._compiler.failure) from error
 
     def outcomes(self) -> tuple[Layers, dict[str, Layers]]:
         """The compiled layers, and the others by the reason why they are not."""

@@ -24,6 +24,7 @@ from lit_efficient.trials.attributes import Holdings
 from lit_efficient.trials.gradients import Sketch, distances, length, relative_error, sketch
 from lit_efficient.trials.meter import Kind, MemoryMeter, bytes_of
 from lit_efficient.trials.randomness import NoRandomness
+from lit_efficient.trials.row_mixing import watching_rows
 from lit_efficient.trials.snapshot import Snapshot
 
 # For outputs and for each gradient, in which rounding can tip a ReLU.
@@ -108,7 +109,7 @@ class _Check:
 
         rows = list(dict.fromkeys([0, last // 2, last] if fixed + 3 * row_bytes <= room else [0, last]))
         with torch.set_grad_enabled(torch.is_grad_enabled() and fixed + len(rows) * row_bytes <= room):
-            whole, expected = self._gradients(rows, self._call, _pattern, sketch)
+            whole, expected = self._gradients(rows, self._call_watched, _pattern, sketch)
             axes = find_axes(one, whole, len(rows))
             sliced, found = self._gradients(rows, partial(self._call_in_slices, axes), _pattern, sketch)
         if changes := list(after.changes()):
@@ -124,6 +125,13 @@ class _Check:
         output = self._forward(*arguments[0], **arguments[1])
         if any(held.changes()) or versions != list(map(private.version, tensors_of(arguments).values())):
             raise MixesError("it changes its arguments")
+        return output
+
+    def _call_watched(self, arguments: Arguments) -> Any:
+        with watching_rows((tree.get(arguments, path), dim) for path, dim in self._cut.dims) as mixing:
+            output = self._call(arguments)
+        if mixing.found is not None:
+            raise MixesError(mixing.found)
         return output
 
     def _call_in_slices(self, axes: Axes, arguments: Arguments) -> Any:

@@ -12,6 +12,7 @@ from lit_efficient.core.sites import Site, is_library
 from lit_efficient.step.check import GradientCheck
 from lit_efficient.step.layout import Layout
 from lit_efficient.step.plainness import DRAWS, WRITES
+from lit_efficient.trials.attributes import files_of
 from lit_efficient.trials.snapshot import Snapshot
 
 _MOST_LINES = 2000
@@ -25,7 +26,8 @@ def with_line(doubt: str, check: GradientCheck, sample: Layout) -> str:
     found: list[Site] = []
 
     def traced(step: Any, batch: Any) -> Any:
-        state, generators, earlier = Snapshot(check.module, check.module.device), states_outside_torch(), sys.gettrace()
+        state = Snapshot(check.module, check.module.device, others=files_of(check.module.modules()))
+        generators, earlier = states_outside_torch(), sys.gettrace()
 
         def on_event(frame: FrameType, event: str, _: object) -> Any:
             if found or len(lines) > _MOST_LINES or is_library(frame.f_globals.get("__name__")):

@@ -16,6 +16,7 @@ from torch import Tensor
 from lit_efficient.core import private, tree
 from lit_efficient.core.devices import Number
 from lit_efficient.core.generators import generator_states
+from lit_efficient.core.sites import Site
 from lit_efficient.step.denominators import LossReading, read_loss
 from lit_efficient.step.evaluation import evaluate
 from lit_efficient.step.join_rules import JoinRules
@@ -23,7 +24,7 @@ from lit_efficient.step.joining import distance
 from lit_efficient.step.layout import Layout, MicroBatch
 from lit_efficient.step.plainness import WRITES, PlainWatch
 from lit_efficient.step.recording import Recorder, Recording
-from lit_efficient.step.tracing import OnResult
+from lit_efficient.step.tracing import OnResult, StepTrace
 from lit_efficient.step.weighting import Weighting
 from lit_efficient.trials import trial
 from lit_efficient.trials.attributes import held_values
@@ -53,6 +54,13 @@ class MicroBatchReplay:
     weights: dict[Weighting | None, Number] = field(default_factory=dict)
     """Filled in later; the recorded values refer to it."""
     tripped: str | None = None
+    course: set[Hashable] = field(default_factory=set)
+    scalars: dict[str, list[float]] = field(default_factory=dict)
+    """Of an unsplit call: what its lines have computed, which shows a term whose factor is still zero."""
+
+    def note(self, site: Site, result: Tensor) -> None:
+        if type(result) is Tensor and not result.ndim and result.is_floating_point():
+            self.scalars.setdefault(f"the value at {site}", []).append(float(result.detach()))
 
     def weight(self, rule: Weighting) -> float:
         return 0.0 if self.loss is None else float(rule(self.micro_batch, self.loss, self.reading))
@@ -96,7 +104,7 @@ class Replay:
     def values(self) -> dict[str, Any]:
         """All but the gradient that a step on one micro-batch gave, by a name for messages."""
         recorded = {str(key): parts[0].value for key, parts in self.recording.joinable().items()}
-        return {"the loss": self.parts[0].loss, **recorded, **self.state, **self.attributes}
+        return {"the loss": self.parts[0].loss, **recorded, **self.state, **self.attributes, **self.parts[0].scalars}
 
 
 @dataclass(frozen=True)
@@ -267,9 +275,11 @@ class GradientCheck:
         self, micro_batch: MicroBatch, recording: Recording, watch: PlainWatch | None, scale: float
     ) -> MicroBatchReplay:
         replay, loss = MicroBatchReplay(micro_batch), None
+        trace = StepTrace(micro_batch.batch, len(micro_batch.rows))
+        trace.on_result = replay.note
         with micro_batch.guarded() as guard, NoRandomness():
             recording.begin_micro_batch(micro_batch)
-            with nullcontext() if watch is None else watch.call(micro_batch):
+            with trace.following(self.module) if watch is None else watch.call(micro_batch):
                 if self.trains:
                     loss = loss_of(output := self._step(micro_batch.batch))
                     recording.hold_output(micro_batch, output)
@@ -281,7 +291,7 @@ class GradientCheck:
                 replay.loss, replay.reading = loss.detach(), read_loss(loss)
                 replay.reading.scalings.clear()
                 trial.backward(loss, scale)
-            replay.tripped = guard.verdict()
+            replay.tripped, replay.course = guard.verdict(), trace.course
         if replay.loss is not None:
             gradients = sketch({name: weight.grad for name, weight in self.module.named_parameters()})
             replay.gradient = {name: values / scale for name, values in gradients.items()}

@@ -8,6 +8,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
@@ -76,6 +77,19 @@ def read_loss(loss: Tensor) -> LossReading:
             reading.is_compiled |= kind == "CompiledFunction"
             reading.has_sum |= kind == "Sum" or (denominator is None and private.saved(node, "reduction") is not None)
     return reading
+
+
+def are_proportional(calls: list[list[Number]]) -> bool:
+    """Whether each denominator of these calls is a constant or a fixed multiple of the first, which is the weight."""
+    counted = [numbers for numbers in ([float(each) for each in call] for call in calls) if numbers[0] > 0]
+    if len(counted) < 2 or len(set(map(len, counted))) > 1:
+        return True  # a new form of the loss is checked by itself
+    weights, *columns = np.array(counted).T
+    for column in columns:
+        is_clamped = ((column <= 1) & (weights > 1)).any()  # a count of 0 or 1, which are not told apart
+        if is_clamped or not any(np.allclose(each, each[0], rtol=1e-5, atol=0) for each in (column, column / weights)):
+            return False
+    return True
 
 
 def _kind(node: Node | None) -> str:

@@ -38,6 +38,9 @@ class EvaluationWork:
         rules = self._plan.joins.weightings if self._plan.is_split else ()
         recording.end_micro_batch(micro_batch, weights_of(micro_batch, self._reading, rules))
 
+    def doubt(self) -> str | None:
+        return None
+
     def undo(self) -> None:
         self._output = None
 

@@ -12,6 +12,7 @@ from lit_efficient.step.evaluation import weights_of
 from lit_efficient.step.fitting import BatchFitter
 from lit_efficient.step.join_rules import JoinRules
 from lit_efficient.step.layout import Layout
+from lit_efficient.step.many_rows import doubt_on_many_rows
 from lit_efficient.step.packing import Packer
 from lit_efficient.step.plainness import Plainness, traits_of, unchecked_behaviour
 from lit_efficient.step.plan import Plan, Setback
@@ -53,6 +54,8 @@ class EvaluationPlanner:
         if setback is None:
             self._fitter.after_batch(layout)
             self._plainness.after_batch()
+            if not self.has_consent:
+                self._plainness.see(layout)
         else:
             self._take_in(layout, check, setback)
         if self.packer is not None:
@@ -152,9 +155,10 @@ class EvaluationPlanner:
                 return self._check(layout, check, min(max(count, 4), layout.count))
             if not isinstance(outcome, Failure):
                 whole, split = outcome
-                if (doubt := check.doubt(whole, split, self._joins)) is not None:
+                shown = whole.traits | split.traits
+                if doubt := check.doubt(whole, split, self._joins) or doubt_on_many_rows(layout, check, shown):
                     self._plainness.after_doubt(layout, blame.with_line(doubt, check, sample), is_lasting=True)
-                return whole.traits | split.traits
+                return shown
             if not outcome.out_of_memory:
                 self._plainness.after_doubt(layout, f"it fails on a few rows ({outcome.summary})", is_lasting=True)
                 break

@@ -17,6 +17,7 @@ from lit_efficient.step.plainness import PlainWatch
 from lit_efficient.step.plan import Plan, Planning, Setback
 from lit_efficient.step.ranks import Ranks
 from lit_efficient.step.recording import Recorder, Recording
+from lit_efficient.step.tracing import StepTrace
 from lit_efficient.trials import workload
 from lit_efficient.trials.snapshot import Snapshot
 from lit_efficient.trials.steps import Failure, Step, release_memory
@@ -36,6 +37,9 @@ class Work(Protocol):
         """Call the step. Gives the traits of its loss."""
 
     def backward(self, micro_batch: MicroBatch, recording: Recording, *, counts: bool = True) -> None: ...
+
+    def doubt(self) -> str | None:
+        """Why the micro-batches' losses do not add up to the batch's."""
 
     def undo(self) -> None: ...
 
@@ -92,8 +96,9 @@ class StepExecutor:
         if setback is None and plan.is_split and plan.joins.undecided and isinstance(layout, RowLayout):
             pairs = plan.joins.telling_pairs(recording.joinable())
             setback = Setback(telling_pairs=pairs) if pairs else None
-        if setback is None and watch is not None and (doubt := recording.doubt(plan.joins, len(plan.micro_batches))):
-            setback = Setback(doubt=doubt)
+        if setback is None and watch is not None:
+            doubt = work.doubt() or recording.doubt(plan.joins, len(plan.micro_batches))
+            setback = Setback(doubt=doubt) if doubt else None
         return recording, setback
 
     def _run_all(
@@ -132,11 +137,14 @@ class StepExecutor:
         self, micro_batch: MicroBatch, plan: Plan, work: Work, recording: Recording, watch: PlainWatch | None
     ) -> Setback | None:
         traits: set[Hashable] = set()
+        # The guard sees only gradients, so code that starts to read padding without one has to be checked.
+        trace = StepTrace(micro_batch.batch, len(micro_batch.rows)) if plan.packing and watch is None else None
         with micro_batch.guarded() as guard:
             recording.begin_micro_batch(micro_batch)
             with (
                 nullcontext() if plan.most_work is None else workload.watching(self.module, plan.most_work),
                 nullcontext() if watch is None else watch.call(micro_batch),
+                nullcontext() if trace is None else trace.following(self.module),
             ):
                 traits = work.forward(micro_batch, recording)
             if watch is not None:
@@ -144,7 +152,10 @@ class StepExecutor:
             keys, doubt = recording.keys, watch.doubt if watch else None
             traits |= (keys if plan.is_split else set()) | (watch.traits if watch else set())
             unchecked = frozenset(() if plan.checked is None or doubt else traits - plan.checked)
-            new_values = frozenset(() if plan.packing is None else keys - plan.packing.checked)
+            new_values: frozenset[Hashable] = frozenset()
+            if plan.packing is not None and (trace := watch.trace if watch else trace) is not None:
+                shown = (key for key in keys if key.kind in ("logged", "returned"))
+                new_values = frozenset({*shown, *trace.course} - plan.packing.checked)
             if not (doubt or unchecked or new_values) or self.ranks.in_lockstep:
                 work.backward(micro_batch, recording)
             tripped = guard.verdict()

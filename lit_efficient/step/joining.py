@@ -14,6 +14,9 @@ from torch import Tensor
 from lit_efficient.core.devices import Number, choose
 from lit_efficient.step.weighting import Weighting
 
+# Widened copies of a whole table would break the memory limit.
+_COMPARED_AT_ONCE = 2**13
+
 
 @dataclass(frozen=True)
 class Part:
@@ -116,11 +119,17 @@ def distance(found: Any, expected: Any) -> float:
         return math.inf if isinstance(expected, str) and found != expected else 0.0
     if not isinstance(found, Tensor | np.ndarray | Real):
         return math.inf
-    found, expected = (torch.as_tensor(value).to_dense().cpu().double() for value in (found, expected))
-    if found.shape != expected.shape or not torch.equal(found.isnan(), expected.isnan()):
+    found, expected = (torch.as_tensor(value).detach().to_dense() for value in (found, expected))
+    if found.shape != expected.shape:
         return math.inf
-    gap = float((found - expected).nan_to_num().norm())
-    return gap and gap / max(float(expected.nan_to_num(posinf=0, neginf=0).norm()), 1e-30)
+    gap = size = 0.0
+    for parts in zip(*(each.flatten().split(_COMPARED_AT_ONCE) for each in (found, expected)), strict=True):
+        own, known = (each.cpu().double() for each in parts)
+        if not torch.equal(own.isnan(), known.isnan()):
+            return math.inf
+        gap = math.hypot(gap, (own - known).nan_to_num().norm())
+        size = math.hypot(size, known.nan_to_num(posinf=0, neginf=0).norm())
+    return gap and gap / max(size, 1e-30)
 
 
 def _are_one_number(values: Sequence[Any]) -> bool:

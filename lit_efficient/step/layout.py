@@ -47,6 +47,11 @@ class Layout(ABC):
     packing: Packing | None = None
     """Set by whoever plans the batch. Its samples and micro-batches inherit it."""
 
+    @property
+    def has_other_rows(self) -> bool:
+        """Whether a part that all micro-batches get looks like a batch of its own, as two passages a query do."""
+        return False
+
     @abstractmethod
     def micro_batches(self, groups: Sequence[range]) -> Iterator[MicroBatch]:
         """Copies, each made when it is asked for."""
@@ -121,6 +126,13 @@ class RowLayout(Layout):
     def _move_to(self, batch: Any) -> None:
         parts = {path: tree.get(batch, path) for path in self.rows.parts}
         self.batch, self.rows = batch, Rows(batch, self.count, parts)
+
+    @property
+    def has_other_rows(self) -> bool:
+        forms = {(part.ndim, part.dtype) for part in self.rows.tensors.values() if part.ndim > 1}
+        shared = (leaf for path, leaf in tree.leaves(self.batch).items() if path not in self.rows.parts)
+        like_rows = (leaf for leaf in shared if isinstance(leaf, Tensor) and (leaf.ndim, leaf.dtype) in forms)
+        return any(len(leaf) not in (1, leaf.shape[1]) for leaf in like_rows)  # a square is a mask
 
     @cached_property
     def may_be_padded(self) -> bool:

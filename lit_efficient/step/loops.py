@@ -33,6 +33,7 @@ from lit_efficient.step.splitting import Splitting
 from lit_efficient.step.training import TrainingWork
 from lit_efficient.trials import peek
 from lit_efficient.trials.budget import Budget
+from lit_efficient.trials.iterators import release_iterators
 from lit_efficient.trials.steps import Step, attempt, index_arguments
 from lit_efficient.trials.trial import CommunicatesError, trial
 
@@ -45,7 +46,7 @@ class TrainingLoop:
     ) -> None:
         trainer, module, self._trainer = run.trainer, run.module, run.trainer
         self._ranks, recorder = Ranks(trainer, module), Recorder(module)
-        splitting = None if weight_by is None else Splitting(module, self._ranks, weight_by)
+        splitting = None if weight_by is None else Splitting(module, self._ranks, weight_by, may_split=bool(sizer))
         # To undo a batch, the gradients of the earlier batches of its optimizer step are kept apart from its own.
         budget = Budget(trainer, module, limit, copies_of_gradients=1 + run.accumulates)
         self.report = RunReport(run, owner, splitting, sizer)
@@ -58,6 +59,7 @@ class TrainingLoop:
         self._layouts, self._fast_path = LayoutReader(trainer, module), FastPath(module)
         self._step = trainer.strategy.training_step  # without the wrappers of later stages
         private.around_closures(trainer, run.attachments, self._closure)
+        run.attachments.callback(release_iterators)
         run.services[TrainingLoop] = self
 
     def read(self, batch: Any) -> Layout:
@@ -114,6 +116,7 @@ class EvaluationLoop:
         for stage in ("validation", "test"):
             if _takes_batches(getattr(run.module, f"{stage}_step")):
                 run.attachments.wrap(run.trainer.strategy, f"{stage}_step", partial(self._step, stage))
+        run.attachments.callback(release_iterators)
         run.services[EvaluationLoop] = self
 
     def check_before_training(self) -> None:

@@ -37,7 +37,7 @@ class Packing(ABC):
     slack: float
     """The most positions that blocks compute for a real token."""
     checked: frozenset[Hashable]
-    """The logged and returned values that were compared with the plain step's."""
+    """The operations and the logged and returned values of the steps that were compared with the plain one."""
 
     @abstractmethod
     def of_rows(self, rows: Sequence[int]) -> "Packing": ...

@@ -3,24 +3,21 @@
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lit_efficient.core import private, sites
-from lit_efficient.core.attach import Attachments
-from lit_efficient.core.blocks import outer_layers, router_in
+from lit_efficient.core.blocks import router_in
 from lit_efficient.core.generators import states_outside_torch
-from lit_efficient.core.interception import Forward, intercept
-from lit_efficient.core.order import Stage
 from lit_efficient.core.settings import settings_of
 from lit_efficient.core.sites import Site
 from lit_efficient.step.denominators import COMPILED
 from lit_efficient.step.layout import Layout, MicroBatch, RowLayout
 from lit_efficient.step.tracing import NotPlainError, OnResult, StepTrace
+from lit_efficient.trials.attributes import files_of
 from lit_efficient.trials.snapshot import Snapshot
 from lit_efficient.trials.writes import address_of
 
@@ -52,6 +49,7 @@ class PlainWatch:
         self._lasting = {address_of(each) for each in chain(module.parameters(), module.buffers())} - {None, 0}
         self._state: Snapshot | None = None
         self._branches: list[sites.Branches] = []
+        self._factors: list[set[tuple[Site, float]]] = []
         self.traits: set[Hashable] = set()
         hooked = _hooked_weight(module) if trains else None
         self.doubt = hooked and f"a hook would see each micro-batch's part of the gradient of {hooked}"
@@ -62,17 +60,17 @@ class PlainWatch:
     @contextmanager
     def call(self, micro_batch: MicroBatch) -> Iterator[None]:
         """Around the step. ``after_call`` has to follow."""
-        self._state = self._state or Snapshot(self._module, self._module.device, with_written=False)
-        trace = self._trace = StepTrace(micro_batch.batch, len(micro_batch.rows), self._lasting, stops=self._stops)
+        self._state = self._state or Snapshot(
+            self._module, self._module.device, with_written=False, others=files_of(self._module.modules())
+        )
+        trace = self.trace = StepTrace(micro_batch.batch, len(micro_batch.rows), self._lasting, stops=self._stops)
         trace.on_result, generators = self._on_result, states_outside_torch()
-        with Attachments() as attachments, suppress(NotPlainError):
-            for layer in outer_layers(self._module).values():
-                intercept(attachments, layer, Stage.TRACING, trace.call_layer)
-                if "generate" in dir(type(layer)):
-                    attachments.wrap(layer, "generate", partial(_as_a_layer, trace))
-            self._branches.append(attachments.enter_context(sites.noting_branches(set())))
-            with trace:
-                yield
+        with sites.noting_branches(set()) as branches, suppress(NotPlainError), trace.following(self._module):
+            self._branches.append(branches)
+            yield
+        self._factors.append(trace.factors)
+        if changing := _changing(self._factors):
+            self.doubt = self.doubt or f"a number that was read from the batch acts on its rows, at {min(changing)}"
         self.doubt = self.doubt or trace.doubt or (DRAWS if states_outside_torch() != generators else None)
         self.traits |= {Behaviour("path", frozenset(trace.path)), *trace.constants}
         self.traits |= {Behaviour("branch", each) for each in self._branches[-1]}
@@ -81,7 +79,7 @@ class PlainWatch:
     def after_call(self, loss: Tensor | None, *, is_last: bool) -> None:
         if self._trains and (loss is None or not loss.requires_grad):
             self.doubt = self.doubt or "it gives no loss for some rows"
-        elif loss is not None and (curve := self._trace.curve_before(loss)) is not None:
+        elif loss is not None and (curve := self.trace.curve_before(loss)) is not None:
             self.doubt = self.doubt or f"its loss is no sum over rows, at {curve}"
         if self._state is None or (len(self._branches) > 2 and not is_last):
             return
@@ -118,6 +116,11 @@ class Plainness:
 
     def keeps_whole(self, layout: Layout | None) -> bool:
         return self.refusal is not None or (self._held_back is not None and layout is self._held_back())
+
+    def see(self, layout: Layout) -> None:
+        """A batch that nobody has asked to split."""
+        if layout.has_other_rows:
+            self.after_doubt(layout, "the parts of its batch have different numbers of rows", has_run=False)
 
     def is_stale(self, epoch: int) -> bool:
         """A schedule inside a layer may show in no trait. Short epochs are not all checked."""
@@ -165,8 +168,10 @@ def steps_in_backward(module: nn.Module) -> bool:
     )
 
 
-def _as_a_layer(trace: StepTrace, method: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    return trace.call_layer(method, args, kwargs)
+def _changing(calls: list[set[tuple[Site, float]]]) -> set[Site]:
+    """The lines to which the first and the last call gave other numbers."""
+    first, last = calls[0], calls[-1]
+    return {site for site, _ in first - last} & {site for site, _ in last - first}
 
 
 def _is_list(place: tuple[object, str]) -> bool:

@@ -49,7 +49,7 @@ class Setback:
     unchecked: frozenset[Hashable] = frozenset()
     """What a call showed that no check of splitting has met."""
     new_values: frozenset[Hashable] = frozenset()
-    """What it logged or returned that no check of packing has."""
+    """What it ran, logged or returned that no check of packing has."""
     doubt: str | None = None
     """Why the micro-batches may not be the whole batch."""
     outgrown: Call | None = None

@@ -87,6 +87,8 @@ class StepPlanner:
         """A new batch, before it is planned."""
         self._layout, layout.packing = layout, self.packer.packing(layout) if self.packer else None
         self.budget.see_batch(layout.batch)
+        if self.splitting is not None and self.sizer is not None and not self.sizer.has_consent:
+            self.splitting.plainness.see(layout)
         trained = [weight.requires_grad for weight in self.run.module.parameters()]
         if trained != self._trained:  # unfrozen layers bring gradients, state and activations
             self._trained, self.budget.knows_optimizer = trained, self.budget.is_sharded

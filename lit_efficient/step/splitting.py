@@ -12,6 +12,7 @@ from lit_efficient.step.check import GradientCheck, Replay, percent
 from lit_efficient.step.denominators import COMPILED, LossReading
 from lit_efficient.step.join_rules import JoinRules
 from lit_efficient.step.layout import HookLayout, Layout, MicroBatch, OpaqueLayout
+from lit_efficient.step.many_rows import doubt_on_many_rows
 from lit_efficient.step.plainness import Plainness, traits_of
 from lit_efficient.step.plan import Pairs
 from lit_efficient.step.ranks import Ranks
@@ -28,8 +29,8 @@ class Splitting:
     All ranks hold the same ``result``, which is about the loss's weight. Each has its own ``plainness``.
     """
 
-    def __init__(self, module: LightningModule, ranks: Ranks, weight_by: str) -> None:
-        self._module, self._ranks, self._weight_by = module, ranks, weight_by
+    def __init__(self, module: LightningModule, ranks: Ranks, weight_by: str, *, may_split: bool) -> None:
+        self._module, self._ranks, self._weight_by, self._may_split = module, ranks, weight_by, may_split
         hook = module_hook(module, "efficient_loss_weight")
         self._hook = None if hook is None else ByHook(hook)
         self.result: SplitResult | None = None
@@ -120,6 +121,9 @@ class Splitting:
         self.plainness.after_check(whole.traits | split.traits, traits, self._module.current_epoch)
         if self.plainness.refusal is None and (doubt := check.doubt(whole, split, self.joins)) is not None:
             self.plainness.after_doubt(layout, blame.with_line(doubt, check, sample), is_lasting=split.is_complete)
+        is_hopeful = self._may_split and self.is_exact and not self.plainness.keeps_whole(layout)
+        if is_hopeful and (doubt := doubt_on_many_rows(layout, check, whole.traits | split.traits)) is not None:
+            self.plainness.after_doubt(layout, doubt, is_lasting=True)
         # A term whose factor starts at zero, a moving average that starts equal, or rows that cannot be chosen.
         self._may_drift = whole.parts[0].reading.terms > 1 or whole.wrote_weights or isinstance(layout, HookLayout)
 

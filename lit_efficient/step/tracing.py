@@ -1,17 +1,22 @@
 """Follows the step's own code, outside the module's layers, for what micro-batches could not reproduce."""
 
+import math
 import sys
-from collections.abc import Callable, Hashable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lit_efficient.core import private, tree
-from lit_efficient.core.interception import Forward
+from lit_efficient.core.attach import Attachments
+from lit_efficient.core.blocks import outer_layers
+from lit_efficient.core.interception import Forward, intercept
+from lit_efficient.core.order import Stage
 from lit_efficient.core.settings import magnitude
 from lit_efficient.core.sites import Site, caller
 from lit_efficient.trials.writes import address_of, written_by
@@ -38,7 +43,8 @@ _DRAWS = (
     "sample_",
     "standard_gamma",
 )
-_WITH_CONSTANTS = _ARITHMETIC | _COMPARISONS | {"tensor", "as_tensor", "new_tensor", "full", "lerp"}
+_FROM_NUMBERS = {"tensor", "as_tensor", "new_tensor", "full"}
+_WITH_CONSTANTS = _ARITHMETIC | _COMPARISONS | _FROM_NUMBERS | {"lerp"}
 
 OnResult = Callable[[Site, Tensor], None]
 
@@ -50,17 +56,34 @@ class NotPlainError(BaseException):
 class StepTrace(TorchFunctionMode):
     """One call of a step on ``rows`` rows. ``lasting`` are the addresses of the module's weights and buffers."""
 
-    def __init__(self, batch: Any, rows: int, lasting: set[int | None], *, stops: bool) -> None:
+    def __init__(self, batch: Any, rows: int, lasting: Collection[int | None] = (), *, stops: bool = False) -> None:
         super().__init__()
         self._rows, self._lasting, self._stops = rows, lasting, stops
         self.path: set[tuple[Site, str]] = set()
-        self.constants: set[Hashable] = set()
+        self.constants: set[tuple[Site, Hashable]] = set()
+        self.factors: set[tuple[Site, float]] = set()
+        """The floats that acted on rows. One that changes with the rows was read from them."""
         self.doubt: str | None = None
         self.on_result: OnResult | None = None
         self._kinds = WeakIdKeyDictionary()
         self._numbers: set[float] = {rows}
         """Sizes and values that were read from tensors, and so are no constants."""
         self._note(_tensors(batch), _ROWS)
+
+    @property
+    def course(self) -> set[Hashable]:
+        """The operations, and which of their constants are zero."""
+        return {*self.path, *((site, size == magnitude(0.0)) for site, size in self.constants)}
+
+    @contextmanager
+    def following(self, module: nn.Module) -> Iterator["StepTrace"]:
+        with Attachments() as attachments:
+            for layer in outer_layers(module).values():
+                intercept(attachments, layer, Stage.TRACING, self.call_layer)
+                if "generate" in dir(type(layer)):
+                    attachments.wrap(layer, "generate", partial(_as_a_layer, self))
+            with self:
+                yield self
 
     def curve_before(self, loss: Tensor) -> Site | None:
         kind = self._kinds.get(loss)
@@ -92,7 +115,7 @@ class StepTrace(TorchFunctionMode):
             self._note_doubt(f"it writes to a weight or a buffer, at {site}")
             if self._stops:
                 raise NotPlainError
-        if getattr(func, "__self__", None) is Tensor.grad and isinstance(args[0], torch.nn.Parameter):
+        if getattr(func, "__self__", None) is Tensor.grad and isinstance(args[0], nn.Parameter):
             self._note_doubt(f"it reads or clears the gradients of weights, at {site}")
         result = func(*args, **kwargs)
         outputs = _tensors(result)
@@ -106,7 +129,11 @@ class StepTrace(TorchFunctionMode):
             each for each in operands if type(each) is float or (type(each) is int and name in _WITH_CONSTANTS)
         ):
             self.constants.add((site, None if self._is_read(number) else magnitude(number)))
-        self._note(outputs, self._kind_of(name, site, args, kwargs, outputs[0]))
+        self._note(outputs, kind := self._kind_of(name, site, args, kwargs, outputs[0]))
+        # A tensor with a number for each row is data.
+        if kind == _ROWS or (name in _FROM_NUMBERS and outputs[0].shape[:1] != (self._rows,)):
+            floats = (each for each in tree.leaves(operands).values() if type(each) is float)
+            self.factors.update((site, each) for each in floats if not self._is_of_a_size(each))
         if name.startswith(_DRAWS) and (
             name == "randperm" or not any(size % self._rows == 0 for size in outputs[0].shape)
         ):
@@ -140,11 +167,18 @@ class StepTrace(TorchFunctionMode):
                 self._numbers.update((*tensor.shape, tensor.numel()))
 
     def _is_read(self, number: float) -> bool:
-        is_share = 0 < number < 1 and abs(1 / number - round(1 / number)) < 1e-9 and round(1 / number) in self._numbers
-        return number not in (0, 1) and (number in self._numbers or is_share)
+        return number not in (0, 1) and (number in self._numbers or self._is_of_a_size(number))
+
+    def _is_of_a_size(self, number: float) -> bool:
+        size = 1 / number if 0 < number < 1 else number
+        return math.isfinite(size) and abs(size - round(size)) < 1e-9 and round(size) in self._numbers
 
     def _note_doubt(self, doubt: str) -> None:
         self.doubt = self.doubt or doubt
+
+
+def _as_a_layer(trace: StepTrace, method: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return trace.call_layer(method, args, kwargs)
 
 
 def _plain_name(func: Any) -> str:

@@ -12,7 +12,7 @@ from lit_efficient.core.attach import Attachments
 from lit_efficient.core.devices import Number
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.step.accumulator import GradientAccumulator
-from lit_efficient.step.denominators import LossReading, read_loss
+from lit_efficient.step.denominators import LossReading, are_proportional, read_loss
 from lit_efficient.step.joining import Mean, Part, Total
 from lit_efficient.step.layout import MicroBatch
 from lit_efficient.step.plan import Plan
@@ -41,6 +41,8 @@ class TrainingWork:
         self.loss: Tensor | None = None
         self._gradless_loss: Tensor | None = None
         self._reading = LossReading()
+        self._denominators: list[list[Number]] = []
+        """Of each micro-batch of a loss with several terms, after its weight."""
         self.skipped_rows = 0
 
     def begin(self, plan: Plan, *, sign: float = 1.0) -> None:
@@ -93,6 +95,8 @@ class TrainingWork:
         accumulator = self._accumulator
         rule = accumulator.rule = accumulator.rule or self.plan.weighting(micro_batch, reading)
         weight = rule(micro_batch, loss, reading)
+        if reading.terms > 1:
+            self._denominators.append([weight, *reading.denominators])
         weights: dict[Weighting | None, Number] = {
             each: each(micro_batch, loss, reading) for each in self.plan.joins.weightings
         }
@@ -108,6 +112,9 @@ class TrainingWork:
             # `on_after_backward` waits until the gradient is the whole batch's, and is known to be kept.
             attachments.set(self._trainer.precision_plugin, "post_backward", lambda loss, module: loss)
             self._closure.backward(loss)
+
+    def doubt(self) -> str | None:
+        return None if are_proportional(self._denominators) else "the terms of its loss have different denominators"
 
     def undo(self) -> None:
         self._clear()

@@ -91,6 +91,7 @@ class LayerSlicer(Slicer):
             self.room_for_checks = room
             self._budget = SliceBudget(room, keeps=False, share=_USUAL_SHARE if size is None else 1.0)
         self._is_inside, self._room_to_keep = False, 0.0
+        self._calls = self._last_call = 0
         self._room_for_size = 0.0
         """The most that a slice of the user's size has needed."""
         self._why_off: str | None = None
@@ -126,6 +127,7 @@ class LayerSlicer(Slicer):
         slice_room = min(budget.room, max(_SHARE_OF_A_SLICE * budget.room, traits(self._device).slice_bytes))
         slice_room = min(slice_room, self._room_for_size or math.inf) if budget.keeps else budget.room
         self._room_to_keep = budget.room - slice_room if budget.keeps and math.isfinite(budget.room) else 0.0
+        self._calls, self._last_call = 0, self._calls
         with Attachments() as attachments:
             self._attach(
                 attachments, self._named or outer_layers(self.module), SliceBudget(slice_room, share=budget.share)
@@ -173,6 +175,9 @@ class LayerSlicer(Slicer):
         sizes = [rows // count + (index < rows % count) for index in range(count)]
         kept = min(count, int(self._room_to_keep / (row_bytes * sizes[0]))) if torch.is_grad_enabled() else count
         self._room_to_keep -= kept * sizes[0] * row_bytes * torch.is_grad_enabled()
+        self._calls += torch.is_grad_enabled()
+        if self._calls == self._last_call and not self._run.memory_limits and count > 1:
+            kept = max(kept, 1)  # backward starts with it, so keeping it takes no more than recomputing it would
         self.largest_slice = max(self.largest_slice, found.fixed_bytes + sizes[0] * row_bytes)
         self.could_be_smaller |= sizes[0] > 1
         output = layer.run(forward, arguments, found, sizes, kept)

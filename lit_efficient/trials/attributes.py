@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,11 @@ from lightning.pytorch.loggers import Logger
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lit_efficient.core import private
 from lit_efficient.core.sites import is_library
+from lit_efficient.trials.iterators import Rewindable, is_stream
 
 Undo = Callable[[], Any]
 Place = tuple[object, str]
@@ -28,11 +31,14 @@ Place = tuple[object, str]
 _DEPTH = 5
 # A longer container is data, such as a vocabulary. It is put back itself, but its items are not looked into.
 _MOST_ITEMS, _MOST_ITEMS_AT_EVERY_STEP = 256, 32
-_LARGEST_ARRAY = 2**16
+_LARGEST_ARRAY, _LARGEST_ARRAY_IN_A_TRIAL = 2**16, 2**24
 _ATOMS = frozenset({bool, int, float, str, type(None)})
 _RUN_OF_ITS_OWN = (Trainer, Logger, Callback, LightningDataModule, DataLoader, Dataset, Sampler, type)
 _OF_EVERY_LAYER = frozenset(vars(nn.Module())) - {"training"}
 _ABSENT = object()
+
+_written_arrays = WeakIdKeyDictionary()
+"""The large ones that a trial has seen a step write to."""
 
 
 class Holdings:
@@ -59,7 +65,10 @@ class Holdings:
         """For a layer, this includes the layers inside it."""
         self.optimizers += [owner] if isinstance(owner, Optimizer) else []
         if isinstance(owner, dict):
-            self._visit(owner, (owner, ""), 0)
+            self._owners.append((owner, dict(owner)))
+            for name, value in owner.items():
+                if name != "params" or self._is_thorough:  # an optimizer's weights are no setting
+                    self._visit(value, (owner, name), 1)
             return self
         return self.add_each(owner.modules() if isinstance(owner, nn.Module) else [owner])
 
@@ -75,13 +84,15 @@ class Holdings:
                 self._hooks += [(table, dict(table)) for table in private.forward_hook_tables(owner)]
             for name in attributes.keys() if self._is_thorough else attributes.keys() - _OF_EVERY_LAYER:
                 if type(attributes[name]) not in _ATOMS:
+                    if not isinstance(owner, type) and is_stream(attributes[name]):
+                        attributes[name] = Rewindable(vars(owner), name)
                     self._visit(attributes[name], (owner, name), 1)
         return self
 
     def restore(self) -> None:
         for owner, attributes in self._owners:
-            if not isinstance(owner, type):
-                refill(vars(owner), attributes)
+            if not isinstance(owner, type | ModuleType):
+                refill(_attributes(owner), attributes)
                 continue
             for name in _rebound(_attributes(owner), attributes):
                 setattr(owner, name, attributes[name]) if name in attributes else delattr(owner, name)
@@ -117,15 +128,24 @@ class Holdings:
                 self.tensors.append(node)
                 self.places[id(node)] = place
         elif isinstance(node, dict | list | set | deque | tuple):
+            is_looked_into = self._of_optimizer or len(node) <= (
+                _MOST_ITEMS if self._is_thorough else _MOST_ITEMS_AT_EVERY_STEP
+            )
+            if is_looked_into and isinstance(node, dict | list):
+                _make_rewindable(node)
             if not isinstance(node, tuple) and (self._is_thorough or depth == 1 or len(node) <= _LARGEST_ARRAY // 16):
                 self._containers.append((place, node, dict(node) if isinstance(node, dict) else list(node)))
-            if self._of_optimizer or len(node) <= (_MOST_ITEMS if self._is_thorough else _MOST_ITEMS_AT_EVERY_STEP):
+            if is_looked_into:
                 for item in list(node.values() if isinstance(node, dict) else node):
                     self._visit(item, place, depth + 1)
         elif isinstance(node, np.ndarray):
-            if node.size <= _LARGEST_ARRAY and node.flags.writeable:
+            largest = _LARGEST_ARRAY_IN_A_TRIAL if self._is_thorough or node in _written_arrays else _LARGEST_ARRAY
+            if node.size <= largest and node.flags.writeable and not isinstance(node, np.memmap):
                 copy = node.copy()
-                self._others.append((place, partial(np.copyto, node, copy), lambda: node.tobytes() != copy.tobytes()))
+                self._others.append((place, partial(_restore_array, node, copy), partial(_differs, node, copy)))
+        elif isinstance(node, Rewindable):
+            position = node.position
+            self._others.append((place, node.mark(), lambda: node.position != position))
         elif (generator := _read_and_write(node)) is not None:
             (read, write), state = generator, generator[0]()
             self._others.append((place, partial(write, state), lambda: not _is_same_state(read(), state)))
@@ -136,6 +156,7 @@ class Holdings:
             self._seen.add(id(vars(node)))
             if type(node).__module__.startswith("lit_efficient."):  # a technique's own figures are no state of the step
                 place = (node, "")
+            _make_rewindable(vars(node))
             self._containers.append((place, vars(node), vars(node).copy()))
             for item in list(vars(node).values()):
                 self._visit(item, place, depth + 1)
@@ -187,10 +208,34 @@ def refill(container: Any, contents: Any) -> None:
         container.extend(contents)
 
 
+def files_of(layers: Iterable[nn.Module]) -> set[ModuleType]:
+    """Where the user's classes are defined. A step may count in their global variables."""
+    names = {base.__module__ for kind in set(map(type, layers)) for base in kind.__mro__}
+    return {sys.modules[name] for name in names if not is_library(name) and name in sys.modules}
+
+
+def _make_rewindable(container: dict[Any, Any] | list[Any]) -> None:
+    for key, item in list(container.items() if isinstance(container, dict) else enumerate(container)):
+        if type(item) not in _ATOMS and is_stream(item):
+            Rewindable(container, key)
+
+
+def _differs(array: np.ndarray, copy: np.ndarray) -> bool:
+    return array.tobytes() != copy.tobytes()
+
+
+def _restore_array(array: np.ndarray, copy: np.ndarray) -> None:
+    if _differs(array, copy):
+        _written_arrays[array] = None
+        np.copyto(array, copy)
+
+
 def _attributes(owner: object) -> dict[str, Any]:
+    if isinstance(owner, ModuleType):
+        return {name: value for name, value in vars(owner).items() if type(value) in (int, float)}
     if isinstance(owner, type):
         return {name: value for name, value in vars(owner).items() if not (name[:2] == "__" or callable(value))}
-    return vars(owner)
+    return owner if isinstance(owner, dict) else vars(owner)
 
 
 def _rebound(now: dict[str, Any], before: dict[str, Any]) -> list[str]:

@@ -1,6 +1,7 @@
 """Remembers what a step can change, other than gradients, says what it did change, and puts it back."""
 
 from collections.abc import Iterable, Iterator
+from types import ModuleType
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,6 +23,7 @@ written_by_steps: WeakKeyDictionary[nn.Module, WeakIdKeyDictionary] = WeakKeyDic
 class Snapshot:
     """The random generators, and the buffers, attributes and metrics of a module or of some of its ``layers``.
 
+    Also its optimizers' settings, its schedulers, and what ``others`` hold.
     Cheap enough to take at every step. Of weights and large tensors it copies only ``written_by_steps``.
     """
 
@@ -32,10 +34,13 @@ class Snapshot:
         layers: Iterable[nn.Module] | None = None,
         *,
         with_written: bool = True,
+        others: Iterable[object] = (),
     ) -> None:
         self._module, self._restore_generators = module, remember_generators(device)
         self._layers = list(module.modules() if layers is None else layers)
         self._holdings = self._find_holdings()
+        for other in (*_schedules_of(module), *others):
+            self._holdings.add(other)
         self._buffers = [(layer, *each) for layer in self._layers for each in private.own_buffers(layer)]
         held = [(self._holdings.places[id(each)], each) for each in self._holdings.tensors]
         held += [((layer, name), each) for layer, name, each in self._buffers if not nn.parameter.is_lazy(each)]
@@ -62,8 +67,8 @@ class Snapshot:
         return not self._copies and self._holdings.is_current()
 
     def changes(self) -> dict[str, Place]:
-        """What differs now, by the name that the user knows it by. Updates of metrics do not count."""
-        places = [place for place in self._changed_places() if place[1] and not _is_kept_by_a_metric(*place)]
+        """What differs now, by the name that the user knows it by. Bookkeeping does not count."""
+        places = [place for place in self._changed_places() if place[1] and not _is_bookkeeping(*place)]
         names = (
             {id(layer): f"self.{name}".rstrip(".") for name, layer in self._module.named_modules()} if places else {}
         )
@@ -80,21 +85,17 @@ class Snapshot:
 
 
 class FullSnapshot(Snapshot):
-    """Also hooks, data, and what ``others`` hold: for trials, which must leave nothing behind.
+    """Also hooks and data: for trials, which must leave nothing behind.
 
     The caller has to watch for writes to the tensors in ``uncopied``.
     """
 
     def __init__(self, module: nn.Module, device: torch.device, others: Iterable[object] = ()) -> None:
-        self._others = others
-        super().__init__(module, device, with_written=False)
+        super().__init__(module, device, with_written=False, others=others)
         self.uncopied = self._holdings.tensors
 
     def _find_holdings(self) -> Holdings:
-        holdings = Holdings().add_each(self._layers)
-        for other in self._others:
-            holdings.add(other)
-        return holdings
+        return Holdings().add_each(self._layers)
 
     def changed_buffers(self, written: Iterable[Tensor]) -> dict[str, Tensor]:
         """The buffers of the ``state_dict`` that differ from the snapshot, as they are now."""
@@ -121,13 +122,27 @@ def _is_copied(place: Place, tensor: Tensor) -> bool:
     return type(tensor) is Tensor and (is_state or tensor.numel() <= _SMALL_TENSOR)
 
 
-def _is_kept_by_a_metric(owner: object, name: str) -> bool:
+def _schedules_of(module: nn.Module) -> list[object]:
+    """A step may set its own learning rate."""
+    trainer = private.trainer_of(module)
+    if trainer is None:
+        return []
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    return [*groups, *(config.scheduler for config in trainer.lr_scheduler_configs)]
+
+
+def _is_bookkeeping(owner: object, name: str) -> bool:
+    """What a metric keeps, and a weight that `weight_norm` or pruning derives anew for each call."""
+    if isinstance(owner, nn.Module) and any(hasattr(owner, name + suffix) for suffix in ("_g", "_orig")):
+        return True
     is_state = isinstance(owner, Metric) and (name in owner.metric_state or name == "dist_sync_on_step")
     return is_state or (isinstance(owner, Metric | MetricCollection) and name.startswith("_"))
 
 
 def _class_name(owner: object) -> str:
-    return (owner if isinstance(owner, type) else type(owner)).__name__
+    if isinstance(owner, dict):
+        return "the optimizer's settings"
+    return (owner if isinstance(owner, type | ModuleType) else type(owner)).__name__
 
 
 def _equal(now: Tensor, before: Tensor) -> bool:

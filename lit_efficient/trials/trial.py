@@ -16,8 +16,11 @@ from torchmetrics import Metric
 
 from lit_efficient.core import private
 from lit_efficient.core.attach import Attachments
+from lit_efficient.core.sites import is_library
+from lit_efficient.core.technique import callbacks_of
 from lit_efficient.core.tf32 import without_tf32
 from lit_efficient.trials.alone import pretend_collectives
+from lit_efficient.trials.attributes import files_of
 from lit_efficient.trials.gradients import gradients_set_aside
 from lit_efficient.trials.snapshot import FullSnapshot, written_by_steps
 from lit_efficient.trials.writes import address_of, written_by
@@ -38,9 +41,10 @@ class Trial(TorchFunctionMode):
 
     def __init__(self, trainer: Trainer, module: LightningModule) -> None:
         super().__init__()
-        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        self._snapshot = FullSnapshot(module, trainer.strategy.root_device, [*groups, *schedulers])
+        # A step can reach these through the trainer.
+        around = (*callbacks_of(trainer), getattr(trainer, "datamodule", None))
+        others = [each for each in around if not is_library(type(each).__module__)]
+        self._snapshot = FullSnapshot(module, trainer.strategy.root_device, [*others, *files_of(module.modules())])
         self._weights = {name: (weight, weight.data) for name, weight in module.named_parameters()}
         self._watched: dict[int | None, list[tuple[Tensor, Tensor]]] = {}
         for tensor in {id(each): each for each in (*module.parameters(), *self._snapshot.uncopied)}.values():

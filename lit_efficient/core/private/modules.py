@@ -93,3 +93,8 @@ def set_weight_slots(layer: nn.Module, slots: dict[str, nn.Parameter | None], at
 
 def averaged_model(averaging: WeightAveraging) -> AveragedModel | None:
     return averaging._average_model
+
+
+def trainer_of(module: nn.Module) -> Any:
+    """``None`` where ``module.trainer`` would raise."""
+    return vars(module).get("_trainer")

@@ -186,3 +186,8 @@ def writes_to_arguments(operator: Any) -> bool:
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``F.linear`` by oneDNN, without a gradient. The operator is the one that Inductor calls."""
     return torch.ops.mkldnn._linear_pointwise(rows, weight, None if bias is None else bias.contiguous(), "none", [], "")
+
+
+def named_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those that were given, by their names in the operator's schema."""
+    return dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs

@@ -72,7 +72,10 @@ class RecomputedCall:
         self.has_written = False
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], group: Group, *, is_thorough: bool) -> Any:
-        """The saved tensors stay until ``drop``. ``is_thorough`` also finds writes through ``.data``."""
+        """Unless the layer is stateless, its saved tensors stay until ``drop``.
+
+        ``is_thorough`` also finds writes through ``.data``.
+        """
         state, self._first = self._state, partial(self._forward, *args, **kwargs)
         before = checks.checksums(state.uncopied()) if is_thorough else None
         inputs, is_nested = state.take_inputs(), is_running()
@@ -110,6 +113,9 @@ class RecomputedCall:
         pack, unpack = private.saved_tensor_hooks()
         if first is None:
             return self._run_again(inputs, pack)
+        if self._state.is_stateless:  # memory that is freed at once is still in the cache for the next operation
+            with saved_tensors_hooks(_Hook(pack), partial(self._restore, unpack)):
+                return first()
         with saved_tensors_hooks(_Hook(partial(self._hold, pack, unpack)), _unpack), self._policy.forward():
             return first()
 
@@ -145,10 +151,11 @@ class RecomputedCall:
                 raise _AllRemade
             return remade[-1]
 
+        hooks = (_Hook(pack), Tensor.detach) if self._state.is_stateless else (_Hook(hand_over), _unpack)
         try:
             with (
                 self._state.restored(inputs) as (args, kwargs),
-                saved_tensors_hooks(_Hook(hand_over), _unpack),
+                saved_tensors_hooks(*hooks),
                 suppress(_AllRemade),
                 self._policy.recomputation(),
             ):
@@ -164,11 +171,11 @@ class RecomputedCall:
 class _Hook:
     """A pack hook by which ``is_running`` knows our calls."""
 
-    def __init__(self, pack: Callable[[Tensor], _Saved]) -> None:
+    def __init__(self, pack: Callable[[Tensor], Any]) -> None:
         self._pack = pack
 
     @private.never_compiled
-    def __call__(self, tensor: Tensor) -> _Saved:
+    def __call__(self, tensor: Tensor) -> Any:
         return self._pack(tensor)
 
 

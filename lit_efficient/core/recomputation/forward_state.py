@@ -91,6 +91,7 @@ class ForwardState:
         self, block: nn.Module | Stateless, parents: list[nn.Module], arguments: Arguments, group: Group
     ) -> None:
         self._group, self._stateless = group, block if isinstance(block, Stateless) else None
+        self.is_stateless = self._stateless is not None
         self._surroundings = Surroundings(group.device)
         self._inputs: list[Tensor] = []
         self._uncopied: list[tuple[Tensor, int, bool]] = []

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from typing_extensions import override
 
 from lit_efficient.core import layers
@@ -120,6 +121,8 @@ class _LazySteps:
 
 def _is_plain_linear(layer: nn.Module) -> bool:
     if type(layer).forward is not nn.Linear.forward or "forward" in vars(layer):
+        return False
+    if parametrize.is_parametrized(layer):  # reading its weight would run code, such as a power iteration
         return False
     return type(layer.weight) in (nn.Parameter, Tensor) and layer.weight.is_floating_point()  # type: ignore[operator]
 

@@ -198,7 +198,7 @@ class SequencePacker(Packer):
                 return found.parts[0].tripped
             elif (result := check.compare_all(found, plain, packing.without_padding)).passed:
                 self.ways, self.result = self.ways | outcomes.ways, result
-                self._values |= set(plain.recording.parts)
+                self._values |= {*plain.recording.parts, *found.parts[0].course}
                 return None
             else:
                 reason = str(result)

@@ -107,8 +107,7 @@ class Runs:
 
 def plan_of(trainer: Trainer) -> str:
     stored = next(each._stored for each in trainer.callbacks if getattr(each, "_stored", None))
-    size = stored["micro_batching"]["size"]
-    return f"{Switches(**stored['plan']['setup'])}" + f", size {size}" * bool(size)
+    return str(Switches(**stored["plan"]["setup"]))
 
 
 def grid(workload: Workload, run: Runs) -> dict[Point, Watch]:

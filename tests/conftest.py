@@ -13,9 +13,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
 
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
-
 
 class FailureLog:
     """pytest explains failures only at its end, which a run that meets a time limit never reaches."""
@@ -34,6 +31,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # for the workers and their processes, whose idle threads would spin
+        os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     if config.getoption("--failures") and not hasattr(config, "workerinput"):
         config.pluginmanager.register(FailureLog(config.getoption("--failures")))
 
@@ -62,6 +61,7 @@ def _own_environment():
     """Lightning leaves its seed and ranks there, and a later test's processes would take them for their own."""
     with mock.patch.dict(os.environ):
         yield
+    torch.backends.cuda.enable_cudnn_sdp(True)  # benchmarks switch it off for their process
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

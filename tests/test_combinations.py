@@ -93,4 +93,6 @@ def test_a_callback_that_is_used_again_acts_as_a_new_one(make):
     again, anew = train("stack", used), train("stack", make(random.Random(0)))
     assert torch.equal(again.weights, anew.weights)
     assert again.no_effect == anew.no_effect
-    assert [len(pieces) for pieces in again.micro_batches] == [len(pieces) for pieces in anew.micro_batches]
+    assert [len(micro_batches) for micro_batches in again.micro_batches] == [
+        len(micro_batches) for micro_batches in anew.micro_batches
+    ]

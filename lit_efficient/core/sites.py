@@ -34,7 +34,7 @@ class Site(NamedTuple):
 @cache
 def is_library(module_name: str | None) -> bool:
     package = (module_name or "").partition(".")[0]
-    return package in _LIBRARIES or package in sys.stdlib_module_names
+    return package in _LIBRARIES or package in sys.stdlib_module_names or package.startswith("namedtuple_")
 
 
 def are_users(hooks: Iterable[Callable[..., Any]]) -> bool:

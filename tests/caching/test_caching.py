@@ -211,6 +211,7 @@ MIXERS = {
     "the number of rows": lambda layer, x: x / len(x),
     "a row's place": lambda layer, x: x + torch.arange(len(x))[:, None],
     "a gradient of its own": lambda layer, x: Injects.apply(x, x.square().mean()),
+    "a maximum that no checked row has": lambda layer, x: x / x.abs().max().clamp(min=50),
     "a counter": counts,
     "a list": lambda layer, x: layer.kept.append(1) or x,
     "a shuffle": lambda layer, x: x + 0 * x[torch.randperm(len(x))],

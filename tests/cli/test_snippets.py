@@ -38,14 +38,14 @@ def python_snippet(page):
 def test_the_mixins_snippet_splits_the_batch():
     module, batches = mlp(), [table_batch(16)]
     found = fit(python_snippet("strategy.md")["Model"](module.net, module.step), batches)
-    assert [len(piece[0]) for piece in found.micro_batches[0]] == [8, 8]
+    assert [len(micro_batch[0]) for micro_batch in found.micro_batches[0]] == [8, 8]
 
 
 def test_the_hooks_snippet_gives_the_whole_batchs_gradient():
     module, batches = mlp(), [table_batch(16)]
     hooks = {name: hook for name, hook in python_snippet("micro-batching.md").items() if name.startswith("efficient_")}
     found = fit(type("Hooked", (Task,), hooks)(module.net, module.step), batches, lit_efficient.MicroBatching(size=6))
-    assert [len(piece[0]) for piece in found.micro_batches[0]] == [6, 6, 4]
+    assert [len(micro_batch[0]) for micro_batch in found.micro_batches[0]] == [6, 6, 4]
     assert_same_gradients(found, fit(module, batches))
 
 

@@ -20,7 +20,7 @@ def large(step=token_loss, tied=True):
 
 
 @pytest.mark.parametrize("tied", [True, False])
-def test_more_pieces_make_no_more_large_gradients(tied, accelerator):
+def test_more_micro_batches_make_no_more_large_gradients(tied, accelerator):
     def count(size):
         sizes = allocations(
             lambda: records.append(

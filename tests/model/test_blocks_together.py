@@ -40,8 +40,8 @@ def test_all_together_in_any_order(scope, order, accelerator):
     callbacks.append(FlashAttention())
     found = fit(module, batches, *callbacks[::order], accelerator=accelerator)
     assert_same_gradients(found, fit(module, batches, accelerator=accelerator))
-    assert [len(pieces) for pieces in found.micro_batches] == [2, 2]
-    assert backend.runs >= 16  # two batches of two pieces through two blocks, twice
+    assert [len(micro_batches) for micro_batches in found.micro_batches] == [2, 2]
+    assert backend.runs >= 16  # two batches of two micro-batches through two blocks, twice
     assert not found.no_effect
     assert not found.messages
 
@@ -74,7 +74,7 @@ def test_running_out_of_memory_in_a_recomputation_costs_only_a_retry():
     assert len(found.micro_batches[-1]) > 1
 
 
-def test_the_proof_of_pieces_holds_for_checkpointed_blocks_with_dropout():
+def test_the_proof_of_micro_batches_holds_for_checkpointed_blocks_with_dropout():
     module = decoder(dropout=0.3)
     alone = fit(module, text_batches(), MicroBatching(size=3))
     found = fit(module, text_batches(), MicroBatching(size=3), ActivationCheckpointing())

@@ -62,7 +62,7 @@ class Manual(Task):
         self.optimizers().zero_grad()
 
 
-@pytest.mark.parametrize("way", ["plain", "manual", "in pieces"])
+@pytest.mark.parametrize("way", ["plain", "manual", "in micro-batches"])
 def test_time_goes_to_the_phase_that_spent_it(way, clock):
     def load(batch):
         clock.spend(80)
@@ -91,8 +91,8 @@ def test_time_goes_to_the_phase_that_spent_it(way, clock):
     module = kind(models.mlp().net, step, lambda weights: Slow(weights, 0.1))
     module.evaluate, module.validation_step = models.class_loss, lambda *_: None
     loader = DataLoader(models.table_batches(5), batch_size=None, collate_fn=load)
-    pieces = [MicroBatching(size=5)] * (way == "in pieces")
-    record = watched(module, loader, Busy(), *pieces, validation=models.table_batches(1), max_epochs=2)
+    micro_batches = [MicroBatching(size=5)] * (way == "in micro-batches")
+    record = watched(module, loader, Busy(), *micro_batches, validation=models.table_batches(1), max_epochs=2)
     tally = record.summary.tally
     shares = [tally.share(phase) for phase in timeline.TRAINING_PHASES]
     assert shares == pytest.approx([0.8, 0.05, 0.1, 0.03, 0.02])
@@ -119,7 +119,7 @@ WAYS = {
     "plain": list,
     "eager attention": list,
     "recomputed": lambda: [ActivationCheckpointing(policy="full")],
-    "in pieces, chunked": lambda: [MicroBatching(size=2), ChunkedLoss()],
+    "in micro-batches, chunked": lambda: [MicroBatching(size=2), ChunkedLoss()],
     "compiled": lambda: [Compile(backend="aot_eager")],
     "all at once": lambda: [
         MicroBatching(),
@@ -172,7 +172,15 @@ def test_counted_flops_of_a_recurrent_layer(accelerator):
 
 @pytest.mark.parametrize(
     "case",
-    ["plain", "a long batch late", "accumulated", "in pieces", "a check late", "efficient", "large in validation"],
+    [
+        "plain",
+        "a long batch late",
+        "accumulated",
+        "in micro-batches",
+        "a check late",
+        "efficient",
+        "large in validation",
+    ],
 )
 def test_peak_memory_agrees_with_the_allocators_events(case):
     module, batches, options = llama(), full_rows(6), {"accumulate_grad_batches": 1 + (case == "accumulated")}
@@ -187,7 +195,7 @@ def test_peak_memory_agrees_with_the_allocators_events(case):
         options["validation"] = full_rows(1, rows=32)
 
     def callbacks():
-        return [MicroBatching(size=2)] * (case in ("in pieces", "a check late"))
+        return [MicroBatching(size=2)] * (case in ("in micro-batches", "a check late"))
 
     expected = peak_of_fit(module, batches, *callbacks(), **options)
     record = watched(module, batches, *callbacks(), **options)

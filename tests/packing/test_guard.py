@@ -41,7 +41,9 @@ READERS = {
 @pytest.mark.parametrize("name", READERS)
 def test_a_loss_that_starts_to_read_padding(name, accumulate, accelerator, caplog):
     options = {"accumulate_grad_batches": accumulate, "accelerator": accelerator}
-    record, positions = packed_exactly(reading(READERS[name], since=1), text_batches(6), **options)
+    # By a tensor, so that the step's code and constants stay the same.
+    module = reading(lambda task, hidden: READERS[name](task, hidden * hidden.new_tensor([task.global_step > 0])))
+    record, positions = packed_exactly(module, text_batches(6), **options)
     assert "depends on padded positions, so this batch runs padded" in caplog.text
     assert (positions.calls, positions.most("blocks")) == (1, PADDED)
     assert record.module.steps == record.module.total.update_count == 6
@@ -54,7 +56,7 @@ def test_a_loss_that_reads_padding_from_the_start_is_never_packed():
 
 
 def test_packing_goes_on_after_one_odd_batch():
-    module = reading(lambda task, hidden: hidden.mean() * (task.global_step == 1))
+    module = reading(lambda task, hidden: hidden.mean() if task.global_step == 1 else 0)
     assert packed_exactly(module, text_batches(4))[1].most("blocks") == REAL
 
 
@@ -76,6 +78,24 @@ def test_a_log_that_reads_padding_from_a_later_epoch():
         lambda task, hidden: task.log("spread", (hidden if task.current_epoch else hidden[:, 0]).std()) or 0
     )
     packed_exactly(module, text_batches(), max_epochs=2)
+
+
+WITHOUT_A_GRADIENT = {
+    "a target whose factor starts at zero": lambda task, hidden: (
+        task.global_step * F.mse_loss(hidden[:, 0], hidden.detach().mean(1))
+    ),
+    "the same before the mean": lambda task, hidden: (
+        task.global_step * (hidden[:, 0] - hidden.detach().mean(1)).square()
+    ).mean(),
+    "a target from a later step": lambda task, hidden: F.mse_loss(
+        hidden[:, 0], hidden.detach().mean(1) if task.global_step else hidden.detach()[:, 0]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_A_GRADIENT)
+def test_padding_that_is_read_without_a_gradient(name):
+    assert packed_exactly(reading(WITHOUT_A_GRADIENT[name]), text_batches(3))[1].most("blocks") == PADDED
 
 
 def test_what_the_step_stores_is_compared_too():

@@ -61,7 +61,7 @@ def test_a_loss_that_cannot_be_split_is_fitted_by_checkpointing():
     module, batches = with_batch_norm(), tables(400, 400)
     record, plain = planned(module, batches, memory_limit="2.5MiB"), fit(module, batches)
     assert setup_of(record).fraction > 0
-    assert [len(pieces) for pieces in record.micro_batches] == [1, 1]
+    assert [len(micro_batches) for micro_batches in record.micro_batches] == [1, 1]
     assert_same_gradients(record, plain)
     torch.testing.assert_close(record.module.state_dict(), plain.module.state_dict())
 
@@ -132,7 +132,7 @@ def test_rows_that_no_check_has_room_for_stay_padded_and_whole(monkeypatch):
 def test_shorter_batches_get_more_rows_than_a_first_that_ran_as_single_rows():
     batches = [text_batch([length] * 4) for length in (256, 16)]
     record = planned(decoder(width=32), batches, memory_limit="2MiB", exclude=["ChunkedLoss"])
-    assert [len(pieces) for pieces in record.micro_batches] == [4, 1]
+    assert [len(micro_batches) for micro_batches in record.micro_batches] == [4, 1]
 
 
 class NeedsCheckpointing(Residual):

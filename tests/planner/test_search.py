@@ -25,7 +25,7 @@ LONG = {"steps": 2000, "exclude": ["Compile"]}
 NAP = 0.06
 
 
-def test_checkpointing_is_used_when_the_larger_pieces_are_faster():
+def test_checkpointing_is_used_when_the_larger_micro_batches_are_faster():
     module, batches = deep(Slow(lambda *_: 2 * NAP)), rows_of(128, count=1, rows=2)
     others = ["ChunkedLoss", "Compile", "FlashAttention"]
     short, long = (planned(module, batches, memory_limit="4MiB", exclude=others, steps=each) for each in (None, 20_000))

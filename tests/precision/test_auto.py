@@ -100,7 +100,7 @@ def test_tf32_is_on_only_during_the_run(fails, pretend):
     assert (seen, torch.get_float32_matmul_precision()) == (["high"], "highest")
 
 
-def test_with_techniques_there_is_one_table_and_pieces_stay_exact(pretend, caplog):
+def test_with_techniques_there_is_one_table_and_micro_batches_stay_exact(pretend, caplog):
     split = fit(module := gpt(), text_batches(), MicroBatching(size=3), plugins=pretend("bf16-mixed"))
     assert len(re.findall("lit_efficient +what", caplog.text)) == 1
     assert "AutoPrecision" in caplog.text
@@ -155,7 +155,7 @@ def test_a_loss_that_is_not_finite_is_reported_once(mode, step, batches, message
     assert warned.count("The loss is") == 1
 
 
-def test_a_batch_without_labels_is_named_but_a_piece_without_is_fine(pretend, accelerator):
+def test_a_batch_without_labels_is_named_but_a_micro_batch_without_is_fine(pretend, accelerator):
     settings = {"plugins": pretend("32-true"), "accelerator": accelerator}
     assert "every label in batch[1] is ignored" in fit(gpt(), [text_batch([4, 4], prompts=[4, 4])], **settings).warned
     batch = text_batch([4, 5, 6, 7], prompts=[4, 0, 0, 0])

@@ -106,7 +106,7 @@ def scaled(rank):
     module = Evaluated(mlp().net, Tight(class_loss, (100, 40)[rank]), evaluate=Tight(validate, (50, 4)[rank]))
     options = {"validation": DataLoader(data, 50), "strategy": "ddp", "devices": 2}
     record = fit(module, DataLoader(data, 2, shuffle=True), BatchScaling(), MicroBatching(), **options)
-    sizes = [sum(len(piece[0]) for piece in pieces) for pieces in record.micro_batches]
+    sizes = [sum(len(micro_batch[0]) for micro_batch in micro_batches) for micro_batches in record.micro_batches]
     return {
         "sizes": sizes,
         "weights": record.weights,
@@ -117,11 +117,11 @@ def scaled(rank):
 SCENARIOS = {
     "one rank runs out of memory in forward": lambda: short_on_rank_one("forward"),
     "one rank runs out of memory in backward": lambda: short_on_rank_one("backward"),
-    "uneven tokens and pieces": lambda: Scenario(
+    "uneven tokens and micro-batches": lambda: Scenario(
         gpt(logging_step, total=tm.SumMetric(dist_sync_on_step=True)), text_batches(3), [MicroBatching(size=2)]
     ),
     "llama": lambda: Scenario(llama(), text_batches(), [MicroBatching(size=2), ChunkedLoss()], first=5),
-    "accumulated pieces": lambda: Scenario(gpt(), text_batches(), [MicroBatching(size=2)], accumulate=2),
+    "accumulated micro-batches": lambda: Scenario(gpt(), text_batches(), [MicroBatching(size=2)], accumulate=2),
     "averaged accumulation": lambda: Scenario(gpt(), text_batches(), [AveragedAccumulation()], accumulate=2),
     "sum": lambda: Scenario(
         gpt(partial(token_loss, reduction="sum")), text_batches(), [MicroBatching(size=2, weight_by="sum")]
@@ -178,7 +178,7 @@ if __name__ == "__main__":
         results[name] = {
             "gradients": record.gradients,
             "weights": record.weights,
-            "micro_batches": [len(pieces) for pieces in record.micro_batches],
+            "micro_batches": [len(micro_batches) for micro_batches in record.micro_batches],
             "logged": record.logged,
             "messages": record.messages,
             "rows": rows[-1:],

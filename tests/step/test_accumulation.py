@@ -95,7 +95,7 @@ def test_a_constant_loss_is_logged_as_it_is(callbacks, accumulate):
     record = fit(mlp(constant), table_batches(4), *callbacks, accumulate_grad_batches=accumulate)
     values = [value for row in record.logged for name, value in row.items() if name.startswith("loss")]
     assert values == pytest.approx([2.0] * (4 // accumulate + 1))
-    # What callbacks get stays Lightning's convention, whatever the pieces.
+    # What callbacks get stays Lightning's convention, whatever the micro-batches.
     assert [float(output["loss"]) * accumulate for output in record.outputs] == pytest.approx([2.0] * 4)
 
 
@@ -110,7 +110,7 @@ class Validates(Task):
 
 
 @pytest.mark.parametrize("size", [8, 2])
-def test_validation_and_schedule_do_not_depend_on_the_piece_size(size):
+def test_validation_and_schedule_do_not_depend_on_the_micro_batch_size(size):
     module = Validates(mlp().net, class_loss, validated_at=[])
     record = fit(
         module, table_batches(8, 16), MicroBatching(size=size), validation=table_batches(1), val_check_interval=4

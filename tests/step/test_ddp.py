@@ -38,10 +38,10 @@ def test_both_ranks_have_the_whole_batchs_gradient(ranks, name):
         assert error(rank.weights, plain.weights) < 1e-6
 
 
-def test_ranks_had_different_numbers_of_pieces_and_logged_once(ranks):
-    first, second = ranks["uneven tokens and pieces"]
+def test_ranks_had_different_numbers_of_micro_batches_and_logged_once(ranks):
+    first, second = ranks["uneven tokens and micro-batches"]
     assert (first.micro_batches, second.micro_batches) == ([1, 1, 1], [3, 3, 3])
-    batches = build("uneven tokens and pieces").batches
+    batches = build("uneven tokens and micro-batches").batches
     assert [(row["rows"], row["first tokens"]) for row in first.logged] == [(8, int(x[:, 0].sum())) for x, _ in batches]
 
 

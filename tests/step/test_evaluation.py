@@ -65,7 +65,7 @@ def evaluate(module, stage, batches, *callbacks, **options):
 
 @pytest.mark.parametrize("stage", ["validate", "test"])
 def test_split_batches_give_the_same_metrics_and_outputs(stage, accelerator, monkeypatch):
-    # On CUDA, torch's fused inference path rounds otherwise than the ordinary one, which pieces take.
+    # On CUDA, torch's fused inference path rounds otherwise than the ordinary one, which micro-batches take.
     monkeypatch.setattr(torch.backends.mha, "get_fastpath_enabled", lambda: accelerator == "cpu")
     tight, batches = Tight(token_metrics, 8), text_batches(3)
     module = evaluated(gpt(), tight, accuracy=tm.Accuracy("multiclass", num_classes=97, top_k=30), ids=[])
@@ -110,7 +110,7 @@ def test_a_failure_in_validation_leaves_training_and_the_number_of_batches(sanit
     outputs, module = Outputs(), evaluated(mlp(), Tight(logged_loss, 4))
     options = {"validation": table_batches(20), "max_epochs": 2, "num_sanity_val_steps": sanity_steps}
     record = fit(module, table_batches(), MicroBatching(), outputs, **options)
-    assert [len(pieces) for pieces in record.micro_batches] == [1] * 4
+    assert [len(micro_batches) for micro_batches in record.micro_batches] == [1] * 4
     assert len(outputs.all) == 40 + sanity_steps
 
 

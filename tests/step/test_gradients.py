@@ -20,7 +20,7 @@ def compare(module, batches, *callbacks, **options):
     split = fit(module, batches, *callbacks, **options)
     assert_same_gradients(split, fit(module, batches, **options))
     assert not split.messages
-    assert all(len(pieces) > 1 for pieces in split.micro_batches)
+    assert all(len(micro_batches) > 1 for micro_batches in split.micro_batches)
     return split
 
 
@@ -138,7 +138,7 @@ def test_weighting_is_inferred_with_masked_prompts_and_a_row_without_labels(name
 
 @pytest.mark.parametrize("name", ["mean", "smoothed", "masked_mean", "clamped_mean", "mean_by_reciprocal"])
 def test_weights_that_stay_on_the_device(name, monkeypatch):
-    """The accelerator's path, which never reads a weight and so cannot skip a piece without labels."""
+    """The accelerator's path, which never reads a weight and so cannot skip a micro-batch without labels."""
     monkeypatch.setattr("lit_efficient.core.devices.is_synchronous", lambda device: False)
     split = compare(gpt(TOKEN_LOSSES[name]), text_batches(prompts=[2, 20, 0, 1, 17, 6, 1, 5]), MicroBatching(size=1))
     assert len(split.micro_batches[0]) == len(LENGTHS)
@@ -199,8 +199,8 @@ def test_weighting_by_hand(weight_by, step):
 
 
 class WeightedRows(Task):
-    def efficient_loss_weight(self, piece):
-        return piece[0][:, 0].abs().sum()
+    def efficient_loss_weight(self, micro_batch):
+        return micro_batch[0][:, 0].abs().sum()
 
 
 def hidden_denominator(task, batch):
@@ -234,7 +234,7 @@ def test_clipping_sees_the_whole_gradient(algorithm):
     assert error(split.weights - start, fit(module, text_batches()).weights - start) > 0.1
 
 
-def test_lbfgs_runs_the_pieces_again_for_each_closure():
+def test_lbfgs_runs_the_micro_batches_again_for_each_closure():
     module = mlp(optimizer=partial(torch.optim.LBFGS, max_iter=3)).double()
     batches = [(inputs.double(), labels) for inputs, labels in table_batches(1)]
     assert len(compare(module, batches, MicroBatching(size=3)).gradients) > 1

@@ -95,7 +95,7 @@ def test_the_reported_peak_is_within_a_tenth_of_the_measured(build, batches, lim
     assert predicted == pytest.approx(measured, rel=0.1)
 
 
-def test_free_memory_and_the_containers_limit_bound_the_pieces(tmp_path, monkeypatch):
+def test_free_memory_and_the_containers_limit_bound_the_micro_batches(tmp_path, monkeypatch):
     group = tmp_path / "job"
     group.mkdir()
     (tmp_path / "own").write_text("0::/job\n")
@@ -181,7 +181,7 @@ def test_the_limit_that_the_error_suggests_works():
     assert peak_of_fit(module, batches, MicroBatching(memory_limit=int(enough))) <= enough
 
 
-def test_an_inexact_loss_that_fits_only_in_pieces_names_the_size_and_its_error():
+def test_an_inexact_loss_that_fits_only_in_micro_batches_names_the_size_and_its_error():
     module, batches = wide_mlp(nn.BatchNorm1d(2048)), table_batches(rows=512)
     with pytest.raises(MemoryLimitError, match=r"gradient error \d+%.*BatchNorm.*`size: \d+`") as raised:
         fit(module, batches, MicroBatching(memory_limit="4MiB"), Untrained())

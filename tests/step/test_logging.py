@@ -55,7 +55,7 @@ def test_scalars_of_every_kind(accumulate, accelerator):
 
 
 def test_a_root_of_mean_squares_that_the_first_check_cannot_tell_from_a_mean(monkeypatch):
-    monkeypatch.setattr("lit_efficient.core.devices._CPU", devices._ACCELERATOR)  # its pieces are nearly equal
+    monkeypatch.setattr("lit_efficient.core.devices._CPU", devices._ACCELERATOR)  # its micro-batches are nearly equal
     assert_same_logs(gpt(logging_step), text_batches(4))
 
 

@@ -1,4 +1,4 @@
-"""Where only one row fits, pieces are still checked: on a few columns."""
+"""Where only one row fits, micro-batches are still checked: on a few columns."""
 
 import pytest
 import torch

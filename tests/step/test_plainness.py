@@ -171,7 +171,7 @@ def over_a_constant(task, batch):
 
 LATE = {
     "a factor leaves zero": lambda task, batch: (
-        class_loss(task, batch) + (task.global_step // 5) * 0.1 * negatives(task, batch)
+        class_loss(task, batch) + (task.global_step // 5) * 0.1 * class_loss(task, (batch[0].flip(0), batch[1]))
     ),
     "another divisor": over_a_constant,
     "a counter": from_epoch_2(counts),
@@ -206,18 +206,18 @@ def test_batch_norm_that_starts_to_train():
     assert record.module.net[1].middle.num_batches_tracked == 2
 
 
-class Centres(nn.Module):
+class Blends(nn.Module):
     def __init__(self):
         super().__init__()
         self.factor = 0.0
 
     def forward(self, x):
-        return x - self.factor * x.mean(0)
+        return x - self.factor * x.roll(1, 0)
 
 
 def test_a_layer_that_starts_to_mix_rows():
     change = Sets(lambda module: setattr(module.net[1].middle, "factor", 1.0))
-    record = same_run(wide(middle=Centres, depth=5), tables(5), change, limit="3.5MiB")
+    record = same_run(wide(middle=Blends, depth=5), tables(5), change, limit="3.5MiB")
     assert is_split(record, tables(5)) == [True] * 3 + [False] * 2
 
 

@@ -24,7 +24,7 @@ def squeeze(tight, most):
 
 
 def sizes(record):
-    return [[len(piece[0]) for piece in pieces] for pieces in record.micro_batches]
+    return [[len(micro_batch[0]) for micro_batch in micro_batches] for micro_batches in record.micro_batches]
 
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
@@ -103,7 +103,7 @@ def test_only_one_row_fits_and_one_fails_midway():
     assert_same_gradients(found, plain)
 
 
-def test_pieces_grow_back_after_an_outlier_and_stay_small_in_a_lasting_shortage():
+def test_micro_batches_grow_back_after_an_outlier_and_stay_small_in_a_lasting_shortage():
     tight, batches = Tight(class_loss, 16), table_batches(40, rows=16)
     record = fit(mlp(tight), batches, MicroBatching(size=16), At({2: squeeze(tight, 4), 3: squeeze(tight, 16)}))
     assert sizes(record)[2] == [4] * 4
@@ -114,7 +114,7 @@ def test_pieces_grow_back_after_an_outlier_and_stay_small_in_a_lasting_shortage(
     assert tight.failures <= 5
 
 
-def test_the_failed_pieces_activations_are_freed_before_the_retry():
+def test_the_failed_micro_batches_activations_are_freed_before_the_retry():
     held, alive = [], []
 
     def step(task, batch):
@@ -235,14 +235,14 @@ def test_a_real_allocation_failure_is_survived(pytestconfig):
             fit(module, batches)
         except RuntimeError as failure:
             errors = [error(*pair) for pair in zip(found.gradients, plain.gradients)]
-            print(json.dumps([str(failure), errors, [len(pieces) for pieces in found.micro_batches]]))
+            print(json.dumps([str(failure), errors, [len(micro-batches) for micro-batches in found.micro_batches]]))
     """
     command = [sys.executable, "-c", textwrap.dedent(script)]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr[-3000:]
-    plain_failure, errors, pieces = json.loads(done.stdout)
+    plain_failure, errors, micro_batches = json.loads(done.stdout)
     assert "can't allocate memory" in plain_failure
-    assert pieces[0] == 1 < pieces[1]
+    assert micro_batches[0] == 1 < micro_batches[1]
     assert max(errors) < 1e-5
 
 

@@ -66,7 +66,7 @@ def test_it_keeps_a_margin_below_a_size_that_ran(where, accelerator):
     record = fit(mlp(tight, optimizer=Hungry), loader(), BatchScaling(), tighten, accelerator=accelerator)
     assert size_of(record) == 88
     assert 88 in tried
-    assert sum(len(pieces[0][0]) for pieces in record.micro_batches) == 1000
+    assert sum(len(micro_batches[0][0]) for micro_batches in record.micro_batches) == 1000
 
 
 @pytest.mark.parametrize(("rows", "max_size", "expected"), [(50, None, 50), (1000, 8, 8), (1000, 100, 100), (1, 9, 1)])
@@ -79,7 +79,9 @@ def test_an_endless_stream_stops_at_a_stated_cap_and_loses_no_sample(caplog):
     caplog.set_level(logging.INFO, "lit_efficient")
     record = fit(mlp(), DataLoader(Stream(), 2), BatchScaling(), max_steps=2)
     assert "8192 rows, was 2: the cap for a stream" in caplog.text
-    assert torch.cat([pieces[0][0][:, 0] for pieces in record.micro_batches]).tolist() == list(range(2 * 8192))
+    assert torch.cat([micro_batches[0][0][:, 0] for micro_batches in record.micro_batches]).tolist() == list(
+        range(2 * 8192)
+    )
 
 
 @pytest.mark.parametrize(("options", "size"), [({"val_check_interval": 10}, 100), ({"limit_train_batches": 0.25}, 250)])
@@ -100,7 +102,7 @@ def test_a_short_stream_read_by_a_worker(drop_last):
 
 def test_a_short_stream_bounds_the_size():
     record = fit(mlp(), DataLoader(Stream(50), 2, drop_last=True), BatchScaling())
-    assert [pieces[0][0][:, 0].tolist() for pieces in record.micro_batches] == [list(range(50))]
+    assert [micro_batches[0][0][:, 0].tolist() for micro_batches in record.micro_batches] == [list(range(50))]
 
 
 @pytest.mark.parametrize("strategy", ["auto", "efficient"])

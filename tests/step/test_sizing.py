@@ -21,7 +21,7 @@ def shuffled(rows=192, batch_size=64):
 
 
 def sizes(record, step=-1):
-    return [len(piece[0]) for piece in record.micro_batches[step]]
+    return [len(micro_batch[0]) for micro_batch in record.micro_batches[step]]
 
 
 def decaying(parameters):
@@ -30,15 +30,15 @@ def decaying(parameters):
     return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
-@pytest.mark.parametrize(("most", "pieces"), [(4, [4] * 16), (14, [8] * 8), (63, [32] * 2)])
+@pytest.mark.parametrize(("most", "micro-batches"), [(4, [4] * 16), (14, [8] * 8), (63, [32] * 2)])
 @pytest.mark.parametrize("where", ["forward", "backward"])
-def test_the_batch_is_kept_and_the_size_is_friendly(most, pieces, where):
+def test_the_batch_is_kept_and_the_size_is_friendly(most, micro_batches, where):
     tight = Tight(class_loss, 64, where)
     module = mlp(tight)
     plain = fit(module, shuffled())
     tight.most = most
     found = fit(module, shuffled(), MicroBatching())
-    assert [sizes(found, step)[-len(pieces) :] for step in range(2)] == [pieces] * 2
+    assert [sizes(found, step)[-len(micro_batches) :] for step in range(2)] == [micro_batches] * 2
     assert_same_gradients(found, plain)
 
 

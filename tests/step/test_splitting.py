@@ -80,7 +80,7 @@ def test_an_explicit_size_splits_and_warns_once_with_error_and_cause(cause):
     assert len(record.micro_batches[1]) > 1
 
 
-def test_no_piece_of_one_row_reaches_a_model_that_fails_on_it():
+def test_no_micro_batch_of_one_row_reaches_a_model_that_fails_on_it():
     def squeezing(task, batch):
         return F.cross_entropy(task.net(batch[0]).squeeze().softmax(dim=1), batch[1])
 
@@ -262,7 +262,7 @@ def test_a_real_gradient_scaler(accelerator):
 
 
 class Restless(Task):
-    """Changes everything that a step can, in ways that add up alike over any pieces."""
+    """Changes everything that a step can, in ways that add up alike over any micro-batches."""
 
     def __init__(self):
         super().__init__(mlp(middle=nn.Dropout(0.2)).net, None)

@@ -90,8 +90,8 @@ def test_any_structure_lengths_and_size(outer, inner, tags, lengths, size, max_t
     record = fit(module, batches, MicroBatching(size=size, max_tokens=max_tokens), *[ChunkedLoss()] * chunked)
     assert_same_gradients(record, fit(module, batches))
     assert record.messages == record.no_effect
-    for pieces, text in zip(record.micro_batches, texts, strict=True):
-        rows = [len(unpack_inner(unpack_outer(piece)[0])[0]) for piece in pieces]
+    for micro_batches, text in zip(record.micro_batches, texts, strict=True):
+        rows = [len(unpack_inner(unpack_outer(micro_batch)[0])[0]) for micro_batch in micro_batches]
         assert sum(rows) == len(text[0])
         assert size == "auto" or max(rows) <= size
 
@@ -176,7 +176,7 @@ class SplitsTimeFirst(Task):
 
 def test_the_modules_own_split():
     record = split_exactly(SplitsGraphs(mlp().net, graph_loss), [Graphs(*each) for each in table_batches()], 4)
-    assert [len(piece.labels) for piece in record.micro_batches[0]] == [4, 4, 2]
+    assert [len(micro_batch.labels) for micro_batch in record.micro_batches[0]] == [4, 4, 2]
 
 
 def test_the_modules_own_split_of_time_first_tensors():

@@ -125,7 +125,7 @@ def test_a_checkpoint_loads_without_the_library(tmp_path):
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 4), (None, 2), (2, None)])
-def test_resume_with_another_piece_size_or_without_the_library(before, after, tmp_path):
+def test_resume_with_another_micro_batch_size_or_without_the_library(before, after, tmp_path):
     def run(size, **options):
         if size is None:
             return fit(module, text_batches(), **options)

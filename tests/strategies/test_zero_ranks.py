@@ -105,10 +105,10 @@ def test_each_rank_holds_only_its_share(ranks, engine, after_forward, before_upd
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_ranks_had_different_numbers_of_micro_batches_and_logged_once(ranks, engine):
-    first, second = ranks["trains", "uneven rows and pieces", engine]
+    first, second = ranks["trains", "uneven rows and micro-batches", engine]
     # In lockstep, the first rank adds passes that count for nothing.
     assert (first.passes, second.passes) == ([1, 1] if engine == "torch 1" else [3, 3], [3, 3])
-    batches = build("uneven rows and pieces").batches
+    batches = build("uneven rows and micro-batches").batches
     assert [(row["rows"], row["first tokens"]) for row in first.logged] == [(8, int(x[:, 0].sum())) for x, _ in batches]
     assert "shared out over 2 rank(s)" in first.table
 

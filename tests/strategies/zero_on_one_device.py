@@ -49,7 +49,9 @@ def checks(engine, device, folder):
     """Each with the bound that its result must stay below."""
     exact = 1e-5 if device == "cpu" else 1e-3  # Adam magnifies the rounding of other kernels
     can_offload = engine != "torch 1"
-    for name in ("accumulated pieces, clipped", "odd weights", "fused", "qlora") if device == "cuda" else ["qlora"]:
+    for name in (
+        ("accumulated micro-batches, clipped", "odd weights", "fused", "qlora") if device == "cuda" else ["qlora"]
+    ):
         for offload in (False, True)[: 1 + can_offload] if device == "cuda" else [can_offload]:
             yield f"{name}, {offload=}", exact, trains, (name, engine, device, offload)
     for name, offload in (("tied", can_offload), ("fused", False)):

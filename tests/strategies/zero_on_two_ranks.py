@@ -34,11 +34,11 @@ WHOLE = ["torch 1"]
 
 LIKE_ONE_PROCESS = {
     "alone": ENGINES,
-    "uneven rows and pieces": ENGINES,
+    "uneven rows and micro-batches": ENGINES,
     "checkpointed": ENGINES,
     "lora": [*ENGINES, "ddp"],
     "stock accumulation": WHOLE + LOCKSTEP,
-    "accumulated pieces, clipped": WHOLE + LOCKSTEP,
+    "accumulated micro-batches, clipped": WHOLE + LOCKSTEP,
     "odd weights": WHOLE + LOCKSTEP,
     "offloaded": ["deepspeed 1", *LOCKSTEP],
     "fused": WHOLE + LOCKSTEP,

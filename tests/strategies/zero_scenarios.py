@@ -158,7 +158,7 @@ def weights(module):
     return flat(value for _, value in sorted(module.state_dict().items()))
 
 
-def pieces():
+def micro_batches():
     return [MicroBatching(size=2)]
 
 
@@ -171,49 +171,53 @@ BY_VALUE = {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"}
 SCENARIOS = {
     "alone": lambda: Scenario(stack(), table_batches(4), [], first=5, options=CLIPPED),
     "stock accumulation": lambda: Scenario(stack(), table_batches(2, 8), [], first=4, accumulate=2),
-    "uneven rows and pieces": lambda: Scenario(
-        gpt(logging_step, total=tm.SumMetric(dist_sync_on_step=True)), text_batches(), pieces()
+    "uneven rows and micro-batches": lambda: Scenario(
+        gpt(logging_step, total=tm.SumMetric(dist_sync_on_step=True)), text_batches(), micro_batches()
     ),
     "automatic size": lambda: Scenario(gpt(), text_batches(), [MicroBatching()]),
-    "accumulated pieces, clipped": lambda: Scenario(gpt(), text_batches(), pieces(), accumulate=2, options=CLIPPED),
+    "accumulated micro-batches, clipped": lambda: Scenario(
+        gpt(), text_batches(), micro_batches(), accumulate=2, options=CLIPPED
+    ),
     "averaged accumulation": lambda: Scenario(
         gpt(optimizer=adamw), text_batches(), [AveragedAccumulation()], accumulate=2
     ),
-    "clipped by value": lambda: Scenario(Task(Odd(), class_loss), table_batches(), pieces(), options=BY_VALUE),
+    "clipped by value": lambda: Scenario(Task(Odd(), class_loss), table_batches(), micro_batches(), options=BY_VALUE),
     "sum": lambda: Scenario(
         gpt(partial(token_loss, reduction="sum")), text_batches(1), [MicroBatching(size=2, weight_by="sum")]
     ),
-    "a rank without labels": lambda: Scenario(gpt(), text_batches(prompts=[5, 23, 0, 0, 0, 0, 0, 0]), pieces()),
+    "a rank without labels": lambda: Scenario(gpt(), text_batches(prompts=[5, 23, 0, 0, 0, 0, 0, 0]), micro_batches()),
     "one rank meets padding later": lambda: Scenario(
-        gpt(), [text_batch([9] * 8), text_batch([9, 9, 9, 9, 9, 2, 5, 3], 1)], pieces(), first=4
+        gpt(), [text_batch([9] * 8), text_batch([9, 9, 9, 9, 9, 2, 5, 3], 1)], micro_batches(), first=4
     ),
     "one rank's loss starts to read padding": lambda: Scenario(
         gpt(reads_padding_later), text_batches(3), [SequencePacking(), AveragedAccumulation()], first=4
     ),
     "cached": lambda: Scenario(stack(), table_batches(), [GradientCaching(size=2)], first=5),
-    "a step that gathers": lambda: Scenario(models.mlp(gathered_negatives), table_batches(), pieces(), first=5),
+    "a step that gathers": lambda: Scenario(models.mlp(gathered_negatives), table_batches(), micro_batches(), first=5),
     # `foreach` is what torch chooses on a GPU.
     "odd weights": lambda: Scenario(
-        Task(Odd(), class_loss, partial(adamw, foreach=True)), table_batches(), pieces(), options=CLIPPED
+        Task(Odd(), class_loss, partial(adamw, foreach=True)), table_batches(), micro_batches(), options=CLIPPED
     ),
-    "checkpointed": lambda: Scenario(stack(), table_batches(3), [*pieces(), ActivationCheckpointing()]),
+    "checkpointed": lambda: Scenario(stack(), table_batches(3), [*micro_batches(), ActivationCheckpointing()]),
     "llama with everything": lambda: Scenario(
-        llama(), text_batches(), [*pieces(), ChunkedLoss(), FlashAttention(), ActivationCheckpointing(policy="full")]
+        llama(),
+        text_batches(),
+        [*micro_batches(), ChunkedLoss(), FlashAttention(), ActivationCheckpointing(policy="full")],
     ),
     "compiled": lambda: Scenario(stack(), table_batches(), [Compile(backend="aot_eager")], first=5),
-    "lora": lambda: Scenario(gpt(), text_batches(3), pieces(), [LoRA(also_train="norm1")], options=CLIPPED),
+    "lora": lambda: Scenario(gpt(), text_batches(3), micro_batches(), [LoRA(also_train="norm1")], options=CLIPPED),
     "qlora": lambda: Scenario(
-        llama(), text_batches(), [*pieces(), ActivationCheckpointing(policy="full")], [LoRA(quantize="nf4")]
+        llama(), text_batches(), [*micro_batches(), ActivationCheckpointing(policy="full")], [LoRA(quantize="nf4")]
     ),
-    "offloaded": lambda: Scenario(stack(adamw), table_batches(), pieces(), options=CLIPPED, offload=True),
+    "offloaded": lambda: Scenario(stack(adamw), table_batches(), micro_batches(), options=CLIPPED, offload=True),
     "fused": lambda: Scenario(Task(Odd(), class_loss, adamw), table_batches(), [LeanOptimizer()], first=5),
     "fused sgd": lambda: Scenario(stack(), table_batches(), [LeanOptimizer()], first=5),
     "watched and preloaded": lambda: Scenario(
-        stack(), table_batches(3), [*pieces(), EfficiencyMonitor(report=False), DataPreloading(num_workers=1)]
+        stack(), table_batches(3), [*micro_batches(), EfficiencyMonitor(report=False), DataPreloading(num_workers=1)]
     ),
-    "experts": lambda: Scenario(gpt(), text_batches(), pieces(), [MixtureOfExperts(experts=3, aux_weight=0)]),
+    "experts": lambda: Scenario(gpt(), text_batches(), micro_batches(), [MixtureOfExperts(experts=3, aux_weight=0)]),
     # These need whole tensors.
-    "8 bits": lambda: Scenario(wide(adamw), table_batches(), pieces(), [LeanOptimizer(name="adamw_8bit")]),
+    "8 bits": lambda: Scenario(wide(adamw), table_batches(), micro_batches(), [LeanOptimizer(name="adamw_8bit")]),
     "adafactor": lambda: Scenario(
         wide(adamw), table_batches(), [MicroBatching()], [LeanOptimizer(name="adafactor", options={"lr": 0.05})]
     ),

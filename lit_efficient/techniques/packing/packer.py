@@ -79,6 +79,8 @@ class SequencePacker(Packer):
         self._cleared: list[Padding] = []
         self._tried: set[Hashable] = set()
         self._values: frozenset[Hashable] = frozenset()
+        self._wanted: frozenset[Hashable] = frozenset()
+        """What the batch that the next check is for has shown."""
         self._checks = self._trips = self._batches_since = 0
         self._epoch, self._is_doubted, self._is_off = 0, False, False
         self._latest: Layout | None = None
@@ -117,7 +119,7 @@ class SequencePacker(Packer):
         if tripped is not None:
             self._after_trip(tripped)
         elif not new_values <= self._values:
-            self._values, self._is_doubted = self._values | new_values, True
+            self._wanted, self._is_doubted = new_values, True
 
     def _after_trip(self, reason: str) -> None:
         self._barred, self._is_doubted, self._trips = self._latest, True, self._trips + 1
@@ -143,9 +145,12 @@ class SequencePacker(Packer):
         if is_final:
             self._tried.add(padding)
             self._is_doubted = False
+        wanted, self._wanted = self._wanted, frozenset()
         if obstacle is None:
             self._cleared = [padding, *(each for each in self._cleared if each != padding)]
-            self.obstacle = None
+            self.obstacle, self._values = None, self._values | wanted
+        elif wanted:  # the step may be its old self again in the next batch
+            self._after_trip(obstacle)
         elif is_final and padding in self._cleared:
             self._switch_off(obstacle)
         elif padding not in self._cleared:

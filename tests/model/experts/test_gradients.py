@@ -114,14 +114,14 @@ def test_an_idle_expert_gets_zeros_on_a_gpu():
     assert_idle_experts_get_zeros(trained_apart(experts=8), "bf16-mixed", "cuda")
 
 
-def test_each_piece_has_its_own_balancing_loss_with_the_pieces_weight():
+def test_each_micro_batch_has_its_own_balancing_loss_with_the_micro_batches_weight():
     module, batch = trained_apart(), batch_of()
     record = fit(module, [batch], MixtureOfExperts(experts=4, aux_weight=1.0), MicroBatching(size=1))
     rows = [(batch[0][[row]], batch[1][[row]]) for row in range(4)]
     expected = sum(textbook(module, row, 2, 1.0)[0] * row[1].sum() for row in rows) / batch[1].sum()
     assert len(record.micro_batches[0]) == 4
     assert error(record.gradients[0], expected) < 1e-5
-    assert not record.messages
+    assert "balancing loss of net.0.router is one of all rows" in record.messages[0]
 
 
 def test_manual_optimization():

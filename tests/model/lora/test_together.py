@@ -26,7 +26,7 @@ from tests.support.models import in_batches
 from tests.support.training import assert_same_gradients, error, fit, sgd
 
 OTHERS = {
-    "pieces": (lambda: [MicroBatching(size=3)], "positions computed; gradient error"),
+    "micro-batches": (lambda: [MicroBatching(size=3)], "positions computed; gradient error"),
     "chunked loss": (lambda: [ChunkedLoss()], "tokens at a time"),
     "attention": (lambda: [FlashAttention()], "SDPA"),
     "selective": (lambda: [ActivationCheckpointing()], "selective: keeps"),

@@ -185,7 +185,7 @@ def reentrant(task, batch):
     return F.cross_entropy(checkpoint(task.net, batch[0], use_reentrant=True), batch[1])
 
 
-@pytest.mark.parametrize("others", [[], [MicroBatching(size=4)]], ids=["alone", "in pieces"])
+@pytest.mark.parametrize("others", [[], [MicroBatching(size=4)]], ids=["alone", "in micro-batches"])
 @pytest.mark.parametrize(
     ("step", "batches", "message"),
     [

@@ -140,6 +140,14 @@ class GradientCheck:
         """The relative difference in a logged value that precision explains."""
         return 5 * ROUNDING if self.full_precision else 2e-2
 
+    @property
+    def room(self) -> float:
+        """The bytes that a trial may take."""
+        if (budget := self._budget) is None:
+            return math.inf
+        sketches = _SKETCHES_IN_A_CHECK * budget.bytes_of_a_sketch * self.trains
+        return budget.limit.usable - budget.held_now().total - budget.batch_bytes - sketches
+
     def reference(self, sample: Layout, groups: Sequence[range] | None = None) -> Replay | Failure:
         """The sample as one batch. This settles the precision for the replays that it is compared with."""
         self.full_precision |= self.trains
@@ -248,19 +256,19 @@ class GradientCheck:
         budget, device = self._budget, self._trainer.strategy.root_device
         if budget is None or device.type == "cuda":
             return nullcontext()
-        sketches = _SKETCHES_IN_A_CHECK * budget.bytes_of_a_sketch * self.trains
-        room = budget.limit.usable - budget.held_now().total - budget.batch_bytes - sketches
-        return MemoryMeter(device, None, self.module.parameters(), room, budget.limit.most - budget.limit.usable)
+        return MemoryMeter(device, None, self.module.parameters(), self.room, budget.limit.most - budget.limit.usable)
 
     def _run(
         self, micro_batches: Iterable[MicroBatch], scale: float, rows: int, is_split: bool, on_result: OnResult | None
     ) -> Replay:
         generators, module = generator_states(), self.module
-        watch = PlainWatch(module, trains=self.trains, stops=False, on_result=on_result) if is_split else None
+        watch = PlainWatch(module, trains=self.trains) if is_split else None
         with trial.trial(self._trainer, module) as state:
             before = {name: (value, _version(value)) for name, value in held_values(module).items()}
             with self._recorder.record(rows, split=is_split) as recording:
-                parts = [self._run_one(micro_batch, recording, watch, scale) for micro_batch in micro_batches]
+                parts = [
+                    self._run_one(micro_batch, recording, watch, scale, on_result) for micro_batch in micro_batches
+                ]
             attributes = {
                 name: tree.fresh(value.detach() if isinstance(value, Tensor) else value)
                 for name, value in held_values(module).items()
@@ -272,14 +280,19 @@ class GradientCheck:
             return Replay(parts, recording, changed, attributes, bool(written), has_drawn, watch)
 
     def _run_one(
-        self, micro_batch: MicroBatch, recording: Recording, watch: PlainWatch | None, scale: float
+        self,
+        micro_batch: MicroBatch,
+        recording: Recording,
+        watch: PlainWatch | None,
+        scale: float,
+        on_result: OnResult | None,
     ) -> MicroBatchReplay:
         replay, loss = MicroBatchReplay(micro_batch), None
-        trace = StepTrace(micro_batch.batch, len(micro_batch.rows))
-        trace.on_result = replay.note
+        trace = StepTrace(self.module, micro_batch.batch, len(micro_batch.rows))
+        trace.on_result = replay.note if watch is None else on_result
         with micro_batch.guarded() as guard, NoRandomness():
             recording.begin_micro_batch(micro_batch)
-            with trace.following(self.module) if watch is None else watch.call(micro_batch):
+            with nullcontext() if watch is None else watch.call(trace), trace.following():
                 if self.trains:
                     loss = loss_of(output := self._step(micro_batch.batch))
                     recording.hold_output(micro_batch, output)

@@ -1,8 +1,9 @@
 """Runs a batch as its ``Plan`` says. It decides nothing: after a setback it undoes the batch and asks again."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from lightning.pytorch import LightningModule
@@ -60,7 +61,7 @@ class StepExecutor:
             plan = self.planning.plan(layout, trial_step, setback)
             snapshot = Snapshot(self.module, self.module.device)
             work.begin(plan)
-            recording, setback = self._attempt(layout, plan, work)
+            recording, setback = self._attempt(layout, plan, work, snapshot)
             if not self.ranks.any(setback is not None):
                 break
             del recording
@@ -68,7 +69,7 @@ class StepExecutor:
             snapshot.restore()
             if self.ranks.in_lockstep:  # the engine has taken the gradients in, so the same passes subtract them
                 work.begin(plan, sign=-1.0)
-                self._attempt(layout, plan, work)
+                self._attempt(layout, plan, work, snapshot)
                 work.undo()
                 snapshot.restore()
             setback = setback or Setback()
@@ -78,19 +79,19 @@ class StepExecutor:
             returned = recording.pass_on(plan.joins)
         return work.keep(returned)
 
-    def _attempt(self, layout: Layout, plan: Plan, work: Work) -> tuple[Recording, Setback | None]:
+    def _attempt(self, layout: Layout, plan: Plan, work: Work, snapshot: Snapshot) -> tuple[Recording, Setback | None]:
         """Nothing outside sees an attempt before it is kept."""
         micro_batches = layout.micro_batches(plan.micro_batches) if plan.is_split else [layout.whole()]
         fillers, in_lockstep = self.ranks.passes_to_add(len(plan.micro_batches)), self.ranks.in_lockstep
-        trains = work.hook == "training_step"
-        watch = PlainWatch(self.module, trains=trains, stops=not in_lockstep) if plan.must_be_plain else None
+        watch = PlainWatch(self.module, trains=work.hook == "training_step") if plan.must_be_plain else None
         with Attachments() as attachments:
             if plan.is_split and not in_lockstep:
                 attachments.enter_context(workspace.shared(workspace.large_embeddings(self.module), self.module.device))
             if plan.slicing is not None:
                 attachments.enter_context(plan.slicing())
             recording = attachments.enter_context(self.recorder.record(layout.count, split=plan.is_split))
-            setback = self._run_all(micro_batches, plan, work, recording, watch)
+            run_one = partial(self._run_one, plan, work, recording, watch, snapshot)
+            setback = self._run_all(micro_batches, plan, run_one)
         for _ in range(fillers):
             self._run_filler(layout, plan, work)
         if setback is None and plan.is_split and plan.joins.undecided and isinstance(layout, RowLayout):
@@ -102,17 +103,12 @@ class StepExecutor:
         return recording, setback
 
     def _run_all(
-        self,
-        micro_batches: Iterable[MicroBatch],
-        plan: Plan,
-        work: Work,
-        recording: Recording,
-        watch: PlainWatch | None,
+        self, micro_batches: Iterable[MicroBatch], plan: Plan, run_one: Callable[[MicroBatch], Setback | None]
     ) -> Setback | None:
         setback = None
         for micro_batch in micro_batches:
             try:
-                setback = self._run_one(micro_batch, plan, work, recording, watch) or setback
+                setback = run_one(micro_batch) or setback
             except (SettingsError, MemoryLimitError):
                 raise
             except workload.OutgrownError as error:
@@ -123,10 +119,10 @@ class StepExecutor:
                     return Setback(Failure(log.summary(error), out_of_memory=True), micro_batch.rows)
                 if isinstance(error, RedoError) and not self.ranks.in_lockstep:
                     return Setback()
-                if self.ranks.in_lockstep or (plan.packing is None and watch is None):
+                if self.ranks.in_lockstep or (plan.packing is None and not plan.must_be_plain):
                     raise
                 # If the fault is the step's own, it comes again when the batch is whole and padded.
-                if watch is not None:
+                if plan.must_be_plain:
                     return Setback(doubt=f"it fails on a micro-batch ({log.summary(error)})")
                 return Setback(tripped=f"the packed step fails ({log.summary(error)})")
             if setback is not None and not self.ranks.in_lockstep:
@@ -134,17 +130,21 @@ class StepExecutor:
         return setback
 
     def _run_one(
-        self, micro_batch: MicroBatch, plan: Plan, work: Work, recording: Recording, watch: PlainWatch | None
+        self,
+        plan: Plan,
+        work: Work,
+        recording: Recording,
+        watch: PlainWatch | None,
+        snapshot: Snapshot,
+        micro_batch: MicroBatch,
     ) -> Setback | None:
-        traits: set[Hashable] = set()
-        # The guard sees only gradients, so code that starts to read padding without one has to be checked.
-        trace = StepTrace(micro_batch.batch, len(micro_batch.rows)) if plan.packing and watch is None else None
+        trace = StepTrace(self.module, micro_batch.batch, len(micro_batch.rows), snapshot.keep)
         with micro_batch.guarded() as guard:
             recording.begin_micro_batch(micro_batch)
             with (
                 nullcontext() if plan.most_work is None else workload.watching(self.module, plan.most_work),
-                nullcontext() if watch is None else watch.call(micro_batch),
-                nullcontext() if trace is None else trace.following(self.module),
+                nullcontext() if watch is None else watch.call(trace),
+                trace.following(),
             ):
                 traits = work.forward(micro_batch, recording)
             if watch is not None:
@@ -153,7 +153,7 @@ class StepExecutor:
             traits |= (keys if plan.is_split else set()) | (watch.traits if watch else set())
             unchecked = frozenset(() if plan.checked is None or doubt else traits - plan.checked)
             new_values: frozenset[Hashable] = frozenset()
-            if plan.packing is not None and (trace := watch.trace if watch else trace) is not None:
+            if plan.packing is not None:  # its guard sees only gradients, and new code may read padding without one
                 shown = (key for key in keys if key.kind in ("logged", "returned"))
                 new_values = frozenset({*shown, *trace.course} - plan.packing.checked)
             if not (doubt or unchecked or new_values) or self.ranks.in_lockstep:

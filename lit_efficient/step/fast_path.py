@@ -42,7 +42,8 @@ class FastPath:
             return
         self._weights, self._layers = list(self._module.parameters()), list(self._module.modules())
         looks, self._looks = self._looks, self._looks_of(batch)
-        if not was_plain or looks != self._looks:
+        # Here nothing would notice if the step began to write to a weight that is not trained, such as a teacher's.
+        if not was_plain or looks != self._looks or any(weight.grad is None for weight in self._weights):
             self._streak, self._fastest = 0, math.inf
             return
         self._streak, self._fastest = self._streak + 1, min(self._fastest, seconds)

@@ -1,54 +1,63 @@
 """One forward pass on as many rows as fit, for what a few rows cannot show: code that mixes rows, or counts them."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lit_efficient.core import tree
+from lit_efficient.core.technique import module_hook
 from lit_efficient.step.check import GradientCheck, Replay
 from lit_efficient.step.layout import Layout, RowLayout
 from lit_efficient.step.narrowing import WIDTHS, narrowed
 from lit_efficient.step.plainness import Behaviour
+from lit_efficient.trials.meter import MemoryMeter
 from lit_efficient.trials.row_mixing import watching_rows
 from lit_efficient.trials.steps import Step
+
+# Rows that are compared in pairs show on the first few already.
+_FIRST_ROWS, _SHARE_OF_ROOM = 3, 0.6
 
 
 def doubt_on_many_rows(layout: Layout, check: GradientCheck, shown: set[Hashable]) -> str | None:
     """``shown`` are the traits of the step on a few rows of this batch."""
-    found: list[str | None] = []
+    for is_narrow, with_graph in product((True, False), (False, True)[: 1 + check.trains]):
+        run = partial(_forward, layout, check, _operations(shown), is_narrow, with_graph)
+        if (outcome := run(few := min(_FIRST_ROWS, layout.count))) is None:
+            continue  # the model may need its full width, and a gradient penalty needs a graph
+        if isinstance(outcome, int) and (count := min(layout.count, _SHARE_OF_ROOM * check.room * few / outcome)) > few:
+            outcome = run(int(count))
+        return outcome if isinstance(outcome, str) else None
+    return None
 
-    def watched(sample: Layout, with_graph: bool, step: Step, batch: Any) -> None:
-        with torch.set_grad_enabled(with_graph), watching_rows((each, 0) for each in _rows_in(batch, sample)) as mixing:
+
+def _forward(
+    layout: Layout, check: GradientCheck, known: set[Any], is_narrow: bool, with_graph: bool, count: int
+) -> str | int | None:
+    """A doubt, or else the bytes that it took; ``None`` if it could not run."""
+    sample: Layout | None = layout.sample(range(count))
+    if sample is None or (sample := narrowed(sample, WIDTHS[-1]) if is_narrow else sample) is None:
+        return None
+    sample.packing, found = None, []
+    may_divide = module_hook(check.module, "efficient_loss_weight") is not None
+    meter = MemoryMeter(check.module.device, None, check.module.parameters())
+
+    def watched(step: Step, batch: Any) -> None:
+        seeds = ((each, 0) for each in _rows_in(batch, sample))
+        with torch.set_grad_enabled(with_graph), meter, watching_rows(seeds, may_divide=may_divide) as mixing:
             try:
                 step(batch)
             finally:
                 found.append(mixing.found)
 
-    for sample in _samples(layout):
-        sample.packing = None
-        for with_graph in (False, True)[: 1 + check.trains]:  # a gradient penalty needs one
-            outcome = check.around(partial(watched, sample, with_graph)).replay(sample, [range(sample.count)])
-            if any(found):
-                return found[-1]
-            if isinstance(outcome, Replay):
-                new = sorted(_operations(outcome.traits) - _operations(shown))
-                return f"it takes another way for more rows, at {new[0][0]}" if new else None
-            if outcome.out_of_memory:
-                break
-    return None
-
-
-def _samples(layout: Layout) -> Iterator[Layout]:
-    count = layout.count
-    while count > 1:
-        sample = layout.sample(range(count))
-        if (narrow := narrowed(sample, WIDTHS[-1])) is not None:
-            yield narrow
-        yield sample
-        count = max(count // 3, 2 * (count > 2))
+    outcome = check.around(watched).replay(sample, [range(count)])
+    if any(found) or not isinstance(outcome, Replay):
+        return next(iter(found), None)
+    new = sorted(_operations(outcome.traits) - known)
+    return f"it takes another way for more rows, at {new[0][0]}" if new else max(1, meter.peak)
 
 
 def _rows_in(batch: Any, sample: Layout) -> list[Tensor]:

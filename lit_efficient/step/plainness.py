@@ -2,8 +2,7 @@
 
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import chain
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from lightning.pytorch import LightningModule
@@ -15,11 +14,10 @@ from lit_efficient.core.generators import states_outside_torch
 from lit_efficient.core.settings import settings_of
 from lit_efficient.core.sites import Site
 from lit_efficient.step.denominators import COMPILED
-from lit_efficient.step.layout import Layout, MicroBatch, RowLayout
-from lit_efficient.step.tracing import NotPlainError, OnResult, StepTrace
+from lit_efficient.step.layout import Layout, RowLayout
+from lit_efficient.step.tracing import StepTrace
 from lit_efficient.trials.attributes import files_of
 from lit_efficient.trials.snapshot import Snapshot
-from lit_efficient.trials.writes import address_of
 
 WRITES, DRAWS = "it changes ", "it draws from a generator of Python or NumPy"
 
@@ -37,16 +35,13 @@ class Behaviour(NamedTuple):
 
 
 class PlainWatch:
-    """Watches the micro-batches of one batch. ``stops`` ends a call before it writes to a weight.
+    """Watches the micro-batches of one batch.
 
     Evaluation may append to its lists, since it does not read them.
     """
 
-    def __init__(
-        self, module: LightningModule, *, trains: bool, stops: bool, on_result: OnResult | None = None
-    ) -> None:
-        self._module, self._trains, self._stops = module, trains, stops
-        self._lasting = {address_of(each) for each in chain(module.parameters(), module.buffers())} - {None, 0}
+    def __init__(self, module: LightningModule, *, trains: bool) -> None:
+        self._module, self._trains = module, trains
         self._state: Snapshot | None = None
         self._branches: list[sites.Branches] = []
         self._factors: list[set[tuple[Site, float]]] = []
@@ -55,17 +50,15 @@ class PlainWatch:
         self.doubt = hooked and f"a hook would see each micro-batch's part of the gradient of {hooked}"
         self.doubt = self.doubt or (router_in(module) if trains else None)
         self.first_writes: set[str] = set()
-        self._on_result = on_result
 
     @contextmanager
-    def call(self, micro_batch: MicroBatch) -> Iterator[None]:
-        """Around the step. ``after_call`` has to follow."""
+    def call(self, trace: StepTrace) -> Iterator[None]:
+        """Around a step that ``trace`` follows. ``after_call`` has to follow."""
         self._state = self._state or Snapshot(
             self._module, self._module.device, with_written=False, others=files_of(self._module.modules())
         )
-        trace = self.trace = StepTrace(micro_batch.batch, len(micro_batch.rows), self._lasting, stops=self._stops)
-        trace.on_result, generators = self._on_result, states_outside_torch()
-        with sites.noting_branches(set()) as branches, suppress(NotPlainError), trace.following(self._module):
+        self._trace, generators = trace, states_outside_torch()
+        with sites.noting_branches(set()) as branches:
             self._branches.append(branches)
             yield
         self._factors.append(trace.factors)
@@ -79,7 +72,7 @@ class PlainWatch:
     def after_call(self, loss: Tensor | None, *, is_last: bool) -> None:
         if self._trains and (loss is None or not loss.requires_grad):
             self.doubt = self.doubt or "it gives no loss for some rows"
-        elif loss is not None and (curve := self.trace.curve_before(loss)) is not None:
+        elif loss is not None and (curve := self._trace.curve_before(loss)) is not None:
             self.doubt = self.doubt or f"its loss is no sum over rows, at {curve}"
         if self._state is None or (len(self._branches) > 2 and not is_last):
             return

@@ -118,10 +118,11 @@ class Splitting:
             self.plainness.after_check(set(), set(), self._module.current_epoch)
             return
         self._learn(whole, split, check.rounding)
+        is_new = not (whole.traits | split.traits | traits) <= self.plainness.checked
         self.plainness.after_check(whole.traits | split.traits, traits, self._module.current_epoch)
         if self.plainness.refusal is None and (doubt := check.doubt(whole, split, self.joins)) is not None:
             self.plainness.after_doubt(layout, blame.with_line(doubt, check, sample), is_lasting=split.is_complete)
-        is_hopeful = self._may_split and self.is_exact and not self.plainness.keeps_whole(layout)
+        is_hopeful = is_new and self._may_split and self.is_exact and not self.plainness.keeps_whole(layout)
         if is_hopeful and (doubt := doubt_on_many_rows(layout, check, whole.traits | split.traits)) is not None:
             self.plainness.after_doubt(layout, doubt, is_lasting=True)
         # A term whose factor starts at zero, a moving average that starts equal, or rows that cannot be chosen.

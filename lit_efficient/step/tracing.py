@@ -2,9 +2,10 @@
 
 import math
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -49,16 +50,14 @@ _WITH_CONSTANTS = _ARITHMETIC | _COMPARISONS | _FROM_NUMBERS | {"lerp"}
 OnResult = Callable[[Site, Tensor], None]
 
 
-class NotPlainError(BaseException):
-    """Stops a step before a write that could not be undone. Not an ``Exception``, which the step might catch."""
-
-
 class StepTrace(TorchFunctionMode):
-    """One call of a step on ``rows`` rows. ``lasting`` are the addresses of the module's weights and buffers."""
+    """One call of a step on ``rows`` rows. ``before_write`` gets each weight or buffer that it is about to change."""
 
-    def __init__(self, batch: Any, rows: int, lasting: Collection[int | None] = (), *, stops: bool = False) -> None:
+    def __init__(
+        self, module: nn.Module, batch: Any, rows: int, before_write: Callable[[Tensor], None] = lambda tensor: None
+    ) -> None:
         super().__init__()
-        self._rows, self._lasting, self._stops = rows, lasting, stops
+        self._module, self._rows, self._before_write = module, rows, before_write
         self.path: set[tuple[Site, str]] = set()
         self.constants: set[tuple[Site, Hashable]] = set()
         self.factors: set[tuple[Site, float]] = set()
@@ -76,9 +75,9 @@ class StepTrace(TorchFunctionMode):
         return {*self.path, *((site, size == magnitude(0.0)) for site, size in self.constants)}
 
     @contextmanager
-    def following(self, module: nn.Module) -> Iterator["StepTrace"]:
+    def following(self) -> Iterator["StepTrace"]:
         with Attachments() as attachments:
-            for layer in outer_layers(module).values():
+            for layer in outer_layers(self._module).values():
                 intercept(attachments, layer, Stage.TRACING, self.call_layer)
                 if "generate" in dir(type(layer)):
                     attachments.wrap(layer, "generate", partial(_as_a_layer, self))
@@ -111,10 +110,10 @@ class StepTrace(TorchFunctionMode):
         if torch.compiler.is_compiling() or private.in_backward() or (frame := caller(sys._getframe(1))) is None:
             return func(*args, **kwargs)
         site, name = Site.of(frame), _plain_name(func)
-        if any(address_of(each) in self._lasting for each in written_by(func, args, kwargs)):
-            self._note_doubt(f"it writes to a weight or a buffer, at {site}")
-            if self._stops:
-                raise NotPlainError
+        for written in written_by(func, args, kwargs):
+            for tensor in self._lasting.get(address_of(written), ()):
+                self._note_doubt(f"it writes to a weight or a buffer, at {site}")
+                self._before_write(tensor)
         if getattr(func, "__self__", None) is Tensor.grad and isinstance(args[0], nn.Parameter):
             self._note_doubt(f"it reads or clears the gradients of weights, at {site}")
         result = func(*args, **kwargs)
@@ -141,6 +140,14 @@ class StepTrace(TorchFunctionMode):
         if self.on_result is not None:
             self.on_result(site, outputs[0])
         return result
+
+    @cached_property
+    def _lasting(self) -> dict[int | None, list[Tensor]]:
+        found: dict[int | None, list[Tensor]] = {}
+        for tensor in chain(self._module.parameters(), self._module.buffers()):
+            if address := address_of(tensor):
+                found.setdefault(address, []).append(tensor)
+        return found
 
     def _kind_of(self, name: str, site: Site, args: Any, kwargs: dict[str, Any], output: Tensor) -> object:
         inputs = _tensors((args, kwargs))

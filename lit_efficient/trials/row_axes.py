@@ -51,7 +51,7 @@ class RowAxes(private.DispatchMode):
         kwargs = kwargs or {}
         if torch.is_inference_mode_enabled():  # without autograd, composite operators arrive whole
             with self:
-                if (output := func.decompose(*args, **kwargs)) is not NotImplemented:
+                if (output := private.call_composite(func, *args, **kwargs)) is not NotImplemented:
                     return output
         inputs = [each for each in _tensors((args, kwargs)) if each in self.of]
         rows = [(each, axis) for each in inputs if isinstance(axis := self.of[each], RowAxis)]

@@ -21,9 +21,9 @@ from lit_efficient.trials.row_axes import STATISTIC, RowAxes, RowAxis
 class RowMixing(TorchFunctionMode):
     """Judges the user's code. Libraries also mix rows only to part them again, as in routing or packing."""
 
-    def __init__(self, axes: RowAxes) -> None:
+    def __init__(self, axes: RowAxes, may_divide: bool) -> None:
         super().__init__()
-        self._axes = axes
+        self._axes, self._may_divide = axes, may_divide
         self.found: str | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -34,7 +34,8 @@ class RowMixing(TorchFunctionMode):
         tensors = [leaf for leaf in tree.leaves((args, kwargs)).values() if isinstance(leaf, Tensor)]
         kinds = [kind for each in tensors if (kind := self._axes.of.get(each)) is not None]
         way = None
-        if STATISTIC in kinds and set(kinds) != {STATISTIC} and not (name == "to" or name.endswith(("_as", "_like"))):
+        is_harmless = name == "to" or name.endswith(("_as", "_like")) or (self._may_divide and "div" in name)
+        if STATISTIC in kinds and set(kinds) != {STATISTIC} and not is_harmless:
             way = "a value of the whole batch acts on each row"
         elif isinstance(axis := self._axes.of.get(tensors[0]) if tensors else None, RowAxis):
             way = "it takes rows by their place in the batch" if _cuts(_slice_of(name, args, axis), axis) else None
@@ -46,9 +47,9 @@ class RowMixing(TorchFunctionMode):
 
 
 @contextmanager
-def watching_rows(seeds: Iterable[tuple[Tensor, int]]) -> Iterator[RowMixing]:
-    """``seeds`` are tensors, each with the dimension of its rows."""
-    with RowAxes(seeds) as axes, RowMixing(axes) as mixing:
+def watching_rows(seeds: Iterable[tuple[Tensor, int]], *, may_divide: bool = False) -> Iterator[RowMixing]:
+    """``seeds`` are tensors, each with the dimension of its rows. ``may_divide``: by a known denominator."""
+    with RowAxes(seeds) as axes, RowMixing(axes, may_divide) as mixing:
         yield mixing
 
 

@@ -62,6 +62,12 @@ class Snapshot:
             for tensor, data, values in self._copies.values():
                 _write(tensor, data, values)
 
+    def keep(self, tensor: Tensor) -> None:
+        """A weight or buffer that is about to be written to. Later snapshots copy it too."""
+        if id(tensor) not in self._copies:
+            written_by_steps.setdefault(self._module, WeakIdKeyDictionary())[tensor] = None
+            self._copies[id(tensor)] = tensor, tensor.data, tensor.detach().clone()
+
     def is_current(self) -> bool:
         """Whether it is as good as a new one, apart from the generators."""
         return not self._copies and self._holdings.is_current()

@@ -55,7 +55,7 @@ class Trial(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (getattr(func, "__module__", None) or "").startswith("torch.distributed."):
+        if (getattr(func, "__module__", None) or "").startswith("torch.distributed.") and _has_other_ranks():
             raise CommunicatesError
         for address in map(address_of, written_by(func, args, kwargs)):
             if address in self._watched and address not in self._before_writing:
@@ -224,6 +224,10 @@ class _Caller(nn.Module):
 
     def forward(self, work: Callable[[], Result]) -> Result:
         return work()
+
+
+def _has_other_ranks() -> bool:
+    return torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
 
 
 def _log_nothing(*args: Any, **kwargs: Any) -> None:

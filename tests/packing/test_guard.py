@@ -29,11 +29,16 @@ def reading(read, since=0):
     return module
 
 
+def gated(task, values):
+    """By a tensor, so that the step's code and constants stay the same."""
+    return values * values.new_tensor([task.global_step > 0])
+
+
 READERS = {
-    "a mean": lambda task, hidden: hidden.mean(),
-    "a square, which has no slope at zero": lambda task, hidden: hidden.square().mean(),
-    "the last column": lambda task, hidden: hidden[:, -1].sin().mean(),
-    "logits": lambda task, hidden: task.net.head(hidden).logsumexp(-1).square().mean(),
+    "a mean": lambda task, hidden: gated(task, hidden).mean(),
+    "a square, which has no slope at zero": lambda task, hidden: gated(task, hidden).square().mean(),
+    "the last column": lambda task, hidden: gated(task, hidden[:, -1]).sin().mean(),
+    "logits": lambda task, hidden: gated(task, task.net.head(hidden).logsumexp(-1)).square().mean(),
 }
 
 
@@ -41,16 +46,14 @@ READERS = {
 @pytest.mark.parametrize("name", READERS)
 def test_a_loss_that_starts_to_read_padding(name, accumulate, accelerator, caplog):
     options = {"accumulate_grad_batches": accumulate, "accelerator": accelerator}
-    # By a tensor, so that the step's code and constants stay the same.
-    module = reading(lambda task, hidden: READERS[name](task, hidden * hidden.new_tensor([task.global_step > 0])))
-    record, positions = packed_exactly(module, text_batches(6), **options)
+    record, positions = packed_exactly(reading(READERS[name]), text_batches(6), **options)
     assert "depends on padded positions, so this batch runs padded" in caplog.text
     assert (positions.calls, positions.most("blocks")) == (1, PADDED)
     assert record.module.steps == record.module.total.update_count == 6
 
 
 def test_a_loss_that_reads_padding_from_the_start_is_never_packed():
-    record, positions = packed_exactly(reading(READERS["a mean"]), text_batches())
+    record, positions = packed_exactly(reading(lambda task, hidden: hidden.mean()), text_batches())
     assert (positions.calls, positions.most("blocks")) == (1, PADDED)
     assert "depends on padded positions" in record.no_effect[0]
 

@@ -235,7 +235,7 @@ def test_a_technique_that_fails_its_trial_is_dropped_with_the_reason(caplog, mon
 
 def test_a_technique_that_changes_the_gradient_is_dropped(caplog):
     def step(task, batch):
-        is_chunked = "forward" in vars(task.net[-1])
+        is_chunked = type(task.net(batch[0])) is not torch.Tensor
         return token_loss(task, batch) * (1.01 if is_chunked else 1)
 
     module, batches = decoder(step=step), rows_of(64)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 import torchmetrics as tm
-from hypothesis import event, given, settings
+from hypothesis import Phase, event, example, given, settings
 from hypothesis import strategies as st
 from lightning.pytorch import Callback
 from torch import nn
@@ -135,7 +135,9 @@ class Thaws(Callback):
         module.net[2].train(batch_idx >= self.start)
 
 
-@settings(max_examples=30)
+@settings(max_examples=30, phases=[Phase.explicit, Phase.generate])  # shrinking would take minutes
+@example({counter: 0, teacher: 1}, {}, 0.7, 0)
+@example({teacher: 2}, {2: "backward"}, None, STEPS)
 @given(
     st.dictionaries(st.sampled_from(BEFORE + AFTER), st.integers(0, STEPS - 1), max_size=3),
     st.dictionaries(st.integers(0, STEPS - 1), st.sampled_from(["forward", "backward"]), max_size=2),

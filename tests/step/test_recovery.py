@@ -111,7 +111,7 @@ def test_micro_batches_grow_back_after_an_outlier_and_stay_small_in_a_lasting_sh
 
     tight = Tight(class_loss, 16)
     fit(mlp(tight), batches, MicroBatching(size=16), At({2: squeeze(tight, 4)}))
-    assert tight.failures <= 5
+    assert tight.failures <= 6  # one of them in the check on many rows
 
 
 def test_the_failed_micro_batches_activations_are_freed_before_the_retry():
@@ -235,7 +235,7 @@ def test_a_real_allocation_failure_is_survived(pytestconfig):
             fit(module, batches)
         except RuntimeError as failure:
             errors = [error(*pair) for pair in zip(found.gradients, plain.gradients)]
-            print(json.dumps([str(failure), errors, [len(micro-batches) for micro-batches in found.micro_batches]]))
+            print(json.dumps([str(failure), errors, [len(each) for each in found.micro_batches]]))
     """
     command = [sys.executable, "-c", textwrap.dedent(script)]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, timeout=200)

@@ -163,6 +163,7 @@ def test_an_iterator_on_the_module_loses_no_item(make, limit):
 def test_a_derived_weight(derive):
     module = wide()
     derive(module.net[-1])
-    vars(module.net[-1]).pop("weight", None)  # it could not be copied, and every call makes it anew
+    with torch.no_grad():  # with a graph, the derived weight could not be copied
+        module.net(torch.zeros(1, 6))
     record = same_run(module, tables(2))
     assert is_split(record, tables(2)) == [derive is nn.utils.weight_norm] * 2

@@ -30,7 +30,7 @@ def decaying(parameters):
     return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
-@pytest.mark.parametrize(("most", "micro-batches"), [(4, [4] * 16), (14, [8] * 8), (63, [32] * 2)])
+@pytest.mark.parametrize(("most", "micro_batches"), [(4, [4] * 16), (14, [8] * 8), (63, [32] * 2)])
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_the_batch_is_kept_and_the_size_is_friendly(most, micro_batches, where):
     tight = Tight(class_loss, 64, where)

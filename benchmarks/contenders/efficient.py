@@ -1,4 +1,4 @@
-"""The same module as `stock`, given the whole batch and `strategy: efficient`."""
+"""The same module as `stock`, given the whole batch and `strategy: efficient`. Like its peers, it may use workers."""
 
 import torch
 
@@ -23,5 +23,5 @@ def long(job: Job) -> None:
 
 
 def _plan_for(job: Job, steps: int) -> None:
-    strategy = EfficientStrategy(memory_limit=job.size and job.size * 2**20)
+    strategy = EfficientStrategy(memory_limit=job.size and job.size * 2**20, allow=["workers"])
     fit(job, loader_rows=len(job.batches[0]), strategy=strategy, planned_steps=steps)

@@ -125,7 +125,7 @@ class Planning:
         """Without the last resorts that have saved nothing."""
         runner = self._runner
         for change in ({"sliced": False}, {"policy": "full"}):
-            plainer = replace(setup, **change)  # type: ignore[arg-type]
+            plainer = replace(setup, **change)
             if (its := runner.need(plainer, runner.fewest_rows, at_any_cost=True)).total <= 1.05 * need.total:
                 setup, need = plainer, min(its, need, key=lambda each: each.total)
         return setup, need

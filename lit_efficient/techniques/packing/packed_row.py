@@ -83,8 +83,8 @@ class PackedRow:
             attachments.callback(_running.pop)
             for owner, name in self._references:
                 attachments.set(owner, name, _scaled_dot_product_attention)
-            for layer, forward in self._multiheads.items():
-                attachments.set(layer, "forward", forward)
+            for multihead, forward in self._multiheads.items():
+                attachments.set(multihead, "forward", forward)
             for layer in filter(checkpoints_itself, self._layers):
                 attachments.wrap(
                     layer, OWN_CHECKPOINT, partial(checkpoint_within, partial(self._attending, attention, axes))

@@ -19,6 +19,7 @@ CONTENDERS = {
     "efficient": ("efficient.short", None),
     "efficient-long": ("efficient.long", None),
     "efficient-mkl": ("efficient.without_onednn", None),
+    "efficient-workers": ("efficient.with_workers", None),
     "efficient-under": ("efficient.short", "MiB"),
 }
 

@@ -1,4 +1,4 @@
-"""The same module as `stock`, given the whole batch and `strategy: efficient`. Like its peers, it may use workers."""
+"""The same module as `stock`, given the whole batch and `strategy: efficient`."""
 
 import torch
 
@@ -18,10 +18,14 @@ def without_onednn(job: Job) -> None:
         short(job)
 
 
+def with_workers(job: Job) -> None:
+    _plan_for(job, 100, "workers")
+
+
 def long(job: Job) -> None:
     _plan_for(job, 10_000)
 
 
-def _plan_for(job: Job, steps: int) -> None:
-    strategy = EfficientStrategy(memory_limit=job.size and job.size * 2**20, allow=["workers"])
+def _plan_for(job: Job, steps: int, *allow: str) -> None:
+    strategy = EfficientStrategy(memory_limit=job.size and job.size * 2**20, allow=allow)
     fit(job, loader_rows=len(job.batches[0]), strategy=strategy, planned_steps=steps)

@@ -9,7 +9,7 @@ from benchmarks.workloads import vit
 from benchmarks.workloads.base import Batch, Row, Scale
 
 SECONDS_AN_IMAGE = 0.005
-_CONTENDERS = ("stock:16", "stock-tuned:16", "trainer:16", "trainer-tuned:16", "hand-written:16", "efficient")
+_CONTENDERS = ("stock:16", "stock-tuned:16", "trainer:16", "trainer-tuned:16", "hand-written:16", "efficient-workers")
 # Long rounds, since workers go on loading between them.
 _SMALL = {"width": 48, "mlp_width": 96, "layers": 2, "longest_row": 24, "batch_size": 16, "steps": 100}
 SCALES = {"tiny": vit.SCALES["tiny"]} | {

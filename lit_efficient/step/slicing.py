@@ -19,6 +19,8 @@ from lit_efficient.trials.trial import CommunicatesError
 from lit_efficient.trials.workload import Workload
 
 _SHARES_TO_TRY = (0.4, 0.1, 0.0)
+# A slice is predicted from one row, whose backward can be a little leaner than that of several.
+_SHARE_OF_SPARE_ROOM = 0.9
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class SlicedMemory:
 
     def slice_budget(self, shape: Shape, room: float) -> SliceBudget:
         best = min(self._measured, key=lambda each: each.peak_of(shape), default=None)
-        spare = -math.inf if best is None else room - best.peak_of(shape)
+        spare = -math.inf if best is None else _SHARE_OF_SPARE_ROOM * (room - best.peak_of(shape))
         if best is None or spare < 0:
             return SliceBudget(_SHARES_TO_TRY[1] * room * self.is_guessing, keeps=False)
         # The trial's packed slices took less than was predicted for them, and larger ones may have no padding.

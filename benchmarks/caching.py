@@ -25,6 +25,8 @@ from lit_efficient import ActivationCheckpointing, EfficientStrategy, GradientCa
 
 _VOCABULARY, _QUERY, _PASSAGE = 300, 16, 128
 _PRECISION_OF_THE_SEARCH = 1.07
+# Beyond this many times the plain size, metering a run takes minutes. The figure is then a lower bound.
+_FAR_ENOUGH = 40
 
 
 @dataclass(frozen=True)
@@ -104,9 +106,9 @@ def fit(module: Module, batch: Any, device: str, steps: int, *callbacks: Callbac
     trainer.fit(module, DataLoader([batch] * steps, None, collate_fn=copy.deepcopy))  # type: ignore[arg-type]
 
 
-def largest(first: int, fits: Callable[[int], bool]) -> int:
+def largest(first: int, fits: Callable[[int], bool], enough: float = math.inf) -> int:
     good, bad = 0, math.inf
-    while bad > max(good + 1, _PRECISION_OF_THE_SEARCH * good):
+    while good < enough and bad > max(good + 1, _PRECISION_OF_THE_SEARCH * good):
         size = (2 * good or first) if math.isinf(bad) else int(good + bad) // 2
         good, bad = (size, bad) if fits(size) else (good, size)
     return good
@@ -131,7 +133,8 @@ def reach(job: Callable[[int, int], tuple[Module, Any]], first: int, scale: Scal
 
     found["plain"] = largest(first, lambda size: peak(size) <= scale.limit)
     found["checkpointed"] = largest(found["plain"] or first, lambda size: peak(size, checkpointing) <= scale.limit)
-    found["efficient"] = size = largest(2 * found["checkpointed"] or first, fits_efficiently)
+    enough = _FAR_ENOUGH * max(1, found["plain"])
+    found["efficient"] = size = largest(2 * found["checkpointed"] or first, fits_efficiently, enough)
     # With all the memory that it takes. Checkpointed blocks give the plain gradient, and fit a card.
     peak(size, expected := FirstGradient(), *[checkpointing] * (device == "cuda"))
     return found | {"error": gradients[size].error_against(expected)}

@@ -156,7 +156,8 @@ class Padding:
 
     def describe(self) -> str:
         names = dict.fromkeys(tree.name_of(path) for axis in self.axes for path, _, _ in axis.members)
-        return ", ".join(names)
+        names = list(names)
+        return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
 
 
 def guess_padding(profile: Profile) -> Padding | None:

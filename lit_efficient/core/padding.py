@@ -155,8 +155,7 @@ class Padding:
         return found + [Spans(width, np.zeros(count, dtype=int), np.full(count, width)) for width in widths]
 
     def describe(self) -> str:
-        names = dict.fromkeys(tree.name_of(path) for axis in self.axes for path, _, _ in axis.members)
-        names = list(names)
+        names = list(dict.fromkeys(tree.name_of(path) for axis in self.axes for path, _, _ in axis.members))
         return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
 
 

@@ -5,6 +5,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from lit_efficient.core.generators import states_outside_torch
@@ -22,31 +23,44 @@ def with_line(doubt: str, check: GradientCheck, sample: Layout) -> str:
     """A doubt about state, with the first line of the user's code after which it shows."""
     if doubt != DRAWS and not doubt.startswith(WRITES):
         return doubt
-    lines: list[Site] = []
-    found: list[Site] = []
+    finders: list[_LineFinder] = []
 
     def traced(step: Any, batch: Any) -> Any:
-        state = Snapshot(check.module, check.module.device, others=files_of(check.module.modules()))
-        generators, earlier = states_outside_torch(), sys.gettrace()
-
-        def on_event(frame: FrameType, event: str, _: object) -> Any:
-            if found or len(lines) > _MOST_LINES or is_library(frame.f_globals.get("__name__")):
-                return None
-            shows = states_outside_torch() != generators if doubt == DRAWS else doubt[len(WRITES) :] in state.changes()
-            found.extend(lines[-1:] if shows else [])
-            # After a return, the rest of the caller's line runs.
-            running = frame.f_back if event == "return" else frame
-            lines.append(Site.of(running or frame))
-            return on_event
-
-        sys.settrace(on_event)
+        earlier = sys.gettrace()
+        finders.append(_LineFinder(check.module, doubt))
+        sys.settrace(finders[-1].on_event)
         try:
             return step(batch)
         finally:
             sys.settrace(earlier)
 
     check.around(traced).replay(sample)
-    return doubt + f", at {found[0] if found else ''}" * bool(found)
+    return next((f"{doubt}, at {each.found}" for each in finders if each.found), doubt)
+
+
+class _LineFinder:
+    """Not a closure, which would refer to itself and keep its snapshot until garbage is collected."""
+
+    def __init__(self, module: LightningModule, doubt: str) -> None:
+        self._state = Snapshot(module, module.device, others=files_of(module.modules()))
+        self._doubt, self._generators = doubt, states_outside_torch()
+        self._lines: list[Site] = []
+        self.found: Site | None = None
+
+    def on_event(self, frame: FrameType, event: str, _: object) -> Any:
+        if self.found or len(self._lines) > _MOST_LINES or is_library(frame.f_globals.get("__name__")):
+            return None
+        if self._lines and self._shows():
+            self.found = self._lines[-1]
+        # After a return, the rest of the caller's line runs.
+        running = frame.f_back if event == "return" else frame
+        self._lines.append(Site.of(running or frame))
+        return self.on_event
+
+    def _shows(self) -> bool:
+        if self._doubt == DRAWS:
+            return states_outside_torch() != self._generators
+        return self._doubt.removeprefix(WRITES) in self._state.changes()
 
 
 def mixing_line(check: GradientCheck, sample: Layout, first: range) -> Site | None:

@@ -164,35 +164,35 @@ class Holdings:
 
 def own_values(layer: nn.Module, depth: int = 2) -> Iterator[tuple[str, Any]]:
     """(name, value) for what the author stored on a layer, and for what small dicts and lists among that hold."""
-
-    def within(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-        yield name, value
-        if depth and isinstance(value, dict | list) and len(value) <= _MOST_ITEMS:
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                if isinstance(item, dict | list | nn.Module):
-                    yield from within(f"{name}[{key!r}]", item, depth - 1)
-
     for name, value in vars(layer).items():
         if name not in _OF_EVERY_LAYER:
-            yield from within(name, value, depth)
+            yield from _within(name, value, depth)
+
+
+def _within(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    yield name, value
+    if depth and isinstance(value, dict | list) and len(value) <= _MOST_ITEMS:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, dict | list | nn.Module):
+                yield from _within(f"{name}[{key!r}]", item, depth - 1)
 
 
 def held_values(module: nn.Module) -> dict[str, Any]:
     """The tensors and numbers that the layers hold in attributes, and at the ends of containers there, by name."""
     found: dict[str, Any] = {}
-
-    def visit(name: str, value: Any, depth: int) -> None:
-        if isinstance(value, Tensor | np.ndarray | int | float):
-            found[name] = value
-        elif depth and isinstance(value, dict | list | tuple | deque):
-            keys = reversed(value) if isinstance(value, dict) else reversed(range(len(value)))
-            for key in islice(keys, _MOST_ITEMS):
-                visit(f"{name}[{key!r}]", value[key], depth - 1)
-
     for prefix, layer in module.named_modules():
         for name, value in own_values(layer, depth=0):
-            visit(f"{prefix}.{name}".lstrip("."), value, 3)
+            found.update(_numbers_in(f"{prefix}.{name}".lstrip("."), value, 3))
     return found
+
+
+def _numbers_in(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Tensor | np.ndarray | int | float):
+        yield name, value
+    elif depth and isinstance(value, dict | list | tuple | deque):
+        keys = reversed(value) if isinstance(value, dict) else reversed(range(len(value)))
+        for key in islice(keys, _MOST_ITEMS):
+            yield from _numbers_in(f"{name}[{key!r}]", value[key], depth - 1)
 
 
 def refill(container: Any, contents: Any) -> None:

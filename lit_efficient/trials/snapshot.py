@@ -139,7 +139,7 @@ def _schedules_of(module: nn.Module) -> list[object]:
 
 def _is_bookkeeping(owner: object, name: str) -> bool:
     """What a metric keeps, and a weight that `weight_norm` or pruning derives anew for each call."""
-    if isinstance(owner, nn.Module) and any(hasattr(owner, name + suffix) for suffix in ("_g", "_orig")):
+    if any(isinstance(getattr(owner, name + suffix, None), nn.Parameter) for suffix in ("_g", "_orig")):
         return True
     is_state = isinstance(owner, Metric) and (name in owner.metric_state or name == "dist_sync_on_step")
     return is_state or (isinstance(owner, Metric | MetricCollection) and name.startswith("_"))

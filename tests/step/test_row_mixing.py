@@ -144,6 +144,14 @@ def test_state_in_odd_places(step):
     assert is_split(record, tables()) == [False] * 3
 
 
+def test_a_counter_that_is_named_like_a_derived_weight():
+    def step(task, batch):
+        task.steps += 1
+        return class_loss(task, batch)
+
+    assert same_run(wide(step, steps=0, steps_g=0), tables()).module.steps == 3
+
+
 class Opens(Callback):
     def __init__(self, make):
         self.make = make

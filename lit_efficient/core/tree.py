@@ -64,6 +64,10 @@ def leaves(node: Any, is_leaf: Callable[[Any], bool] | None = None, path: Path =
     return {at: leaf for key, part in parts.items() for at, leaf in leaves(part, is_leaf, (*path, key)).items()}
 
 
+def tensors(node: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(node).values() if isinstance(leaf, Tensor)]
+
+
 def replace(node: Any, new: Mapping[Path, Any], path: Path = ()) -> Any:
     """``node`` with other values at the paths in ``new``. Only the containers around those are copied."""
     if path in new:

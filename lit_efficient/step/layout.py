@@ -95,7 +95,7 @@ class Layout(ABC):
     @cached_property
     def widths(self) -> tuple[int, ...]:
         """Of each tensor of sequences."""
-        tensors = [leaf for leaf in tree.leaves(self.batch).values() if isinstance(leaf, Tensor)]
+        tensors = tree.tensors(self.batch)
         tokens = [tensor for tensor in tensors if tensor.ndim == 2 and not tensor.is_floating_point()]
         features = [tensor for tensor in tensors if tensor.ndim == 3 and tensor.is_floating_point()]
         return tuple(tensor.shape[1] for tensor in tokens or features)

@@ -38,8 +38,9 @@ def _forward(
     layout: Layout, check: GradientCheck, known: set[Any], is_narrow: bool, with_graph: bool, count: int
 ) -> str | int | None:
     """A doubt, or else the bytes that it took; ``None`` if it could not run."""
-    sample: Layout | None = layout.sample(range(count))
-    if sample is None or (sample := narrowed(sample, WIDTHS[-1]) if is_narrow else sample) is None:
+    rows = layout.sample(range(count))
+    sample = narrowed(rows, WIDTHS[-1]) if is_narrow else rows
+    if sample is None:
         return None
     sample.packing, found = None, []
     may_divide = module_hook(check.module, "efficient_loss_weight") is not None
@@ -63,8 +64,7 @@ def _forward(
 def _rows_in(batch: Any, sample: Layout) -> list[Tensor]:
     if isinstance(sample, RowLayout):
         return [tree.get(batch, path) for path in sample.rows.tensors]
-    leaves = tree.leaves(batch).values()
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.shape[:1] == (sample.count,)]
+    return [each for each in tree.tensors(batch) if each.shape[:1] == (sample.count,)]
 
 
 def _operations(traits: set[Hashable]) -> set[Any]:

@@ -67,7 +67,7 @@ class StepTrace(TorchFunctionMode):
         self._kinds = WeakIdKeyDictionary()
         self._numbers: set[float] = {rows}
         """Sizes and values that were read from tensors, and so are no constants."""
-        self._note(_tensors(batch), _ROWS)
+        self._note(tree.tensors(batch), _ROWS)
 
     @property
     def course(self) -> set[Hashable]:
@@ -97,7 +97,7 @@ class StepTrace(TorchFunctionMode):
         private.set_function_modes([mode for mode in modes if mode is not self])
         try:
             output = forward(*args, **kwargs)
-            for tensor in _tensors(output):
+            for tensor in tree.tensors(output):
                 self._note([tensor], _ROWS if tensor.ndim else _REDUCED)
                 if self.on_result is not None and (found := caller(frame)) is not None:
                     self.on_result(Site.of(found), tensor)
@@ -117,7 +117,7 @@ class StepTrace(TorchFunctionMode):
         if getattr(func, "__self__", None) is Tensor.grad and isinstance(args[0], nn.Parameter):
             self._note_doubt(f"it reads or clears the gradients of weights, at {site}")
         result = func(*args, **kwargs)
-        outputs = _tensors(result)
+        outputs = tree.tensors(result)
         if not outputs:
             if type(result) in (int, float):
                 self._numbers.add(result)
@@ -150,7 +150,7 @@ class StepTrace(TorchFunctionMode):
         return found
 
     def _kind_of(self, name: str, site: Site, args: Any, kwargs: dict[str, Any], output: Tensor) -> object:
-        inputs = _tensors((args, kwargs))
+        inputs = tree.tensors((args, kwargs))
         kinds = [kind for each in inputs if (kind := self._kinds.get(each)) is not None]
         curve = next((kind for kind in kinds if isinstance(kind, Site)), None)
         if not kinds or name.startswith("new_") or name.endswith("_like"):
@@ -193,7 +193,3 @@ def _plain_name(func: Any) -> str:
     name = getattr(func, "__name__", "")
     bare = name.strip("_")
     return bare[1:] if name[:3] in ("__r", "__i") and bare[1:] in _ARITHMETIC | {"truediv"} else bare
-
-
-def _tensors(node: Any) -> list[Tensor]:
-    return [leaf for leaf in tree.leaves(node).values() if isinstance(leaf, Tensor)]

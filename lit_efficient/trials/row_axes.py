@@ -53,7 +53,7 @@ class RowAxes(private.DispatchMode):
             with self:
                 if (output := private.call_composite(func, *args, **kwargs)) is not NotImplemented:
                     return output
-        inputs = [each for each in _tensors((args, kwargs)) if each in self.of]
+        inputs = [each for each in tree.tensors((args, kwargs)) if each in self.of]
         rows = [(each, axis) for each in inputs if isinstance(axis := self.of[each], RowAxis)]
         # Read first, since the operator may change its input's shape in place.
         steps = [(each.stride(axis.dim) * axis.inner, axis.count) for each, axis in rows[:1]]
@@ -62,7 +62,7 @@ class RowAxes(private.DispatchMode):
             return output
         named = private.named_arguments(func, args, kwargs)
         is_view = func.is_view or name in ("unsafe_view", "unsafe_split") or torch.Tag.inplace_view in func.tags
-        for result in _tensors(output):
+        for result in tree.tensors(output):
             if not rows:
                 self._set(result, STATISTIC)
             else:
@@ -132,7 +132,3 @@ def _in_view(view: Tensor, step: int, count: int) -> RowAxis | None:
     strides = enumerate(view.stride()) if is_plain(view) and step else ()
     axes = (RowAxis(dim, count, step // stride) for dim, stride in strides if stride and step % stride == 0)
     return next((axis for axis in axes if view.shape[axis.dim] % axis.length == 0), None)
-
-
-def _tensors(node: Any) -> list[Tensor]:
-    return [leaf for leaf in tree.leaves(node).values() if isinstance(leaf, Tensor)]

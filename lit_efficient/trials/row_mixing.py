@@ -31,7 +31,7 @@ class RowMixing(TorchFunctionMode):
         if self.found or frame is None or is_library(frame.f_globals.get("__name__")):
             return func(*args, **kwargs)
         name, self._axes.mixing = getattr(func, "__name__", ""), None
-        tensors = [leaf for leaf in tree.leaves((args, kwargs)).values() if isinstance(leaf, Tensor)]
+        tensors = tree.tensors((args, kwargs))
         kinds = [kind for each in tensors if (kind := self._axes.of.get(each)) is not None]
         way = None
         is_harmless = name == "to" or name.endswith(("_as", "_like")) or (self._may_divide and "div" in name)

@@ -26,10 +26,7 @@ class PositionWatch(private.Bystander):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        inputs, outputs = (
-            [leaf for leaf in tree.leaves(side).values() if isinstance(leaf, Tensor)]
-            for side in ((args, kwargs), result)
-        )
+        inputs, outputs = (tree.tensors(side) for side in ((args, kwargs), result))
         if any(each in self._from_tokens for each in inputs) or func.__name__.startswith(_SAME_EVERYWHERE):
             self._from_tokens.update(dict.fromkeys(outputs))
         elif any(each in self._counted for each in inputs) or not any(self._count in each.shape for each in inputs):

@@ -7,6 +7,7 @@ from lit_efficient.strategies.efficient import EfficientStrategy
 from lit_efficient.strategies.zero.strategy import ZeroStrategy
 from lit_efficient.techniques.attention.callback import FlashAttention
 from lit_efficient.techniques.caching import GradientCaching
+from lit_efficient.techniques.channels_last import ChannelsLast
 from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.techniques.compiling.callback import Compile
 from lit_efficient.techniques.data.callback import DataPreloading
@@ -25,6 +26,7 @@ __all__ = [
     "AutoPrecision",
     "AveragedAccumulation",
     "BatchScaling",
+    "ChannelsLast",
     "ChunkedLoss",
     "Compile",
     "DataPreloading",

@@ -1,11 +1,15 @@
 import gc
 import logging
 import os
+import runpy
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+STARTUP = Path(__file__).parent / "support" / "startup"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -33,6 +37,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("numprocesses", None):  # for the workers and their processes, whose idle threads would spin
         os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    # Python's own threshold has it collect all through the imports, in this process and in those that tests start.
+    runpy.run_path(str(STARTUP / "sitecustomize.py"))
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])])
+    os.environ["LIT_EFFICIENT_CACHE"] = ""
     if config.getoption("--failures") and not hasattr(config, "workerinput"):
         config.pluginmanager.register(FailureLog(config.getoption("--failures")))
 

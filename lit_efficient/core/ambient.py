@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 Context = Callable[[], AbstractContextManager[Any]]
 
@@ -11,6 +11,16 @@ active: list[Context] = []
 
 slices: list[tuple[range, int] | None] = []
 """The last is the rows that the running layers have, and how many there are in all. ``None``: rows of a check."""
+
+
+class Graphs(NamedTuple):
+    have_fixed_shapes: bool
+    are_captured: bool
+    """As CUDA graphs, whose replay no mode sees."""
+
+
+graphs: list[Graphs] = []
+"""Has an entry while blocks are compiled."""
 
 
 @contextmanager

@@ -38,7 +38,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def is_synchronous(device: torch.device) -> bool:
     """Whether the host can read a tensor on ``device`` without waiting for queued work."""
-    return device.type == "cpu"
+    return traits(device).is_synchronous
 
 
 @contextmanager
@@ -51,6 +51,13 @@ def without_cudnn_attention() -> Iterator[None]:
         yield
     finally:
         cuda.enable_cudnn_sdp(was_enabled)
+
+
+def bytes_of_graphs(device: torch.device) -> int:
+    """What CUDA graphs have reserved for themselves."""
+    segments = torch.cuda.memory_snapshot() if device.type == "cuda" else []
+    own = (each for each in segments if each["device"] == device.index and any(each.get("segment_pool_id", ())))
+    return sum(each["total_size"] for each in own)
 
 
 def as_number(value: float | Tensor) -> Number:
@@ -85,6 +92,8 @@ def read_later(flag: Tensor) -> Callable[[], bool]:
 class Traits:
     """Rough constants of a kind of device."""
 
+    is_synchronous: bool
+    """Whether the host does the work itself. Otherwise it queues it, and launches and reads cost time."""
     chunk_logits: int
     """How many logits a chunk of the loss should have."""
     group_slack: float
@@ -93,8 +102,8 @@ class Traits:
     """The activations of a slice of rows that keeps the device busy."""
 
 
-_CPU = Traits(chunk_logits=2**20, group_slack=1.15, slice_bytes=2**26)
-_ACCELERATOR = Traits(chunk_logits=2**27, group_slack=1.5, slice_bytes=2**32)
+_CPU = Traits(is_synchronous=True, chunk_logits=2**20, group_slack=1.15, slice_bytes=2**26)
+_ACCELERATOR = Traits(is_synchronous=False, chunk_logits=2**27, group_slack=1.5, slice_bytes=2**32)
 
 
 def traits(device: torch.device) -> Traits:

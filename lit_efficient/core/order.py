@@ -2,8 +2,8 @@
 
 Each step needs the one before it:
 
-    MoE → attention, loss and packing → quantization or float8 → LoRA → activation checkpointing → compile →
-    gradient caching → device, DDP or sharding → optimizer → restored state → plan
+    MoE → attention, loss and packing → quantization or float8 → LoRA → layout → activation checkpointing →
+    compile → gradient caching → device, DDP or sharding → optimizer → restored state → plan
 
 Patches match the original classes; adapters sit on quantized layers; a recomputation runs the compiled graph on packed
 tokens; the optimizer needs the final parameters; and its state counts toward memory. A later wrapper of
@@ -28,6 +28,7 @@ class Stage(IntEnum):
     PACKING = auto()
     """Its place in front of a block. Its callback comes at ``GUARD``."""
     ADAPTERS = auto()
+    LAYOUT = auto()
     CHECKPOINTING = auto()
     COMPILE = auto()
     CACHING = auto()
@@ -37,6 +38,7 @@ class Stage(IntEnum):
     BATCHING = auto()
     GUARD = auto()
     """Packing needs an executor that can undo a batch, and brings one unless batching has."""
+    RETRY = auto()
     PLANNING = auto()
     """Switches the techniques of earlier stages, each in its own place."""
     DATA = auto()

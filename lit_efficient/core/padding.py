@@ -45,6 +45,14 @@ class Profile:
         """The entries of an integer vector."""
         return self._measures.get((path, "value"))
 
+    def counts(self, rows: range) -> dict[Hashable, int]:
+        """For each sequence, its entries in ``rows`` that are not negative, and that are not zero."""
+        return {
+            (path, name): len(rows) * self.rows.parts[path].shape[1] - int(values[rows.start : rows.stop].sum())
+            for (path, name), values in self._measures.items()
+            if name in ("negatives", "zeros") and self.rows.parts[path].ndim == 2
+        }
+
     @cached_property
     def guess(self) -> "Padding | None":
         return guess_padding(self)
@@ -113,6 +121,8 @@ class Spans:
     width: int
     start: np.ndarray
     stop: np.ndarray
+    leads: np.ndarray | None = None
+    """Whether a row starts with a column of padding that is kept."""
 
     @property
     def lengths(self) -> np.ndarray:
@@ -120,7 +130,9 @@ class Spans:
 
     def of_rows(self, rows: Sequence[int]) -> "Spans":
         chosen = slice(rows.start, rows.stop) if isinstance(rows, range) else list(rows)
-        return Spans(self.width, self.start[chosen], self.stop[chosen])
+        return Spans(
+            self.width, self.start[chosen], self.stop[chosen], None if self.leads is None else self.leads[chosen]
+        )
 
 
 def spans_at(width: int, axes: Iterable[Spans]) -> Spans | None:
@@ -129,7 +141,7 @@ def spans_at(width: int, axes: Iterable[Spans]) -> Spans | None:
     if not near:
         return None
     stop = np.max([np.minimum(axis.stop + max(0, width - axis.width), width) for axis in near], axis=0)
-    return Spans(width, np.minimum(np.min([axis.start for axis in near], axis=0), stop - 1), stop)
+    return Spans(width, np.minimum(np.min([axis.start for axis in near], axis=0), stop - 1), stop, near[0].leads)
 
 
 @dataclass(frozen=True)
@@ -148,7 +160,8 @@ class Padding:
             # With left padding, a causal model predicts a row's first token from the last column of padding.
             width = axis.width(profile.rows)
             lengths = np.clip(axis.row_lengths(profile) + axis.left, 1, width)
-            found.append(Spans(width, (width - lengths) * axis.left, np.full(count, width) if axis.left else lengths))
+            ends = (width - lengths, np.full(count, width)) if axis.left else (0 * lengths, lengths)
+            found.append(Spans(width, *ends, axis.row_lengths(profile) < width if axis.left else None))
         members = {path for axis in self.axes for path, _, _ in axis.members}
         others = [each for path, each in profile.rows.tensors.items() if path not in members and each.ndim == 2]
         widths = {each.shape[1] for each in others if not each.is_floating_point()}

@@ -1,10 +1,12 @@
 """Tells the user's code from libraries', and notes which lines of it branch on a tensor's value."""
 
+import ast
 import linecache
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from types import FrameType
@@ -52,6 +54,37 @@ def caller(frame: FrameType | None) -> FrameType | None:
             return None if package in _FRAMEWORKS else frame
         frame = frame.f_back
     return None
+
+
+def names_behind(error: BaseException) -> set[str]:
+    """If the user's code has raised ``error`` itself: the names in the conditions that led there, and under them."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    own = [
+        Site(frame.f_code.co_filename, line)
+        for frame, line in frames
+        if not is_library(frame.f_globals.get("__name__"))
+    ]
+    if not own or own[-1].line != frames[-1][1] or "raise " not in str(own[-1]):
+        return set()
+    around = [
+        [
+            node
+            for node in ast.walk(_syntax_of(file))
+            if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
+        ]
+        for file, line in own
+    ]
+    guards: list[ast.stmt] = [node for nodes in around for node in nodes if isinstance(node, ast.If)]
+    # A function that always raises is all about that.
+    guards += [] if set(guards) & set(around[-1]) else around[-1][-2:]
+    return {getattr(node, "id", None) or getattr(node, "attr", "") for guard in guards for node in ast.walk(guard)}
+
+
+@cache
+def _syntax_of(file: str) -> ast.AST:
+    with suppress(SyntaxError):  # a notebook's magics
+        return ast.parse("".join(linecache.getlines(file)))
+    return ast.parse("")
 
 
 Branches = set[tuple[Site, bool]]

@@ -34,7 +34,7 @@ class Planner(Technique):
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        compiling = self._plan and self._plan.setup.compiled and self._plan.run.find(Compile)
+        compiling = self._plan and not self._plan.setup.is_eager and self._plan.run.find(Compile)
         if compiling:
             compiling.on_train_end(trainer, pl_module)
 

@@ -1,25 +1,32 @@
 """Compares a setup's gradient with the plain step's, on real rows."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
+import torch
+
+from lit_efficient.core.devices import bytes_of_graphs
+from lit_efficient.core.sizes import show
 from lit_efficient.planner.switches import Switches
 from lit_efficient.planner.trial_runner import TrialRunner
 from lit_efficient.step.check import Replay
 from lit_efficient.step.layout import Layout
 from lit_efficient.step.sampling import shrinking, unlike_rows
+from lit_efficient.techniques.compiling.callback import Compile
 from lit_efficient.trials.gradients import relative_error
 from lit_efficient.trials.steps import Failure, attempt
 
 _TOLERANCE_IN_32_BITS = 1e-3
 _TOLERANCE_IN_16_BITS = 5e-2
+_CALLS_TO_A_REPLAY = 3  # a graph is warmed up, then recorded
 
 
 @dataclass(frozen=True)
 class Confirmation:
     is_refuted: bool
     outcome: str
+    more_bytes: int = 0
+    """What compiled code takes beyond eager code."""
 
 
 class Confirmer:
@@ -30,7 +37,9 @@ class Confirmer:
         self._reference: tuple[Layout, Replay] | None = None
 
     def confirm(self, setup: Switches) -> Confirmation:
-        plain = Switches(mixed=setup.mixed, optimizer=setup.optimizer)
+        plain = setup.plain
+        if setup.channels_last and self._reference is None:
+            self._check.dtype = torch.float64
         self._reference = self._reference or self._plain_run(plain)
         if self._reference is None:
             return Confirmation(False, "not compared: no plain step that fits gives a gradient")
@@ -60,17 +69,25 @@ class Confirmer:
         return None
 
 
-def confirm_compiled(runner: TrialRunner, eager: Switches) -> Confirmation:
+def confirm_compiled(runner: TrialRunner, compiled: Switches) -> Confirmation:
     """Compiled code runs only outside the usual checks, so this one is at the run's precision, with its dropout."""
-    gradients, sample = [], runner.timed_rows(eager)
-    for setup in (eager, replace(eager, compiled=True)):
+    trainer, eager = runner.run.trainer, compiled.without(Compile)
+    device, outcomes, sample = trainer.strategy.root_device, {}, runner.timed_rows(eager)
+    for setup in (eager, *[compiled] * (_CALLS_TO_A_REPLAY if compiled.graphs else 1)):
         runner.board.use(setup)
-        outcome = attempt(partial(runner.trials.gradient, sample.make, compiled=setup.compiled))
+        outcome = attempt(partial(runner.trials.gradient, sample.make, compiled=not setup.is_eager))
         if isinstance(outcome, Failure):
             return Confirmation(True, f"its trial failed ({outcome.summary})")
-        gradients.append(outcome)
-    error = relative_error(*reversed(gradients))
-    trainer = runner.run.trainer
-    is_coarse = "16" in str(trainer.precision) or trainer.strategy.root_device.type != "cpu"  # TF32
-    tolerance = _TOLERANCE_IN_16_BITS if is_coarse else _TOLERANCE_IN_32_BITS
-    return Confirmation(not math.isfinite(error) or error > tolerance, f"gradient error {error:.1e} against eager")
+        outcomes[setup] = outcome
+    (found, kept), (expected, kept_eagerly) = outcomes[compiled], outcomes[eager]
+    error, is_coarse = relative_error(found, expected), "16" in str(trainer.precision) or device.type != "cpu"  # TF32
+    if not error <= (_TOLERANCE_IN_16_BITS if is_coarse else _TOLERANCE_IN_32_BITS):
+        return Confirmation(True, f"gradient error {error:.1e} against eager")
+    growth = max(map(len, runner.micro_batches(eager))) / sample.shape.rows
+    # A graph's pool lasts, so eager steps such as validation cannot use it.
+    more = max(0, int(growth * (kept - kept_eagerly))) + bytes_of_graphs(device) * compiled.graphs
+    if runner.peak(eager).total - runner.budget.for_graphs + more > runner.budget.limit.usable:
+        return Confirmation(True, f"it needs {show(more)} more, which does not fit")
+    if obstacle := runner.board.why_idle(Compile):
+        return Confirmation(True, obstacle)
+    return Confirmation(False, f"gradient error {error:.1e} against eager", more)

@@ -9,6 +9,7 @@ from lit_efficient.core.technique import Run, Technique
 from lit_efficient.planner.permissions import WORKERS, Permissions
 from lit_efficient.planner.switches import Switches
 from lit_efficient.techniques.attention.callback import FlashAttention
+from lit_efficient.techniques.channels_last import ChannelsLast
 from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.techniques.compiling.callback import Compile
 from lit_efficient.techniques.data.callback import DataPreloading, why_left_alone
@@ -25,6 +26,7 @@ _REASONS: dict[type[Technique], str] = {
     FlashAttention: "attention on the best exact kernel",
     ChunkedLoss: "the loss without its full logits",
     ActivationCheckpointing: "computes activations again, to make room",
+    ChannelsLast: "the layout that convolutions are fastest in",
     Compile: "wins its time back over this run",
     LeanOptimizer: "the update as one kernel",
     MicroBatching: "packs the rows, and splits a batch that does not fit",
@@ -42,6 +44,7 @@ def overlay(run: Run, setup: Switches, permissions: Permissions, limit: int, ine
     ]
     if not private.has_users_precision_plugin(run.trainer):
         lines.append(f"  precision: {run.trainer.precision}" + " # changes the numbers, as allowed" * setup.mixed)
+    lines += ["  benchmark: true # cuDNN times its kernels for each shape"] * setup.cudnn_benchmark
     entries = list(_entries(run, setup, permissions, limit, inexact_size))
     lines += ["  callbacks+:"] * bool(entries)
     for kind, arguments in entries:

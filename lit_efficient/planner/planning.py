@@ -1,8 +1,9 @@
 """Makes the plan on one batch: room for the checks, a setup that fits, a faster one, and its confirmation."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 
@@ -10,17 +11,20 @@ from lit_efficient.core.errors import MemoryLimitError
 from lit_efficient.core.sizes import show
 from lit_efficient.core.technique import Technique
 from lit_efficient.planner import optimizers
-from lit_efficient.planner.confirming import Confirmer
+from lit_efficient.planner.cache import Timed, TimingCache
+from lit_efficient.planner.confirming import Confirmer, confirm_compiled
 from lit_efficient.planner.fitting import Fitter
 from lit_efficient.planner.permissions import LEAN_OPTIMIZER, MIXED_PRECISION, Permissions
-from lit_efficient.planner.search import Candidate, Search
+from lit_efficient.planner.search import COPIES_OF_LOGITS, Candidate, Search
 from lit_efficient.planner.switches import Switches
 from lit_efficient.planner.time_budget import TimeBudget
 from lit_efficient.planner.trial_runner import TrialError, TrialRunner
 from lit_efficient.step.plan import Setback
 from lit_efficient.step.sampling import longest_rows
 from lit_efficient.step.sizing import INEXACT_SPLIT
+from lit_efficient.techniques.channels_last import ChannelsLast, convolutions_in
 from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
+from lit_efficient.techniques.compiling.callback import Compile
 from lit_efficient.techniques.loss.callback import ChunkedLoss
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.trials.budget import Footprint, Remedies
@@ -40,15 +44,27 @@ class Findings:
 
 class Planning:
     def __init__(
-        self, runner: TrialRunner, permissions: Permissions, time_budget: TimeBudget, findings: Findings
+        self,
+        runner: TrialRunner,
+        permissions: Permissions,
+        time_budget: TimeBudget,
+        findings: Findings,
+        cache: TimingCache,
     ) -> None:
         self._runner, self._permissions, self._time_budget, self._findings = runner, permissions, time_budget, findings
-        self._fitter = Fitter(runner, permissions.free, findings.dropped)
+        self._fitter, self._cache = Fitter(runner, permissions.free, findings.dropped), cache
+        self._checked_with_packing: Switches | None = None
+        self._has_timed = False
 
     def plan(self, first: Switches, stored: Switches | None) -> Switches:
         """Raises ``TrialError`` if not even plain steps can be tried."""
         runner = self._runner
         runner.expect_optimizer(runner.optimizer)
+        if stored is None and (remembered := self._remembered(first)) is not None:
+            return self._commit(remembered)
+        # Nearly always faster, so a run with no time to compare gets it too.
+        if len(convolutions_in(runner.run.module)) > 1 and not self._time_budget.is_too_short:
+            first = replace(first, channels_last=self._fitter.may_use(ChannelsLast))
         first = self._working(first)
         self._check(first)
         if stored is not None and runner.fits(stored, runner.fewest_rows):
@@ -56,10 +72,42 @@ class Planning:
             self._note_idle_loss(stored)
             return self._commit(stored)
         self._time_budget.show("finding what fits")
-        return self._commit(self._confirmed(self._fastest(self._fit(first)), first))
+        batches, setup = self._time_budget.batches, self._confirmed(self._fastest(self._fit(first)), first)
+        if self._has_timed:
+            self._cache.write(Timed(setup, runner.trials.draws, batches, runner.layout.width or 1))
+        return self._commit(setup)
+
+    def _remembered(self, first: Switches) -> Switches | None:
+        """What an earlier run has timed, if it still fits and gives the plain step's gradient."""
+        runner, timed = (
+            self._runner,
+            None if self._time_budget.is_unlimited or _is_deterministic() else self._cache.read(),
+        )
+        if timed is None or not timed.suits(self._time_budget.batches, runner.layout.width or 1):
+            return None
+        setup, eager = timed.setup, timed.setup.without(Compile)
+        with suppress(TrialError):
+            runner.need(eager, 0)
+            if runner.trials.draws != timed.draws or (runner.trials.writes and not setup.is_eager):
+                return None
+            self._check(eager)
+            if not runner.fits(eager, runner.fewest_rows) or self._confirmed(eager, first) != eager:
+                return None
+            if not setup.is_eager:
+                confirmation = confirm_compiled(runner, setup)
+                self._findings.notes["Compile"] = "not used: " * confirmation.is_refuted + confirmation.outcome
+                setup, runner.budget.for_graphs = eager if confirmation.is_refuted else setup, confirmation.more_bytes
+            self._findings.how = "as an earlier run has timed it"
+            self._note_idle_loss(eager)
+            return setup
+        return None
 
     def _working(self, first: Switches) -> Switches:
         """``first`` without a technique that makes the step fail."""
+        for kind in (each for each in (ChannelsLast, ChunkedLoss) if not self._fitter.may_use(each)):
+            first = first.without(kind)
+        if first.channels_last and not self._fitter.works(ChannelsLast, first, 0):
+            first = first.without(ChannelsLast)
         try:
             self._runner.need(first, 0)
         except TrialError as error:
@@ -77,8 +125,12 @@ class Planning:
         if planner.packer is not None and planner.packer.is_check_due(layout):
             self._time_budget.show("checking that packing gives the plain step's gradient")
             self._make_room_for_a_check(first, roomy)
-            planner.check_packing(layout, runner.step)
+            check, checks_all = planner.check(runner.step), self._has_room_for_a_plain_step(first)
+            if checks_all:
+                check.as_plain = partial(runner.board.using, first.plain)
+            planner.check_packing(layout, check)
             if layout.packing is not None:
+                self._checked_with_packing = first if checks_all else None
                 runner.forget_measurements()
         is_whole = layout.count == 1 or (runner.fits(first, 1) and len(runner.micro_batches(first)) == 1)
         if (
@@ -89,6 +141,13 @@ class Planning:
             self._time_budget.show("checking that micro-batches give the batch's gradient")
             self._make_room_for_a_check(first, roomy)
             planner.check_splitting(layout, runner.step, Setback())
+
+    def _has_room_for_a_plain_step(self, first: Switches) -> bool:
+        """Then the check of packing serves as that of the switches too."""
+        runner, head = self._runner, self._fitter.head
+        logits = 4 * _ROWS_OF_A_CHECK * (runner.layout.width or 1) * (head.out_features if head else 0)
+        is_roomy = not runner.budget.has_asked_limit and COPIES_OF_LOGITS * logits < runner.room(first) / 4
+        return is_roomy and runner.board.setup == first and not (first.fraction or first.channels_last)
 
     def _make_room_for_a_check(self, first: Switches, roomy: Switches) -> None:
         runner, layout = self._runner, self._runner.layout
@@ -140,7 +199,7 @@ class Planning:
             return setup
         if self._time_budget.is_too_short:
             self._findings.how += ", as the run is too short to time others"
-        elif torch.are_deterministic_algorithms_enabled():
+        elif _is_deterministic():
             self._findings.how += ", as timing others would not be deterministic"
         else:
             search = Search(self._runner, self._fitter, self._permissions, self._time_budget)
@@ -150,12 +209,18 @@ class Planning:
             if len(search.candidates) > 1:
                 self._findings.how = f"the fastest of {len(search.candidates)}"
             self._findings.how += ", with no time for more" * search.is_cut_short
+            self._has_timed = bool(search.candidates)
         return setup
 
     def _confirmed(self, setup: Switches, first: Switches) -> Switches:
         """Drops a technique that changes the gradient, and makes the rest fit again."""
-        confirmer = Confirmer(self._runner)
-        while kinds := [kind for kind in replace(setup, compiled=False).arguments() if self._fitter.may_use(kind)]:
+        confirmer, packer = Confirmer(self._runner), self._runner.planner.packer
+        if packer and packer.result and setup.without(Compile) == self._checked_with_packing and setup.arguments():
+            self._findings.notes = {
+                "gradient": f"error {packer.result.error:.1e} against the plain step"
+            } | self._findings.notes
+            return setup
+        while kinds := [kind for kind in setup.without(Compile).arguments() if self._fitter.may_use(kind)]:
             self._time_budget.show("comparing gradients with the plain step's")
             confirmation = confirmer.confirm(setup)
             if not confirmation.is_refuted:
@@ -163,7 +228,7 @@ class Planning:
                 break
             faulty = next((kind for kind in kinds if not confirmer.confirm(setup.without(kind)).is_refuted), kinds[0])
             self._findings.dropped[faulty] = confirmation.outcome
-            if (packer := self._runner.planner.packer) is not None:  # it was checked beside that technique
+            if packer is not None:  # it was checked beside that technique
                 packer.doubt()
             first = first.without(faulty)
             setup = self._fit(first)
@@ -219,3 +284,7 @@ class Planning:
             remedies["split"] = (remedy, max(0, need.total - part.total))
         acting = reduce(Switches.without, [kind for kind in least.arguments() if runner.why_idle(kind, least)], least)
         return runner.budget.error(f"Nothing fits. With {acting}, {what}", need, None, remedies)
+
+
+def _is_deterministic() -> bool:
+    return torch.are_deterministic_algorithms_enabled()

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from lit_efficient.core import log
+from lit_efficient.core import log, tree
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.pages import free_name
 from lit_efficient.core.technique import Run
 from lit_efficient.planner import optimizers
+from lit_efficient.planner.cache import TimingCache
 from lit_efficient.planner.fitting import Fitter
 from lit_efficient.planner.overlay import overlay
 from lit_efficient.planner.permissions import MIXED_PRECISION, Permissions
@@ -24,6 +25,7 @@ from lit_efficient.planner.time_budget import TimeBudget
 from lit_efficient.planner.trial_runner import TrialError, TrialRunner
 from lit_efficient.step.layout import Layout, OpaqueLayout
 from lit_efficient.step.loops import TrainingLoop, own_loop
+from lit_efficient.techniques.channels_last import ChannelsLast
 from lit_efficient.techniques.loss.callback import ChunkedLoss
 from lit_efficient.techniques.optim import resuming
 from lit_efficient.techniques.optim.callback import LeanOptimizer
@@ -33,6 +35,7 @@ from lit_efficient.trials.steps import Step, index_arguments
 from lit_efficient.trials.trial import CommunicatesError
 
 _STORED_AS = "plan"
+_MOST_FIXED_SHAPES = 3
 
 
 @dataclass
@@ -56,6 +59,7 @@ class RunningPlan:
         self._rows = 0
         self._stored = run.restored.get(_STORED_AS, {})
         self._is_due = True
+        self._shapes: set[tuple[torch.Size, ...]] = set()
         self._file: Path | None = None
         self._setting: list[Any] = []
         plugin = None
@@ -106,6 +110,12 @@ class RunningPlan:
 
     def _before_batch(self, hook: Callable[..., None], batch: Any, batch_index: int) -> None:
         hook(batch, batch_index)
+        if self.setup.cudnn_benchmark:
+            self._shapes.add(tuple(each.shape for each in tree.tensors(batch) if not each.is_nested))
+            if len(self._shapes) > _MOST_FIXED_SHAPES:  # cuDNN would time its kernels for each
+                self._board.use(replace(self.setup, cudnn_benchmark=False))
+                log.info(f"Planner, step {self.run.trainer.global_step}: shapes vary; now {self.acting}.")
+                self._save()
         if not self._is_due or any(map(nn.parameter.is_lazy, self.run.module.parameters())):
             return
         self._is_due = False
@@ -134,7 +144,8 @@ class RunningPlan:
         stored, self._rows = Switches.restored(self._stored["setup"]) if is_known else None, layout.count
         runner = TrialRunner(self.run, loop.planner, self._board, layout, step)
         try:
-            Planning(runner, self.permissions, time_budget, self.findings).plan(first, stored)
+            cache = TimingCache(self.run, layout, self._setting)
+            Planning(runner, self.permissions, time_budget, self.findings, cache).plan(first, stored)
         except (TrialError, CommunicatesError) as error:
             self._board.use(replace(first, optimizer=runner.optimizer))
             self._setting = []  # a resumed run has no plan to reuse
@@ -158,8 +169,20 @@ class RunningPlan:
         is_cuda = device.type == "cuda"
         name = torch.cuda.get_device_name(device) if is_cuda else f"{device.type}, {torch.get_num_threads()} threads"
         rows = getattr(trainer.train_dataloader, "batch_size", None) or layout.count
-        permitted = sorted(self.permissions.allow), [kind.__name__ for kind in self.permissions.free]
-        return [name, limits.total_memory(device), limit, str(trainer.precision), rows, *permitted]
+        permitted = (
+            sorted(self.permissions.allow),
+            [kind.__name__ for kind in self.permissions.free if kind is not ChannelsLast],
+        )
+        # Format 1 does not list ChannelsLast among them, so only its absence is noted.
+        return [
+            name,
+            limits.total_memory(device),
+            limit,
+            str(trainer.precision),
+            rows,
+            *permitted,
+            *[False] * (ChannelsLast not in self.permissions.free),
+        ]
 
     def _tighten(self, layout: Layout, step: Step | None) -> bool:
         assert self._loop is not None

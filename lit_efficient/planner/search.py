@@ -3,7 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
+import torch
+
 from lit_efficient.core.blocks import kind_of
+from lit_efficient.core.devices import is_synchronous
 from lit_efficient.core.sizes import show
 from lit_efficient.core.technique import Technique
 from lit_efficient.planner.confirming import confirm_compiled
@@ -13,6 +16,7 @@ from lit_efficient.planner.switches import Switches
 from lit_efficient.planner.time_budget import TimeBudget
 from lit_efficient.planner.trial_runner import TrialError, TrialRunner
 from lit_efficient.techniques.attention.callback import FlashAttention
+from lit_efficient.techniques.channels_last import ChannelsLast, convolutions_in
 from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.techniques.compiling.callback import Compile
 from lit_efficient.techniques.loss.callback import ChunkedLoss
@@ -22,9 +26,12 @@ _CLEAR_GAIN = 1.05
 _GAIN_FOR_A_LEAN_OPTIMIZER = 1.15
 _NOISE_OF_TWO_ROUNDS = 0.12
 _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 7
-_COPIES_OF_LOGITS = 4
+_TIMINGS_WORTH_AN_UPDATE = 12
+COPIES_OF_LOGITS = 4
 SECONDS_TO_COMPILE = 60.0
 """For each kind of block, with an empty cache."""
+_SECONDS_TO_CAPTURE, _SECONDS_TO_BENCHMARK = 15.0, 10.0
+_FEWEST_ROWS_TO_SPARE_ONE = 4
 
 
 @dataclass
@@ -33,7 +40,7 @@ class Candidate:
     peak: float
     micro_batches: int
     seconds: float = math.inf
-    """The best time of a batch's forward and backward."""
+    """The best time of a batch's step."""
 
 
 class Search:
@@ -46,6 +53,7 @@ class Search:
         self.is_cut_short = False
         self._best, self._rows, self._seconds_per_timing = Switches(), 1, 0.0
         self._relative: dict[Switches, float] = {}
+        self._update = 0.0
 
     def fastest(self, first: Switches, rows: int) -> Switches:
         """``first`` fits a micro-batch of ``rows`` rows, the fewest that can run."""
@@ -53,20 +61,46 @@ class Search:
         try:
             self._runner.times_a_share = not self._runner.is_held_back(first)
             self._time_budget.show(f"timing {first}")
-            self._time_budget.step_seconds = self._time(first)
+            self._best = first = self._with_cudnn_benchmark(first)
+            self._relative, self._time_budget.step_seconds = {first: 1.0}, self._time(first)
         except TrialError:
             return first
+        if self._time_budget.covers(_TIMINGS_WORTH_AN_UPDATE * self._seconds_per_timing):
+            self._update = self._runner.seconds_of_an_update(first)
+            self.candidates[first].seconds += self._update
         self._try_switches()
         self._try_more_checkpointing()
         self._try_lean_optimizer()
         self._try_mixed_precision()
-        self._try_compiling()
+        self._try_compiler("Compile", replace(self._best, compiled=True), SECONDS_TO_COMPILE)
+        if not is_synchronous(self._runner.run.trainer.strategy.root_device):
+            seconds = SECONDS_TO_COMPILE if self._best.compiled else _SECONDS_TO_CAPTURE
+            self._try_compiler("CUDA graphs", replace(self._best, graphs=True), seconds)
         unit = self.candidates[self._best].seconds / self._relative[self._best]
         for setup, share in self._relative.items():  # times from different moments would show the machine's drift
             self.candidates[setup].seconds = unit * share
         return self._best
 
+    def _with_cudnn_benchmark(self, setup: Switches) -> Switches:
+        """cuDNN keeps the first kernel that it chose for a shape, so the mode's rival is timed on a row less."""
+        runner, rival = self._runner, replace(setup, cudnn_benchmark=True)
+        is_free = ChannelsLast in self._permissions.free and not torch.backends.cudnn.benchmark
+        if is_synchronous(runner.run.trainer.strategy.root_device) or not (
+            is_free and convolutions_in(runner.run.module)
+        ):
+            return setup
+        if runner.timed_rows(setup).shape.rows < _FEWEST_ROWS_TO_SPARE_ONE:
+            return setup
+        self._time_budget.step_seconds = ours = min(runner.seconds(setup, fewer=1) for _ in range(_FEWEST_ROUNDS))
+        if not self._time_budget.covers(_SECONDS_TO_BENCHMARK):
+            return setup
+        gain = ours / min(runner.seconds(rival) for _ in range(_FEWEST_ROUNDS))
+        self.notes["cuDNN's benchmark mode"] = f"{'not used: ' * (gain <= _CLEAR_GAIN)}{gain:.2f}× as fast"
+        return rival if gain > _CLEAR_GAIN else setup
+
     def _try_switches(self) -> None:
+        if self._best.channels_last:
+            self._challenge(self._relaxed.without(ChannelsLast))
         if self._best.attention:  # it was added for its memory, which more checkpointing may give at less cost
             with self._fitter.barring(FlashAttention):
                 self._challenge(self._relaxed.without(FlashAttention))
@@ -108,30 +142,31 @@ class Search:
             if gain is not None:
                 self.gains[MIXED_PRECISION] = f"would {_speed(gain)}"
 
-    def _try_compiling(self) -> None:
-        runner, fitter, time_budget, eager = self._runner, self._fitter, self._time_budget, self._best
+    def _try_compiler(self, name: str, rival: Switches, seconds_for_a_kind: float) -> None:
+        runner, fitter, time_budget = self._runner, self._fitter, self._time_budget
         if not fitter.may_use(Compile) or not fitter.blocks:
             return
-        expected = SECONDS_TO_COMPILE * len({kind_of(block) for block in fitter.blocks.values()})
+        expected = seconds_for_a_kind * len({kind_of(block) for block in fitter.blocks.values()})
         if runner.trials.writes:
             fitter.dropped[Compile] = "the step writes to weights, which a compiled trial could not undo"
         elif not time_budget.knows_length:
-            self.notes["Compile"] = "not tried: the run's length is unknown; set `max_steps`"
+            self.notes[name] = "not tried: the run's length is unknown; set `max_steps`"
         elif not time_budget.run_covers(expected):
-            self.notes["Compile"] = f"not tried: the run is too short to win back about {expected:.0f} s"
+            self.notes[name] = f"not tried: the run is too short to win back about {expected:.0f} s"
         else:
-            time_budget.show("compiling")
-            start, compiled = time_budget.spent, replace(eager, compiled=True)
-            confirmation = confirm_compiled(runner, eager)
-            if reason := confirmation.outcome if confirmation.is_refuted else runner.board.why_idle(Compile):
-                fitter.dropped[Compile] = reason
+            time_budget.show(f"trying {name}")
+            start, confirmation = time_budget.spent, confirm_compiled(runner, rival)
+            if confirmation.is_refuted:
+                self.notes[name] = f"not used: {confirmation.outcome}"
                 return
             cost, run_seconds = time_budget.spent - start, time_budget.batches * time_budget.step_seconds
-            margin = max(_CLEAR_GAIN, 1 / max(1e-9, 1 - cost / run_seconds))
-            gain = self._duel(compiled, margin)
+            gain = self._duel(rival, max(_CLEAR_GAIN, 1 / max(1e-9, 1 - cost / run_seconds)))
             if gain is not None:
-                verdict = "" if self._best.compiled else "not used: "
-                self.notes["Compile"] = f"{verdict}{gain:.2f}× as fast for {cost:.0f} s; {confirmation.outcome}"
+                self.candidates[rival].peak += confirmation.more_bytes - runner.budget.for_graphs
+                verdict = "" if self._best == rival else "not used: "
+                self.notes[name] = f"{verdict}{gain:.2f}× as fast for {cost:.0f} s; {confirmation.outcome}"
+            if self._best == rival:
+                runner.budget.for_graphs = confirmation.more_bytes
 
     @property
     def _relaxed(self) -> Switches:
@@ -145,7 +180,7 @@ class Search:
             return False
         tokens = max(map(len, runner.micro_batches(self._best))) * (runner.layout.width or 1)
         logits = 4 * tokens * head.out_features
-        return runner.peak(self._best).total + _COPIES_OF_LOGITS * logits <= runner.budget.limit.usable
+        return runner.peak(self._best).total + COPIES_OF_LOGITS * logits <= runner.budget.limit.usable
 
     def _challenge(self, setup: Switches, *, rows: int | None = None, new: type[Technique] | None = None) -> bool:
         before = self._best
@@ -172,12 +207,13 @@ class Search:
         return self._duel(setup, margin) if is_rival else None
 
     def _changes_the_draws(self, setup: Switches) -> bool:
-        """Another kernel draws other dropout masks, and so do micro-batches of another size, now or later."""
+        """Another kernel or layout draws other dropout masks, and so do micro-batches of another size."""
         runner = self._runner
         may_split = not runner.planner.stays_whole and (
             runner.budget.has_asked_limit or runner.is_held_back(self._best)
         )
-        return runner.trials.draws and (may_split or setup.attention != self._best.attention)
+        changes_kernels = (setup.attention, setup.channels_last) != (self._best.attention, self._best.channels_last)
+        return runner.trials.draws and (may_split or changes_kernels)
 
     def _duel(self, rival: Switches, margin: float) -> float | None:
         """In turns, so that a change in the machine's speed hits both."""
@@ -202,7 +238,7 @@ class Search:
 
     def _time(self, setup: Switches) -> float:
         start = self._time_budget.spent
-        seconds = self._runner.seconds(setup)
+        seconds = self._runner.seconds(setup) + self._update
         self._seconds_per_timing = self._time_budget.spent - start
         known = Candidate(setup, self._runner.peak(setup).total, len(self._runner.micro_batches(setup)), seconds)
         known.seconds = min(seconds, self.candidates.get(setup, known).seconds)

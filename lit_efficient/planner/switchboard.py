@@ -1,6 +1,7 @@
 """Switches techniques on and off between two steps, each in its own place in the order."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -101,6 +102,7 @@ class Switchboard:
             run.replace(run.find(kind), slot)
         self._precision = run.attachments.enter_context(Attachments())
         self.setup = first
+        run.attachments.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
 
     def use(self, setup: Switches) -> bool:
         """Returns whether any technique was applied anew. The optimizer stays."""
@@ -110,8 +112,19 @@ class Switchboard:
                 self._plugin._stand_down(self._precision)
             elif self._plugin is None and setup.mixed:
                 self._try_out_mixed_precision()
+        if setup.cudnn_benchmark != self.setup.cudnn_benchmark:
+            torch.backends.cudnn.benchmark = setup.cudnn_benchmark
         self.setup = setup
         return sum(slot.use(setup.arguments().get(kind)) for kind, slot in self._slots.items()) > 0
+
+    @contextmanager
+    def using(self, setup: Switches) -> Iterator[None]:
+        earlier = self.setup
+        self.use(setup)
+        try:
+            yield
+        finally:
+            self.use(earlier)
 
     def _try_out_mixed_precision(self) -> None:
         """Enough for a trial, which needs no scaler."""

@@ -5,11 +5,12 @@ from typing import Any
 
 from lit_efficient.core.technique import Technique
 from lit_efficient.techniques.attention.callback import FlashAttention
+from lit_efficient.techniques.channels_last import ChannelsLast
 from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
 from lit_efficient.techniques.compiling.callback import Compile
 from lit_efficient.techniques.loss.callback import ChunkedLoss
 
-SWITCHED: tuple[type[Technique], ...] = (FlashAttention, ChunkedLoss, ActivationCheckpointing, Compile)
+SWITCHED: tuple[type[Technique], ...] = (FlashAttention, ChunkedLoss, ChannelsLast, ActivationCheckpointing, Compile)
 """The techniques that can be switched on and off between two steps."""
 
 
@@ -26,6 +27,10 @@ class Switches:
     sliced: bool = False
     """Whether a whole batch counts on gradient caching, which the step's own planner applies."""
     compiled: bool = False
+    graphs: bool = False
+    """CUDA graphs, with or without compiling."""
+    channels_last: bool = False
+    cudnn_benchmark: bool = False
     mixed: bool = False
     optimizer: str | None = None
     """The name of a lean one."""
@@ -35,14 +40,25 @@ class Switches:
         """Format 1 may also have ``uncut``, which stands for no switch."""
         return cls(**{name: value for name, value in stored.items() if name != "uncut"})
 
+    @property
+    def is_eager(self) -> bool:
+        return not (self.compiled or self.graphs)
+
+    @property
+    def plain(self) -> "Switches":
+        """With only what changes the numbers."""
+        return Switches(mixed=self.mixed, optimizer=self.optimizer)
+
     def arguments(self) -> dict[type[Technique], dict[str, Any]]:
         """Of each switched technique that is on."""
         offload = {"offload": True} if self.offload else {}
+        capturing = {"mode": "reduce-overhead"} if self.compiled else {"backend": "cudagraphs"}
         found: dict[type[Technique], tuple[object, dict[str, Any]]] = {
             FlashAttention: (self.attention, {}),
             ChunkedLoss: (self.chunked, {"chunk_tokens": self.chunk_tokens} if self.chunk_tokens else {}),
+            ChannelsLast: (self.channels_last, {}),
             ActivationCheckpointing: (self.fraction, {"policy": self.policy, "fraction": self.fraction} | offload),
-            Compile: (self.compiled, {}),
+            Compile: (self.compiled or self.graphs, capturing if self.graphs else {}),
         }
         return {kind: arguments for kind, (is_on, arguments) in found.items() if is_on}
 
@@ -51,7 +67,8 @@ class Switches:
             FlashAttention: {"attention": False},
             ChunkedLoss: {"chunked": False, "chunk_tokens": None},
             ActivationCheckpointing: {"policy": "full", "fraction": 0.0, "offload": False},
-            Compile: {"compiled": False},
+            ChannelsLast: {"channels_last": False},
+            Compile: {"compiled": False, "graphs": False},
         }
         return replace(self, **off[kind])
 
@@ -63,7 +80,10 @@ class Switches:
             "chunked loss" + f" ({self.chunk_tokens} tokens)" * bool(self.chunk_tokens): self.chunked,
             f"{self.policy} checkpointing of {share}" + ", offloaded" * self.offload: self.fraction,
             "gradient caching": self.sliced,
+            "channels-last": self.channels_last,
+            "cuDNN's benchmark mode": self.cudnn_benchmark,
             "compiled": self.compiled,
+            "CUDA graphs": self.graphs,
             str(self.optimizer): self.optimizer,
         }
         return ", ".join(text for text, is_on in parts.items() if is_on) or "plain steps"

@@ -28,7 +28,7 @@ class TimeBudget:
         batches = (trainer.estimated_stepping_batches - trainer.global_step) * trainer.accumulate_grad_batches
         batches = math.inf if trainer.estimated_stepping_batches < 0 else batches
         self._batches = batches if self.knows_length else _BATCHES_OF_A_STREAM
-        self._is_unlimited = is_unlimited
+        self.is_unlimited = is_unlimited
         self.step_seconds = 0.0
         self._start = time.perf_counter()
 
@@ -44,17 +44,17 @@ class TimeBudget:
     @property
     def is_too_short(self) -> bool:
         """Whether making it fit and checking it leave no time to compare anything."""
-        return self.batches < _FEWEST_BATCHES and not self._is_unlimited
+        return self.batches < _FEWEST_BATCHES and not self.is_unlimited
 
     def covers(self, seconds: float) -> bool:
-        return self._is_unlimited or self.run_covers(seconds)
+        return self.is_unlimited or self.run_covers(seconds)
 
     def run_covers(self, seconds: float) -> bool:
         steps = _STEPS + _SHARE_OF_A_RUN * max(0, self.batches - _SHORT_RUN)
-        spent = 0 if self._is_unlimited else self.spent
+        spent = 0 if self.is_unlimited else self.spent
         return spent + seconds <= steps * self.step_seconds
 
     def show(self, doing: str) -> None:
         """A plan that is made in a moment needs no progress."""
-        if self._is_unlimited or self.spent > _QUIET_SECONDS:
+        if self.is_unlimited or self.spent > _QUIET_SECONDS:
             log.info(f"Planning, {self.spent:.0f} s: {doing}")

@@ -12,13 +12,14 @@ from lit_efficient.step.layout import Layout
 from lit_efficient.step.planner import StepPlanner
 from lit_efficient.step.sampling import first_samples, longest_rows
 from lit_efficient.step.slicing import SlicedMemory
+from lit_efficient.techniques.compiling.callback import Compile
 from lit_efficient.trials.budget import Footprint
 from lit_efficient.trials.estimator import MemoryEstimator, Sample
 from lit_efficient.trials.steps import Failure, Step, StepTrials, attempt
 
 # On a CPU a step's time goes by its tokens, so of a whole batch a share with about this many multiplications is timed.
 _WORK_TO_TIME = 1e10
-_FEWEST_TIMED_TOKENS = 256
+_FEWEST_TIMED_TOKENS, _FEWEST_TIMED_IMAGES = 256, 8
 
 
 class TrialError(Exception):
@@ -115,20 +116,32 @@ class TrialRunner:
         shapes = map(self.layout.shape, self.micro_batches(setup))
         return self._footprint(setup, max(map(self._estimator(setup).peak, shapes)))
 
-    def timed_rows(self, setup: Switches) -> Sample:
+    def timed_rows(self, setup: Switches, fewer: int = 0) -> Sample:
         rows, whole = max(self.micro_batches(setup), key=len), self.layout.shape()
         if self.times_a_share and self.run.trainer.strategy.root_device.type == "cpu":
             weights = sum(weight.numel() for weight in self.run.module.parameters())
             tokens = max(_WORK_TO_TIME / weights, _FEWEST_TIMED_TOKENS)
-            rows = rows[: max(self.fewest_rows, math.ceil(whole.rows * tokens / whole.tokens))]
-        return self.layout.for_trial(rows)
+            rows = rows[
+                : max(
+                    self.fewest_rows,
+                    1 if whole.widths else _FEWEST_TIMED_IMAGES,
+                    math.ceil(whole.rows * tokens / whole.tokens),
+                )
+            ]
+        return self.layout.for_trial(rows[: len(rows) - fewer])
 
-    def seconds(self, setup: Switches) -> float:
+    def seconds(self, setup: Switches, fewer: int = 0) -> float:
         """Of the batch's forward and backward, from those of its largest micro-batch."""
-        sample, count = self.timed_rows(setup), len(self.micro_batches(setup))
+        sample, count = self.timed_rows(setup, fewer), len(self.micro_batches(setup))
         if self.board.use(setup):  # a technique checks itself in its first step
-            self._time(next(first_samples(self.layout)), replace(setup, compiled=False), alone=False)
+            self._time(next(first_samples(self.layout)), setup.without(Compile), alone=False)
         return self._time(sample, setup, alone=count == 1) * self.layout.shape().tokens / sample.shape.tokens
+
+    def seconds_of_an_update(self, setup: Switches) -> float:
+        """For each batch."""
+        self.board.use(setup)
+        outcome = attempt(partial(self.trials.time_optimizer, next(first_samples(self.layout)).make))
+        return 0.0 if isinstance(outcome, Failure) else outcome / self.run.trainer.accumulate_grad_batches
 
     def hand_over(self, setup: Switches) -> None:
         """Switch to ``setup``, and give the step's planner what is known of its memory."""
@@ -178,11 +191,11 @@ class TrialRunner:
             self.shortage = failure.summary
 
     def _time(self, sample: Sample, setup: Switches, *, alone: bool) -> float:
-        outcome = attempt(partial(self.trials.time, sample.make, alone=alone, compiled=setup.compiled))
+        outcome = attempt(partial(self.trials.time, sample.make, alone=alone, compiled=not setup.is_eager))
         if isinstance(outcome, Failure):
             raise TrialError(outcome.summary)
         return outcome
 
 
 def _for_memory(setup: Switches) -> Switches:
-    return replace(setup, sliced=False, compiled=False, optimizer=None)
+    return replace(setup.without(Compile), sliced=False, cudnn_benchmark=False, optimizer=None)

@@ -177,7 +177,7 @@ def _pattern(like: Tensor) -> Tensor:
 def _compare(sliced: Any, whole: Any, found: Sketch, expected: Sketch) -> float:
     """Tensor by tensor."""
     own, known = ({str(path): each for path, each in tensors_of(output).items()} for output in (sliced, whole))
-    is_half = any(map(trial.is_half, known.values())) or any(
+    is_half = any(map(trial.is_coarser, known.values())) or any(
         torch.is_autocast_enabled(each.device.type) for each in known.values()
     )
     for_outputs, for_gradients = _TOLERANCES_IN_16_BITS if is_half else _TOLERANCES

@@ -13,7 +13,6 @@ from lit_efficient.core.sites import Site, is_library
 from lit_efficient.step.check import GradientCheck
 from lit_efficient.step.layout import Layout
 from lit_efficient.step.plainness import DRAWS, WRITES
-from lit_efficient.trials.attributes import files_of
 from lit_efficient.trials.snapshot import Snapshot
 
 _MOST_LINES = 2000
@@ -42,7 +41,7 @@ class _LineFinder:
     """Not a closure, which would refer to itself and keep its snapshot until garbage is collected."""
 
     def __init__(self, module: LightningModule, doubt: str) -> None:
-        self._state = Snapshot(module, module.device, others=files_of(module.modules()))
+        self._state = Snapshot(module, module.device)
         self._doubt, self._generators = doubt, states_outside_torch()
         self._lines: list[Site] = []
         self.found: Site | None = None

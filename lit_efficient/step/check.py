@@ -10,10 +10,12 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_efficient.core import private, tree
+from lit_efficient.core.ambient import Context
 from lit_efficient.core.devices import Number
 from lit_efficient.core.generators import generator_states
 from lit_efficient.core.sites import Site
@@ -134,6 +136,10 @@ class GradientCheck:
         self.module: LightningModule = recorder.module
         self.trains = trains
         self.full_precision = trains or "16" not in str(trainer.precision)
+        self.dtype = torch.float32
+        """Of full precision. In 64 bits, rounding tips no ReLU."""
+        self.as_plain: Context = nullcontext
+        """Around the reference: switches off what is to be checked."""
 
     @property
     def rounding(self) -> float:
@@ -151,10 +157,14 @@ class GradientCheck:
     def reference(self, sample: Layout, groups: Sequence[range] | None = None) -> Replay | Failure:
         """The sample as one batch. This settles the precision for the replays that it is compared with."""
         self.full_precision |= self.trains
-        outcome = self.replay(sample, groups)
+        replay = partial(self.replay, sample, groups, within=self.as_plain)
+        outcome = replay()
+        if isinstance(outcome, Failure) and self.dtype != torch.float32:
+            self.dtype = torch.float32
+            outcome = replay()
         if isinstance(outcome, Failure) and self.full_precision and "16" in str(self._trainer.precision):
             self.full_precision = False
-            outcome = self.replay(sample, groups)
+            outcome = replay()
         return outcome
 
     def around(self, wrapper: Callable[[Step, Any], Any]) -> "GradientCheck":
@@ -164,7 +174,11 @@ class GradientCheck:
         return other
 
     def replay(
-        self, sample: Layout, groups: Sequence[range] | None = None, on_result: OnResult | None = None
+        self,
+        sample: Layout,
+        groups: Sequence[range] | None = None,
+        on_result: OnResult | None = None,
+        within: Context = nullcontext,
     ) -> Replay | Failure:
         """With ``groups``, even one, the calls are recorded and watched as micro-batches."""
         packing = sample.packing
@@ -173,7 +187,8 @@ class GradientCheck:
             micro_batches = sample.micro_batches(groups or [range(sample.count)])
             earlier, sample.packing = sample.packing, packing
             run = partial(self._run, rows=sample.count, is_split=groups is not None, on_result=on_result)
-            outcome = attempt(partial(self._metered, run, micro_batches, scale))
+            with within():
+                outcome = attempt(partial(self._metered, run, micro_batches, scale))
             sample.packing = earlier
             return outcome
 
@@ -248,13 +263,13 @@ class GradientCheck:
         with self._meter():
             if not self.full_precision:
                 return run(micro_batches, scale * 128)  # keeps fp16 gradients from underflowing
-            work = partial(run, map(_widened, micro_batches), scale)
-            return trial.in_full_precision(self._trainer, self.module, work)
+            work = partial(run, (_widened(each, self.dtype) for each in micro_batches), scale)
+            return trial.in_full_precision(self._trainer, self.module, work, self.dtype)
 
     def _meter(self) -> AbstractContextManager[Any]:
         """An accelerator's allocator stops a trial by itself."""
         budget, device = self._budget, self._trainer.strategy.root_device
-        if budget is None or device.type == "cuda":
+        if budget is None or device.type == "cuda" or _is_tiny(self.module, budget):
             return nullcontext()
         return MemoryMeter(device, None, self.module.parameters(), self.room, budget.limit.most - budget.limit.usable)
 
@@ -317,10 +332,20 @@ def percent(error: float) -> str:
     return f"{100 * error:.2g}%" if error < 0.1 else f"{error:.0%}"
 
 
+def _is_tiny(module: LightningModule, budget: Budget) -> bool:
+    """Whether it would fit if each byte of the batch left a value for each weight. The meter triples a trial's time."""
+    values = (
+        sum(weight.numel() for weight in module.parameters() if not nn.parameter.is_lazy(weight)) + budget.batch_bytes
+    )
+    return not budget.has_asked_limit and 0 < 4 * budget.batch_bytes * values <= budget.limit.usable
+
+
 def _version(value: Tensor | np.ndarray | Real) -> int:
     return private.version(value) if isinstance(value, Tensor) else 0
 
 
-def _widened(micro_batch: MicroBatch) -> MicroBatch:
-    halves = {path: leaf.float() for path, leaf in tree.leaves(micro_batch.batch).items() if trial.is_half(leaf)}
-    return replace(micro_batch, batch=tree.replace(micro_batch.batch, halves)) if halves else micro_batch
+def _widened(micro_batch: MicroBatch, dtype: torch.dtype) -> MicroBatch:
+    coarse = {path: each for path, each in tree.leaves(micro_batch.batch).items() if trial.is_coarser(each, dtype)}
+    return replace(
+        micro_batch, batch=tree.replace(micro_batch.batch, {path: each.to(dtype) for path, each in coarse.items()})
+    )

@@ -67,7 +67,7 @@ class EvaluationPlanner:
             self._clear(layout, check, len(groups[0]), setback.unchecked if setback else frozenset())
             groups, room = self._divide(layout, step, check)
         slicing, most_work = self._fitter.guards(layout, groups, room)
-        plan = Plan(groups, layout.packing, self._joins, slicing=slicing, most_work=most_work)
+        plan = Plan(groups, layout.packing, self._joins, slicing=slicing, most_work=most_work, may_guess=True)
         self._tell(layout, plan)
         if plan.is_split and not self.has_consent:
             return replace(plan, checked=self._plainness.checked, must_be_plain=True)
@@ -156,7 +156,7 @@ class EvaluationPlanner:
             if not isinstance(outcome, Failure):
                 whole, split = outcome
                 shown = whole.traits | split.traits
-                if doubt := check.doubt(whole, split, self._joins) or doubt_on_many_rows(layout, check, shown):
+                if doubt := check.doubt(whole, split, self._joins) or doubt_on_many_rows(layout, sample, check, shown):
                     self._plainness.after_doubt(layout, blame.with_line(doubt, check, sample), is_lasting=True)
                 return shown
             if not outcome.out_of_memory:

@@ -13,6 +13,7 @@ from lit_efficient.core import log, private, workspace
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.errors import MemoryLimitError, RedoError, SettingsError
+from lit_efficient.core.guard import running
 from lit_efficient.step.layout import Layout, MicroBatch, RowLayout
 from lit_efficient.step.plainness import PlainWatch
 from lit_efficient.step.plan import Plan, Planning, Setback
@@ -90,8 +91,8 @@ class StepExecutor:
             if plan.slicing is not None:
                 attachments.enter_context(plan.slicing())
             recording = attachments.enter_context(self.recorder.record(layout.count, split=plan.is_split))
-            run_one = partial(self._run_one, plan, work, recording, watch, snapshot)
-            setback = self._run_all(micro_batches, plan, run_one)
+            run_one = partial(self._run_one, layout, plan, work, recording, watch, snapshot)
+            setback = self._run_all(micro_batches, plan, snapshot, run_one)
         for _ in range(fillers):
             self._run_filler(layout, plan, work)
         if setback is None and plan.is_split and plan.joins.undecided and isinstance(layout, RowLayout):
@@ -103,7 +104,11 @@ class StepExecutor:
         return recording, setback
 
     def _run_all(
-        self, micro_batches: Iterable[MicroBatch], plan: Plan, run_one: Callable[[MicroBatch], Setback | None]
+        self,
+        micro_batches: Iterable[MicroBatch],
+        plan: Plan,
+        snapshot: Snapshot,
+        run_one: Callable[[MicroBatch], Setback | None],
     ) -> Setback | None:
         setback = None
         for micro_batch in micro_batches:
@@ -116,6 +121,7 @@ class StepExecutor:
             except Exception as error:
                 if is_out_of_memory(error):
                     self.ranks.refuse_retry(error)
+                    snapshot.spare_causes_of(error)
                     return Setback(Failure(log.summary(error), out_of_memory=True), micro_batch.rows)
                 if isinstance(error, RedoError) and not self.ranks.in_lockstep:
                     return Setback()
@@ -131,6 +137,7 @@ class StepExecutor:
 
     def _run_one(
         self,
+        layout: Layout,
         plan: Plan,
         work: Work,
         recording: Recording,
@@ -139,7 +146,10 @@ class StepExecutor:
         micro_batch: MicroBatch,
     ) -> Setback | None:
         trace = StepTrace(self.module, micro_batch.batch, len(micro_batch.rows), snapshot.keep)
-        with micro_batch.guarded() as guard:
+        with micro_batch.guarded() as guard, Attachments() as attachments:
+            guard.counts = partial(layout.counts, micro_batch.rows) if plan.may_guess else None
+            running.append(guard)
+            attachments.callback(running.pop)
             recording.begin_micro_batch(micro_batch)
             with (
                 nullcontext() if plan.most_work is None else workload.watching(self.module, plan.most_work),
@@ -158,6 +168,8 @@ class StepExecutor:
                 new_values = frozenset({*shown, *trace.course} - plan.packing.checked)
             if not (doubt or unchecked or new_values) or self.ranks.in_lockstep:
                 work.backward(micro_batch, recording)
+            if guard.has_guessed_wrong():
+                return Setback()
             tripped = guard.verdict()
         setback = Setback(tripped=tripped, unchecked=unchecked, new_values=new_values, doubt=doubt)
         return None if setback == Setback() else setback

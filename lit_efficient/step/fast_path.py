@@ -85,6 +85,7 @@ class FastPath:
         except Exception as error:
             if not (is_out_of_memory(error) or isinstance(error, RedoError)):
                 raise
+            self._snapshot.spare_causes_of(error)
             log.info(f"MicroBatching: the batch starts again ({log.summary(error)}).")
         output = loss = None
         self._is_open, self._has_ended = False, True

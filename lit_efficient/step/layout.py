@@ -1,9 +1,9 @@
 """One batch and the ways to take rows of it: by its structure, or through the module's ``efficient_split_batch``."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -13,12 +13,13 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lit_efficient.core import tree
+from lit_efficient.core import host, tree
 from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.guard import Guard
 from lit_efficient.core.padding import Profile
 from lit_efficient.core.rows import RowFinder, Rows, select
 from lit_efficient.core.technique import module_hook
-from lit_efficient.step.packing import Guard, Packing
+from lit_efficient.step.packing import Packing
 from lit_efficient.trials.estimator import Sample
 from lit_efficient.trials.meter import Shape
 
@@ -44,6 +45,7 @@ class Layout(ABC):
     batch: Any
     count: int
     structure: Hashable = None
+    was_counted = False
     packing: Packing | None = None
     """Set by whoever plans the batch. Its samples and micro-batches inherit it."""
 
@@ -108,6 +110,10 @@ class Layout(ABC):
         """What looks like the real tokens of each row."""
         return np.full(self.count, self.width or 1)
 
+    def counts(self, rows: range) -> Mapping[Hashable, int]:
+        """Of entries in these rows, one of which may be that of their labels."""
+        return {}
+
     def by_length(self) -> list[int]:
         """The rows, the shortest first."""
         return np.argsort(self.lengths(), kind="stable").tolist()
@@ -122,6 +128,9 @@ class RowLayout(Layout):
         self.structure = tuple((path, getattr(part, "ndim", None)) for path, part in rows.parts.items())
         self.device = device
         self._with_floats = with_floats
+        self._on_host = {
+            path: found for path, part in rows.parts.items() if (found := host.original_of(part)) is not None
+        }
 
     def _move_to(self, batch: Any) -> None:
         parts = {path: tree.get(batch, path) for path in self.rows.parts}
@@ -143,11 +152,15 @@ class RowLayout(Layout):
 
     @cached_property
     def profile(self) -> Profile:
-        return Profile(self.rows, with_floats=self.may_be_padded)
+        return Profile(replace(self.rows, parts=self.rows.parts | self._on_host), with_floats=self.may_be_padded)
 
     def lengths(self) -> np.ndarray:
         guess = self.profile.guess if self.may_be_padded else None
         return super().lengths() if guess is None else sum(axis.row_lengths(self.profile) for axis in guess.axes)  # type: ignore[return-value]
+
+    def counts(self, rows: range) -> Mapping[Hashable, int]:
+        self.was_counted = True
+        return self.profile.counts(rows) if self._on_host else {}
 
     def micro_batches(self, groups: Sequence[range]) -> Iterator[MicroBatch]:
         for group in groups:

@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import CombinedLoader
+from typing_extensions import override
 
-from lit_efficient.core import log, private
+from lit_efficient.core import host, log, private
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.generators import generators_restored
-from lit_efficient.core.technique import Run, Technique
+from lit_efficient.core.order import Stage
+from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.step.accumulator import GradientAccumulator
 from lit_efficient.step.evaluation import EvaluationWork
 from lit_efficient.step.evaluation_planner import EvaluationPlanner
@@ -60,6 +62,7 @@ class TrainingLoop:
         self._step = trainer.strategy.training_step  # without the wrappers of later stages
         private.around_closures(trainer, run.attachments, self._closure)
         run.attachments.callback(release_iterators)
+        host.remember_originals(run)
         run.services[TrainingLoop] = self
 
     def read(self, batch: Any) -> Layout:
@@ -86,6 +89,7 @@ class TrainingLoop:
         planner.after_batch(layout, work.plan)
         self.report.after_batch(layout, work.plan, work.skipped_rows)
         was_plain = work.plan.weighting is None and work.plan.packing is None and work.plan.slicing is None
+        was_plain &= not layout.was_counted
         share = partial(planner.share_of_memory, layout)
         self._fast_path.note(layout.batch, time.perf_counter() - start, share, was_plain=was_plain)
         return output
@@ -117,6 +121,8 @@ class EvaluationLoop:
             if _takes_batches(getattr(run.module, f"{stage}_step")):
                 run.attachments.wrap(run.trainer.strategy, f"{stage}_step", partial(self._step, stage))
         run.attachments.callback(release_iterators)
+        if not run.fitting:
+            host.remember_originals(run)
         run.services[EvaluationLoop] = self
 
     def check_before_training(self) -> None:
@@ -191,6 +197,18 @@ class EvaluationLoop:
             return True
         estimator = self._training and self._training.fitter.estimator
         return bool(estimator and estimator.has_measured and estimator.peak(layout.shape()) > self._budget.room)
+
+
+class Retrying(Technique):
+    """Brought by a technique that may find a running step wrong, in case nothing else has brought an executor."""
+
+    _stage = Stage.RETRY
+
+    @override
+    def _apply(self, run: Run) -> Report:
+        if TrainingLoop not in run.services and own_loop(run) is None:
+            TrainingLoop(run, self, None, None, None)
+        return list
 
 
 def own_loop(run: Run) -> str | None:

@@ -1,6 +1,8 @@
 """One forward pass on as many rows as fit, for what a few rows cannot show: code that mixes rows, or counts them."""
 
-from collections.abc import Hashable
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from typing import Any
@@ -22,24 +24,29 @@ from lit_efficient.trials.steps import Step
 _FIRST_ROWS, _SHARE_OF_ROOM = 3, 0.6
 
 
-def doubt_on_many_rows(layout: Layout, check: GradientCheck, shown: set[Hashable]) -> str | None:
-    """``shown`` are the traits of the step on a few rows of this batch."""
-    for is_narrow, with_graph in product((True, False), (False, True)[: 1 + check.trains]):
-        run = partial(_forward, layout, check, _operations(shown), is_narrow, with_graph)
-        if (outcome := run(few := min(_FIRST_ROWS, layout.count))) is None:
-            continue  # the model may need its full width, and a gradient penalty needs a graph
-        if isinstance(outcome, int) and (count := min(layout.count, _SHARE_OF_ROOM * check.room * few / outcome)) > few:
-            outcome = run(int(count))
-        return outcome if isinstance(outcome, str) else None
-    return None
+@dataclass(frozen=True)
+class _Pass:
+    doubt: str | None
+    peak: float = math.inf
 
 
-def _forward(
-    layout: Layout, check: GradientCheck, known: set[Any], is_narrow: bool, with_graph: bool, count: int
-) -> str | int | None:
-    """A doubt, or else the bytes that it took; ``None`` if it could not run."""
-    rows = layout.sample(range(count))
-    sample = narrowed(rows, WIDTHS[-1]) if is_narrow else rows
+def doubt_on_many_rows(layout: Layout, checked: Layout, check: GradientCheck, shown: set[Hashable]) -> str | None:
+    """``shown`` are the traits of the step on ``checked``, a few rows of this batch."""
+    first = layout.sample(range(min(_FIRST_ROWS, layout.count)))
+    # The model may need its full width, and a gradient penalty needs a graph.
+    ways: list[Callable[[Layout], Layout | None]] = [partial(narrowed, width=WIDTHS[-1]), lambda rows: rows]
+    for resize, with_graph in product(ways, (False, True)[: 1 + check.trains]):
+        run = partial(_forward, check, _operations(shown), with_graph)
+        if (few := run(resize(first))) is not None:
+            count = int(min(layout.count, _SHARE_OF_ROOM * check.room * first.count / few.peak))
+            many = None if few.doubt or count <= first.count else run(resize(layout.sample(range(count))))
+            return (many or few).doubt
+    last = _forward(check, _operations(shown), check.trains, checked.sample(range(checked.count)))
+    return "its rows could not be followed through its code" if last is None else last.doubt
+
+
+def _forward(check: GradientCheck, known: set[Any], with_graph: bool, sample: Layout | None) -> _Pass | None:
+    """``None`` if it could not run."""
     if sample is None:
         return None
     sample.packing, found = None, []
@@ -54,11 +61,11 @@ def _forward(
             finally:
                 found.append(mixing.found)
 
-    outcome = check.around(watched).replay(sample, [range(count)])
+    outcome = check.around(watched).replay(sample, [range(sample.count)])
     if any(found) or not isinstance(outcome, Replay):
-        return next(iter(found), None)
+        return _Pass(found[0]) if any(found) else None
     new = sorted(_operations(outcome.traits) - known)
-    return f"it takes another way for more rows, at {new[0][0]}" if new else max(1, meter.peak)
+    return _Pass(f"it takes another way for more rows, at {new[0][0]}" if new else None, max(1, meter.peak))
 
 
 def _rows_in(batch: Any, sample: Layout) -> list[Tensor]:

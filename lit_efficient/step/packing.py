@@ -1,34 +1,16 @@
 """What a step needs to know of sequence packing. ``techniques/packing`` implements it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
-from lit_efficient.core.devices import read_later
+from lit_efficient.core.guard import Guard
 from lit_efficient.core.technique import Run, Technique
 
 if TYPE_CHECKING:
-    from lit_efficient.step.check import GradientCheck
+    from lit_efficient.step.check import CheckResult, GradientCheck
     from lit_efficient.step.layout import Layout
-
-
-class Guard:
-    """Collects the signs that one packed step is not the plain step. It never raises, so that ranks stay in step."""
-
-    def __init__(self) -> None:
-        self._flags: list[tuple[Callable[[], bool], str]] = []
-
-    def trip(self, reason: str) -> None:
-        self._flags.append((lambda: True, reason))
-
-    def watch(self, flag: Tensor, reason: str) -> None:
-        self._flags.append((read_later(flag), reason))
-
-    def verdict(self) -> str | None:
-        return next((reason for read, reason in self._flags if read()), None)
 
 
 class Packing(ABC):
@@ -57,6 +39,9 @@ class Packing(ABC):
 
 class Packer(ABC):
     """Decides on packing for the batches of one loader."""
+
+    result: "CheckResult | None" = None
+    """Of the last check that has passed."""
 
     @abstractmethod
     def is_check_due(self, layout: "Layout") -> bool: ...

@@ -13,10 +13,10 @@ from lit_efficient.core.blocks import router_in
 from lit_efficient.core.generators import states_outside_torch
 from lit_efficient.core.settings import settings_of
 from lit_efficient.core.sites import Site
+from lit_efficient.core.variables import Variable
 from lit_efficient.step.denominators import COMPILED
 from lit_efficient.step.layout import Layout, RowLayout
 from lit_efficient.step.tracing import StepTrace
-from lit_efficient.trials.attributes import files_of
 from lit_efficient.trials.snapshot import Snapshot
 
 WRITES, DRAWS = "it changes ", "it draws from a generator of Python or NumPy"
@@ -54,9 +54,7 @@ class PlainWatch:
     @contextmanager
     def call(self, trace: StepTrace) -> Iterator[None]:
         """Around a step that ``trace`` follows. ``after_call`` has to follow."""
-        self._state = self._state or Snapshot(
-            self._module, self._module.device, with_written=False, others=files_of(self._module.modules())
-        )
+        self._state = self._state or Snapshot(self._module, self._module.device, with_written=False)
         self._trace, generators = trace, states_outside_torch()
         with sites.noting_branches(set()) as branches:
             self._branches.append(branches)
@@ -168,5 +166,5 @@ def _changing(calls: list[set[tuple[Site, float]]]) -> set[Site]:
 
 
 def _is_list(place: tuple[object, str]) -> bool:
-    value = getattr(*place, None)
+    value = None if isinstance(place[0], Variable) else getattr(*place, None)
     return all(type(each) is list for each in (value.values() if isinstance(value, dict) else [value]))

@@ -31,6 +31,8 @@ class Plan:
     """Whether each call has to show that the step is plain."""
     slicing: Slicing | None = None
     most_work: Workload | None = None
+    may_guess: bool = False
+    """At values that the host would have to wait for. After a wrong guess the batch is done again."""
 
     @property
     def is_split(self) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from lit_efficient.core.errors import MemoryLimitError
+from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Run
 from lit_efficient.step.check import GradientCheck
 from lit_efficient.step.fitting import BatchFitter
@@ -75,7 +76,8 @@ class StepPlanner:
     @property
     def can_retry(self) -> bool:
         """Whether a batch can be undone after its backward has begun."""
-        return self.sizer is not None or self.packer is not None or self.ranks.are_several
+        is_needed = any(each._stage == Stage.RETRY for each in self.run.techniques)
+        return is_needed or self.sizer is not None or self.packer is not None or self.ranks.are_several
 
     def fewest_rows(self, layout: Layout) -> int:
         return layout.count if self.stays_whole or self.splitting is None else self.splitting.fewest_rows
@@ -127,7 +129,10 @@ class StepPlanner:
             self.before_first_update()
         room = self.budget.room if self._measures(layout) else math.inf
         slicing, most_work = self.fitter.guards(layout, groups, room)
-        plan = Plan(groups, layout.packing, slicing=slicing, most_work=None if self.ranks.in_lockstep else most_work)
+        plan = Plan(groups, layout.packing, slicing=slicing)
+        if not self.ranks.in_lockstep:
+            may_guess = self.can_retry and not steps_in_backward(self.run.module)
+            plan = replace(plan, most_work=most_work, may_guess=may_guess)
         self.report.before_batch(layout, plan, is_shared=self.is_shared)
         return plan if self.splitting is None or not (self.is_shared or plan.is_split) else self._weighted(plan)
 
@@ -169,7 +174,7 @@ class StepPlanner:
         if step is not None:
             if self._measures(layout) and self._has_planned and not self.fitter.has_started:
                 self.tighten(layout, step)  # the step has changed, so not even one row is known to fit
-            self.check_packing(layout, step)
+            self.check_packing(layout, self.check(step))
             self._measure_first(layout, step)
         groups, splitting = self._divide(layout, step), self.splitting
         if step is not None and splitting is not None:
@@ -186,9 +191,9 @@ class StepPlanner:
             groups = self._confirmed(layout, groups, step)
         return groups
 
-    def check_packing(self, layout: Layout, step: Step) -> None:
+    def check_packing(self, layout: Layout, check: GradientCheck) -> None:
         if self.packer is not None and self.packer.is_check_due(layout):
-            self.packer.check(layout, self.check(step))
+            self.packer.check(layout, check)
             layout.packing = self.packer.packing(layout)
 
     def check_splitting(self, layout: Layout, step: Step, setback: Setback) -> None:

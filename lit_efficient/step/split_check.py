@@ -97,10 +97,15 @@ class SplitCheck:
             guess = weighting.unproven(self.weight_by, whole.parts[0].reading, counted)
         else:
             asked, guess = [self.hook], self.hook
-        errors = {rule: relative_error(_joined(rule, split), whole.gradient) for rule in (*rules, *asked)}
+        shares = {rule: _shares(rule, split) for rule in (*rules, *asked)}  # many rules give the same
+        by_shares = {each: relative_error(_joined(each, split), whole.gradient) for each in set(shares.values())}
+        errors = {rule: by_shares[shares[rule]] for rule in shares}
         best = min((errors[rule] for rule in asked), default=math.inf)
         near = [rule for rule in errors if errors[rule] <= max(ROUNDING, 10 * min(errors.values()))]
-        exact = [rule for rule in near if self.check.compare(_joined(rule, split), whole).passed]
+        passed = {
+            each for each in {shares[rule] for rule in near} if self.check.compare(_joined(each, split), whole).passed
+        }
+        exact = [rule for rule in near if shares[rule] in passed]
 
         result = SplitResult(guess=guess, failed=set(asked) - set(exact), full_precision=self.check.full_precision)
         if _state_error(split, whole) <= self.check.rounding:
@@ -143,11 +148,14 @@ class SplitCheck:
         )
 
 
-def _joined(rule: Weighting, split: Replay) -> Sketch:
+def _shares(rule: Weighting, split: Replay) -> tuple[float, ...]:
     weights = [part.weight(rule) for part in split.parts]
     total = 1.0 if isinstance(rule, Summed) else sum(weights)
-    pairs = zip(weights, split.parts, strict=True)
-    return weighted_sum((weight / total, part.gradient) for weight, part in pairs) if total > 0 else {}
+    return tuple(weight / total if total > 0 else 0.0 for weight in weights)
+
+
+def _joined(shares: tuple[float, ...], split: Replay) -> Sketch:
+    return weighted_sum(zip(shares, (part.gradient for part in split.parts), strict=True))
 
 
 def _state_error(found: Replay, expected: Replay) -> float:

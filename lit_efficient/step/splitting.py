@@ -123,7 +123,7 @@ class Splitting:
         if self.plainness.refusal is None and (doubt := check.doubt(whole, split, self.joins)) is not None:
             self.plainness.after_doubt(layout, blame.with_line(doubt, check, sample), is_lasting=split.is_complete)
         is_hopeful = is_new and self._may_split and self.is_exact and not self.plainness.keeps_whole(layout)
-        if is_hopeful and (doubt := doubt_on_many_rows(layout, check, whole.traits | split.traits)) is not None:
+        if is_hopeful and (doubt := doubt_on_many_rows(layout, sample, check, whole.traits | split.traits)) is not None:
             self.plainness.after_doubt(layout, doubt, is_lasting=True)
         # A term whose factor starts at zero, a moving average that starts equal, or rows that cannot be chosen.
         self._may_drift = whole.parts[0].reading.terms > 1 or whole.wrote_weights or isinstance(layout, HookLayout)

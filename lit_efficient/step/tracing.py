@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -20,7 +20,8 @@ from lit_efficient.core.interception import Forward, intercept
 from lit_efficient.core.order import Stage
 from lit_efficient.core.settings import magnitude
 from lit_efficient.core.sites import Site, caller
-from lit_efficient.trials.writes import address_of, written_by
+from lit_efficient.trials.snapshot import SMALL_TENSOR
+from lit_efficient.trials.writes import WriteWatch, may_write
 
 _ROWS, _REDUCED = "rows", "reduced"
 """What a tensor is: one value a row, or a sum over rows. A ``Site`` is where such a sum went through a curve."""
@@ -57,7 +58,8 @@ class StepTrace(TorchFunctionMode):
         self, module: nn.Module, batch: Any, rows: int, before_write: Callable[[Tensor], None] = lambda tensor: None
     ) -> None:
         super().__init__()
-        self._module, self._rows, self._before_write = module, rows, before_write
+        self._module, self._rows = module, rows
+        self._writes = WriteWatch(lambda: chain(module.parameters(), module.buffers()), before_write)
         self.path: set[tuple[Site, str]] = set()
         self.constants: set[tuple[Site, Hashable]] = set()
         self.factors: set[tuple[Site, float]] = set()
@@ -77,43 +79,49 @@ class StepTrace(TorchFunctionMode):
     @contextmanager
     def following(self) -> Iterator["StepTrace"]:
         with Attachments() as attachments:
-            for layer in outer_layers(self._module).values():
-                intercept(attachments, layer, Stage.TRACING, self.call_layer)
+            outer = set(outer_layers(self._module).values())
+            for layer in outer:
+                is_watched = any(map(may_write, _own_layers(layer, outer)))
+                intercept(attachments, layer, Stage.TRACING, partial(self.call_layer, is_watched))
                 if "generate" in dir(type(layer)):
                     attachments.wrap(layer, "generate", partial(_as_a_layer, self))
             with self:
                 yield self
+        # A snapshot compares the small buffers, which a first call may fill as a cache.
+        if any(isinstance(each, nn.Parameter) or each.numel() > SMALL_TENSOR for each in self._writes.written):
+            self._note_doubt("a layer writes to a weight or a large buffer")
 
     def curve_before(self, loss: Tensor) -> Site | None:
         kind = self._kinds.get(loss)
         return kind if isinstance(kind, Site) else None
 
-    def call_layer(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or self not in (modes := private.function_modes()):
+    def call_layer(self, is_watched: bool, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Inside a layer only writes are watched, and only if it ``is_watched``."""
+        if torch.compiler.is_compiling():
             return forward(*args, **kwargs)
+        modes = private.function_modes()
+        inside = [mode for mode in modes if mode is not self and mode is not self._writes] + [self._writes] * is_watched
+        if self not in modes:
+            with private.with_function_modes(inside):
+                return forward(*args, **kwargs)
         frame = sys._getframe(1)
         while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("lit_efficient."):
             frame = frame.f_back
-        private.set_function_modes([mode for mode in modes if mode is not self])
-        try:
+        with private.with_function_modes(inside):
             output = forward(*args, **kwargs)
             for tensor in tree.tensors(output):
                 self._note([tensor], _ROWS if tensor.ndim else _REDUCED)
                 if self.on_result is not None and (found := caller(frame)) is not None:
                     self.on_result(Site.of(found), tensor)
             return output
-        finally:
-            private.set_function_modes(modes)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or private.in_backward() or (frame := caller(sys._getframe(1))) is None:
             return func(*args, **kwargs)
         site, name = Site.of(frame), _plain_name(func)
-        for written in written_by(func, args, kwargs):
-            for tensor in self._lasting.get(address_of(written), ()):
-                self._note_doubt(f"it writes to a weight or a buffer, at {site}")
-                self._before_write(tensor)
+        if self._writes.see(func, args, kwargs):
+            self._note_doubt(f"it writes to a weight or a buffer, at {site}")
         if getattr(func, "__self__", None) is Tensor.grad and isinstance(args[0], nn.Parameter):
             self._note_doubt(f"it reads or clears the gradients of weights, at {site}")
         result = func(*args, **kwargs)
@@ -140,14 +148,6 @@ class StepTrace(TorchFunctionMode):
         if self.on_result is not None:
             self.on_result(site, outputs[0])
         return result
-
-    @cached_property
-    def _lasting(self) -> dict[int | None, list[Tensor]]:
-        found: dict[int | None, list[Tensor]] = {}
-        for tensor in chain(self._module.parameters(), self._module.buffers()):
-            if address := address_of(tensor):
-                found.setdefault(address, []).append(tensor)
-        return found
 
     def _kind_of(self, name: str, site: Site, args: Any, kwargs: dict[str, Any], output: Tensor) -> object:
         inputs = tree.tensors((args, kwargs))
@@ -184,8 +184,14 @@ class StepTrace(TorchFunctionMode):
         self.doubt = self.doubt or doubt
 
 
+def _own_layers(layer: nn.Module, outer: set[nn.Module]) -> Iterator[nn.Module]:
+    yield layer
+    for child in layer.children():
+        yield from () if child in outer else _own_layers(child, outer)
+
+
 def _as_a_layer(trace: StepTrace, method: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    return trace.call_layer(method, args, kwargs)
+    return trace.call_layer(False, method, args, kwargs)
 
 
 def _plain_name(func: Any) -> str:

@@ -4,11 +4,12 @@ import operator
 import pickle
 import random
 import sys
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
-from types import ModuleType
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lit_efficient.core import private
 from lit_efficient.core.sites import is_library
+from lit_efficient.core.variables import ABSENT, ATOMS, OF_EVERY_LAYER, Variable, is_own
 from lit_efficient.trials.iterators import Rewindable, is_stream
 
 Undo = Callable[[], Any]
@@ -32,10 +34,10 @@ _DEPTH = 5
 # A longer container is data, such as a vocabulary. It is put back itself, but its items are not looked into.
 _MOST_ITEMS, _MOST_ITEMS_AT_EVERY_STEP = 256, 32
 _LARGEST_ARRAY, _LARGEST_ARRAY_IN_A_TRIAL = 2**16, 2**24
-_ATOMS = frozenset({bool, int, float, str, type(None)})
 _RUN_OF_ITS_OWN = (Trainer, Logger, Callback, LightningDataModule, DataLoader, Dataset, Sampler, type)
-_OF_EVERY_LAYER = frozenset(vars(nn.Module())) - {"training"}
-_ABSENT = object()
+_RECORDS = (SimpleNamespace, Namespace, Rewindable, Tensor, nn.Module, dict, list)
+"""What a variable may hold of another package's objects, and still be looked into."""
+_OF_EVERY_LAYER = OF_EVERY_LAYER - {"training"}
 
 _written_arrays = WeakIdKeyDictionary()
 """The large ones that a trial has seen a step write to."""
@@ -58,6 +60,7 @@ class Holdings:
         self._seen = set(map(id, apart_from))
         self._owners: list[tuple[object, dict[str, Any]]] = []
         self._containers: list[tuple[Place, Any, Any]] = []
+        self._variables: list[tuple[Variable, Any]] = []
         self._hooks: list[tuple[Any, Any]] = []
         self._others: list[tuple[Place, Undo, Callable[[], bool]]] = []
 
@@ -83,15 +86,25 @@ class Holdings:
             if isinstance(owner, nn.Module) and not self._is_thorough:  # a model may install them at its first call
                 self._hooks += [(table, dict(table)) for table in private.forward_hook_tables(owner)]
             for name in attributes.keys() if self._is_thorough else attributes.keys() - _OF_EVERY_LAYER:
-                if type(attributes[name]) not in _ATOMS:
+                if type(attributes[name]) not in ATOMS:
                     if not isinstance(owner, type) and is_stream(attributes[name]):
-                        attributes[name] = Rewindable(vars(owner), name)
+                        attributes[name] = Rewindable(Variable(vars(owner), name))
                     self._visit(attributes[name], (owner, name), 1)
         return self
 
+    def add_variables(self, variables: Iterable[Variable]) -> "Holdings":
+        for variable in variables:
+            value = Rewindable(variable) if is_stream(variable.get()) else variable.get()
+            self._variables.append((variable, value))
+            if not _is_plain_object(value) or isinstance(value, _RECORDS) or is_own(type(value).__module__):
+                self._visit(value, (variable, variable.name), 2)
+        return self
+
     def restore(self) -> None:
+        for variable, value in self._variables:
+            variable.set(value)
         for owner, attributes in self._owners:
-            if not isinstance(owner, type | ModuleType):
+            if not isinstance(owner, type):
                 refill(_attributes(owner), attributes)
                 continue
             for name in _rebound(_attributes(owner), attributes):
@@ -105,6 +118,7 @@ class Holdings:
         """Whether ``restore`` would have nothing to do."""
         owners = all(_is_same(_attributes(owner), attributes) for owner, attributes in self._owners)
         tables = (each[-2:] for each in (*self._containers, *self._hooks) if each[-2] or each[-1])
+        owners = owners and all(variable.get() is value for variable, value in self._variables)
         return owners and not self._others and all(_is_same(*pair) for pair in tables)
 
     def changes(self) -> Iterator[Place]:
@@ -112,15 +126,14 @@ class Holdings:
         for owner, attributes in self._owners:
             now = _attributes(owner)
             for name in () if _is_same(now, attributes) else _rebound(now, attributes):
-                value, before = now.get(name, _ABSENT), attributes.get(name, _ABSENT)
-                is_equal = type(value) in _ATOMS and type(value) is type(before) and value == before
-                if not (is_equal or callable(value) or callable(before)):
+                if _has_changed(now.get(name, ABSENT), attributes.get(name, ABSENT)):
                     yield owner, name
+        yield from ((each, each.name) for each, value in self._variables if _has_changed(each.get(), value))
         yield from (place for place, container, contents in self._containers if not _is_same(container, contents))
         yield from (place for place, _, has_changed in self._others if has_changed())
 
     def _visit(self, node: Any, place: Place, depth: int) -> None:
-        if type(node) in _ATOMS or id(node) in self._seen or depth > _DEPTH:
+        if type(node) in ATOMS or id(node) in self._seen or depth > _DEPTH:
             return
         self._seen.add(id(node))
         if isinstance(node, Tensor):
@@ -135,6 +148,9 @@ class Holdings:
                 _make_rewindable(node)
             if not isinstance(node, tuple) and (self._is_thorough or depth == 1 or len(node) <= _LARGEST_ARRAY // 16):
                 self._containers.append((place, node, dict(node) if isinstance(node, dict) else list(node)))
+            elif isinstance(node, list):  # a long history only grows
+                end = len(node)
+                self._others.append((place, partial(node.__delitem__, slice(end, None)), lambda: len(node) != end))
             if is_looked_into:
                 for item in list(node.values() if isinstance(node, dict) else node):
                     self._visit(item, place, depth + 1)
@@ -208,16 +224,10 @@ def refill(container: Any, contents: Any) -> None:
         container.extend(contents)
 
 
-def files_of(layers: Iterable[nn.Module]) -> set[ModuleType]:
-    """Where the user's classes are defined. A step may count in their global variables."""
-    names = {base.__module__ for kind in set(map(type, layers)) for base in kind.__mro__}
-    return {sys.modules[name] for name in names if not is_library(name) and name in sys.modules}
-
-
 def _make_rewindable(container: dict[Any, Any] | list[Any]) -> None:
     for key, item in list(container.items() if isinstance(container, dict) else enumerate(container)):
-        if type(item) not in _ATOMS and is_stream(item):
-            Rewindable(container, key)
+        if type(item) not in ATOMS and is_stream(item):
+            Rewindable(Variable(container, key))
 
 
 def _differs(array: np.ndarray, copy: np.ndarray) -> bool:
@@ -231,15 +241,18 @@ def _restore_array(array: np.ndarray, copy: np.ndarray) -> None:
 
 
 def _attributes(owner: object) -> dict[str, Any]:
-    if isinstance(owner, ModuleType):
-        return {name: value for name, value in vars(owner).items() if type(value) in (int, float)}
     if isinstance(owner, type):
         return {name: value for name, value in vars(owner).items() if not (name[:2] == "__" or callable(value))}
     return owner if isinstance(owner, dict) else vars(owner)
 
 
+def _has_changed(value: Any, before: Any) -> bool:
+    is_equal = value is before or (type(value) in ATOMS and type(value) is type(before) and value == before)
+    return not (is_equal or callable(value) or callable(before))
+
+
 def _rebound(now: dict[str, Any], before: dict[str, Any]) -> list[str]:
-    return [name for name in now | before if now.get(name, _ABSENT) is not before.get(name, _ABSENT)]
+    return [name for name in now | before if now.get(name, ABSENT) is not before.get(name, ABSENT)]
 
 
 def _is_same(container: Any, contents: Any) -> bool:
@@ -252,7 +265,7 @@ def _is_same(container: Any, contents: Any) -> bool:
 def _is_plain_object(node: object) -> bool:
     """Not the standard library's, whose queues and loggers other threads use."""
     package = str(type(node).__module__).partition(".")[0]
-    is_standard = package in sys.stdlib_module_names and type(node).__name__ not in ("SimpleNamespace", "Namespace")
+    is_standard = package in sys.stdlib_module_names and not isinstance(node, SimpleNamespace | Namespace)
     return not is_standard and not isinstance(node, _RUN_OF_ITS_OWN) and type(getattr(node, "__dict__", None)) is dict
 
 

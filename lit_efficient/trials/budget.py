@@ -65,6 +65,8 @@ class Budget:
         self._optimizer_step = 0
         self.batch_bytes = 0
         self.sparse_gradients = 0.0
+        self.for_graphs = 0
+        """What compiled code takes beyond the eager code that trials measure."""
         engine = lockstep_of(trainer)
         self.is_sharded = engine is not None
         """The engine then says what is held, since trials see gathered weights and no optimizer."""
@@ -90,7 +92,9 @@ class Budget:
         _ = self.limit
         gradients = self._fixed.gradients + self.sparse_gradients
         copies = bytes_of(written_by_steps.get(self._module, ()), self._device)  # which undo a batch
-        return replace(self._fixed, gradients=gradients, other=self._fixed.other + self.batch_bytes + copies)
+        return replace(
+            self._fixed, gradients=gradients, other=self._fixed.other + self.batch_bytes + copies + self.for_graphs
+        )
 
     @property
     def room(self) -> float:

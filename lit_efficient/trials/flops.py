@@ -17,6 +17,10 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> int:
     return 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
 
 
+def _in_sequences(query: Tensor, bounds: Tensor) -> int:
+    return 4 * query[0].numel() * int(bounds.diff().long().square().sum())
+
+
 def _grouped(left: Tensor, right: Tensor, *_: Any) -> int:
     return 2 * left.numel() * right.shape[-1] // (len(left) if left.ndim > right.ndim else 1)
 
@@ -28,7 +32,10 @@ def _recurrent(inputs: Tensor, *weights: Tensor) -> int:
 # What torch does not count, or counts with the recomputation that a fused kernel does in its backward.
 _FORMULAS: dict[str, Callable[..., int]] = {
     "addmm_": lambda _, left, right: 2 * left.numel() * right.shape[1],
+    "grouped_product": _grouped,
     "_grouped_mm": _grouped,
+    "varlen_attention": lambda query, key, value, bounds, *_: _in_sequences(query, bounds),
+    "varlen_attention_backward": lambda tensors, bounds, *_: 2 * _in_sequences(tensors[1], bounds),
     "_linear_pointwise": lambda rows, weight, *_: 2 * rows.numel() * len(weight),
     "mkldnn_rnn_layer": lambda *args: _recurrent(*args[:3]),
     "mkldnn_rnn_layer_backward": lambda *args: 2 * _recurrent(*args[:3]),

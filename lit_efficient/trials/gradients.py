@@ -68,7 +68,7 @@ def weighted_sum(terms: Iterable[tuple[float, Sketch]]) -> Sketch:
 
 
 def length(values: Sketch) -> float:
-    return math.sqrt(sum(float(part.double().square().sum()) for part in values.values()))
+    return math.hypot(*(torch.linalg.vector_norm(part, dtype=torch.float64) for part in values.values()))
 
 
 def relative_error(found: Sketch, expected: Sketch) -> float:

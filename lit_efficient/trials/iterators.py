@@ -6,17 +6,19 @@ from itertools import tee
 from typing import Any
 from weakref import WeakSet
 
+from lit_efficient.core.variables import Variable
+
 _PACKAGES = ("builtins", "itertools", "torch.utils.data.dataloader")
 _installed: WeakSet["Rewindable"] = WeakSet()
 
 
 class Rewindable:
-    """Stands in ``container[key]`` for an iterator. It keeps an item for as long as a mark before that is alive."""
+    """Stands in a variable for an iterator. It keeps an item for as long as a mark before that is alive."""
 
-    def __init__(self, container: Any, key: Any) -> None:
-        self._source, self._home = container[key], (container, key)
+    def __init__(self, home: Variable) -> None:
+        self._source, self._home = home.get(), home
         self._items, self.position, self._furthest = tee(self._source, 1)[0], 0, 0
-        container[key] = self
+        home.set(self)
         _installed.add(self)
 
     def __iter__(self) -> "Rewindable":
@@ -47,7 +49,5 @@ def is_stream(value: object) -> bool:
 def release_iterators() -> None:
     """Put back the originals of those that owe no items."""
     for each in list(_installed):
-        container, key = each._home
-        keys = container if isinstance(container, dict) else range(len(container))
-        if each.position == each._furthest and key in keys and container[key] is each:
-            container[key] = each._source
+        if each.position == each._furthest and each._home.get() is each:
+            each._home.set(each._source)

@@ -19,6 +19,9 @@ from lit_efficient.core import private
 from lit_efficient.trials.scratch import hidden_copies
 
 STOPPED = "out of memory: the trial went over the limit"
+_aten = torch.ops.aten
+_SIZED_IN_ADVANCE = {_aten.mm.default, _aten.addmm.default, _aten.bmm.default}
+_SIZED_IN_ADVANCE |= {_aten.new_empty.default, _aten.empty.memory_format}
 
 
 class Kind(IntEnum):
@@ -134,6 +137,8 @@ class MemoryMeter(private.DispatchMode):
                 result = private.call_composite(func, *args, **kwargs)
             if result is not NotImplemented:
                 return result
+        if func.is_view:
+            return func(*args, **kwargs)
         if math.isfinite(self._most):
             self._stop_above(self._bytes_to_come(func, args, kwargs))
         result = func(*args, **kwargs)
@@ -146,15 +151,14 @@ class MemoryMeter(private.DispatchMode):
 
     def _bytes_to_come(self, func: Any, args: Any, options: dict[str, Any]) -> int:
         """Of the results that can dwarf every activation before them: buffers, logits and attention scores."""
-        aten = torch.ops.aten
-        if func in (aten.mm.default, aten.addmm.default, aten.bmm.default):
-            like, sizes = args[-1], (*args[-2].shape[:-1], args[-1].shape[-1])
-        elif func is aten.new_empty.default:
+        if func not in _SIZED_IN_ADVANCE:
+            return 0
+        if func is _aten.new_empty.default:
             like, sizes = args
-        elif func is aten.empty.memory_format:
+        elif func is _aten.empty.memory_format:
             like, sizes = func([0], **options), args[0]
         else:
-            return 0
+            like, sizes = args[-1], (*args[-2].shape[:-1], args[-1].shape[-1])
         return (like.device.type == self._device.type) * math.prod(sizes) * like.itemsize
 
     def _stop_above(self, more: float) -> None:
@@ -169,8 +173,7 @@ class MemoryMeter(private.DispatchMode):
                 if storage.device.type != self._device.type:
                     continue
                 key = id(storage)
-                if not func.is_view:
-                    self._unreached.pop(key, None)
+                self._unreached.pop(key, None)
                 if key not in self._sizes:
                     given = given or {id(each) for each in _storages(operands)}
                     if key in given and not has_out:
@@ -178,7 +181,7 @@ class MemoryMeter(private.DispatchMode):
                     self._sizes[key] = (self._kind(tensor), 0)
                     weakref.finalize(storage, self._free, key).atexit = False
                 # Under a mode autograd sums two gradients into a third, where it otherwise reuses one of them.
-                is_artifact = func is torch.ops.aten.add.Tensor and private.in_backward()
+                is_artifact = func is _aten.add.Tensor and private.in_backward()
                 self._resize(key, storage.nbytes(), counts=not is_artifact)
 
     def _note_scratch(self, copies: list[tuple[Tensor, float]]) -> None:
@@ -255,6 +258,18 @@ def bytes_of(tensors: Iterable[Any], device: torch.device) -> int:
     }
     here = [tensor for tensor in found.values() if tensor.device.type == device.type]
     return sum(tensor.nbytes for tensor in here if tensor.layout == torch.strided and not tensor.is_nested)
+
+
+def bytes_kept_for(loss: Tensor) -> int:
+    """What its graph holds for backward. This can be read of compiled code too, which allocates past any mode."""
+    nodes, seen = [loss.grad_fn], set()
+    kept: list[Tensor] = []
+    for node in nodes:
+        if node is not None and node not in seen:
+            seen.add(node)
+            kept += private.kept_for_backward(node)
+            nodes += [source for source, _ in node.next_functions]
+    return sum({each.data_ptr(): each.nbytes() for each in _storages(kept) if each.device == loss.device}.values())
 
 
 def _storages(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:

@@ -3,19 +3,21 @@
 import copy
 import random
 from collections.abc import Iterator, Sequence, Sized
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, DistributedSampler, IterableDataset, Subset
 
 from lit_efficient.core import private, tree
 from lit_efficient.core.generators import generator_states, generators_restored, remember_generators
-from lit_efficient.trials.attributes import Undo
+from lit_efficient.core.variables import Variable, variables_of
+from lit_efficient.trials.attributes import Holdings, Undo
 
 _CPU = torch.device("cpu")
+_OF_A_SOURCE = ("get_nowait", "recv")
 _SEED_OFFSET = 0x9E3779B9
 
 
@@ -40,7 +42,10 @@ class Peek:
 
     def first_batch(self, batch_size: int | None = None) -> Any:
         """``None`` if the loader is empty."""
-        with generators_restored(_CPU):
+        # A dataset may count its reads, or pop its rows from a list.
+        state = Holdings().add_variables([] if self.is_stream else _variables_of(self.loader))
+        with generators_restored(_CPU), ExitStack() as stack:
+            stack.callback(state.restore)
             return next(iter(self.stand_in(batch_size)), None)
 
     def has_samples(self, count: int) -> bool:
@@ -146,11 +151,26 @@ def _look_equal(one: Any, other: Any) -> bool:
         return False
 
 
+def is_used_up_by_reading(loader: DataLoader[Any]) -> bool:
+    """Whether its dataset takes from a queue or a connection where that cannot be given back."""
+    if isinstance(loader.dataset, IterableDataset) and not loader.num_workers:
+        return False
+    return any(hasattr(type(each.get()), name) for each in _variables_of(loader) for name in _OF_A_SOURCE)
+
+
+def _variables_of(loader: DataLoader[Any]) -> list[Variable]:
+    datasets: list[Any] = [loader.dataset]
+    for dataset in datasets:
+        datasets += [dataset.dataset] if isinstance(dataset, Subset) else []
+        datasets += dataset.datasets if isinstance(dataset, ConcatDataset | ChainDataset) else []
+    return variables_of([], datasets, entries=("__getitem__", "__getitems__", "__iter__"))
+
+
 def first_batch(loader: Any) -> Any:
     """The first batch of a loader or list, left in place; ``None`` for an iterable that cannot be read so."""
     if isinstance(loader, DataLoader):
-        if loader.num_workers and isinstance(loader.dataset, IterableDataset):
-            return None  # what a worker takes from a queue or socket cannot be given back
+        if is_used_up_by_reading(loader) or (loader.num_workers and isinstance(loader.dataset, IterableDataset)):
+            return None  # a worker's stream may have a source that shows in no variable
         peek = Peek(loader)
         try:
             return peek.first_batch()

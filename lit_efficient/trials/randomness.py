@@ -25,6 +25,8 @@ _DROPOUT_RATE_POSITION = {F.scaled_dot_product_attention: 4, F.multi_head_attent
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 _UNIFORM = {torch.rand, torch.rand_like}
 _NORMAL = {torch.randn, torch.randn_like}
+_OTHER_DRAWS = {Tensor.uniform_, Tensor.normal_, torch.normal, torch.randint, torch.randint_like}
+_OTHER_DRAWS |= {Tensor.bernoulli_, Tensor.bernoulli, torch.bernoulli}
 _STRIDES = (0.6180339887, 0.7548776662, 0.5698402910, 0.8191725134)
 
 
@@ -37,6 +39,8 @@ class NoRandomness(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func not in _RANDOM:
+            return func(*args, **kwargs)
         if func in _DROPOUTS:
             return args[0] if args else kwargs["input"]
         if func is dropout_rate:
@@ -62,6 +66,9 @@ class NoRandomness(TorchFunctionMode):
 def dropout_rate(input: Tensor, rate: float) -> float:
     """``rate``, or 0 while randomness is off: for kernels that drop out by themselves, where no mode sees it."""
     return handle_torch_function(dropout_rate, (input,), input, rate) if has_torch_function((input,)) else rate
+
+
+_RANDOM = {*_DROPOUTS, *_DROPOUT_RATE_POSITION, *_RECURRENT, *_UNIFORM, *_NORMAL, *_OTHER_DRAWS, F.rrelu, dropout_rate}
 
 
 def is_off(tensor: Tensor) -> bool:

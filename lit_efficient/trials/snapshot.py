@@ -1,7 +1,6 @@
 """Remembers what a step can change, other than gradients, says what it did change, and puts it back."""
 
 from collections.abc import Iterable, Iterator
-from types import ModuleType
 from weakref import WeakKeyDictionary
 
 import torch
@@ -9,12 +8,14 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import Metric, MetricCollection
 
-from lit_efficient.core import private
+from lit_efficient.core import private, sites
+from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.generators import remember_generators
+from lit_efficient.core.variables import Variable, variables_of
 from lit_efficient.trials.attributes import Holdings, Place, own_values
 
 # Larger tensors are nearly always constants (masks, tables), and copying them every step would cost too much.
-_SMALL_TENSOR = 2**16
+SMALL_TENSOR = 2**16
 
 written_by_steps: WeakKeyDictionary[nn.Module, WeakIdKeyDictionary] = WeakKeyDictionary()
 """For each module: the weights and large tensors that a trial has seen its step write to."""
@@ -23,7 +24,7 @@ written_by_steps: WeakKeyDictionary[nn.Module, WeakIdKeyDictionary] = WeakKeyDic
 class Snapshot:
     """The random generators, and the buffers, attributes and metrics of a module or of some of its ``layers``.
 
-    Also its optimizers' settings, its schedulers, and what ``others`` hold.
+    Also its optimizers' settings, its schedulers, the variables that its code names, and what ``others`` hold.
     Cheap enough to take at every step. Of weights and large tensors it copies only ``written_by_steps``.
     """
 
@@ -41,6 +42,8 @@ class Snapshot:
         self._holdings = self._find_holdings()
         for other in (*_schedules_of(module), *others):
             self._holdings.add(other)
+        self._variables, self._spared = variables_of(self._layers, _neighbours_of(module)), Holdings()
+        self._holdings.add_variables(self._variables)
         self._buffers = [(layer, *each) for layer in self._layers for each in private.own_buffers(layer)]
         held = [(self._holdings.places[id(each)], each) for each in self._holdings.tensors]
         held += [((layer, name), each) for layer, name, each in self._buffers if not nn.parameter.is_lazy(each)]
@@ -56,11 +59,17 @@ class Snapshot:
         """Put everything back. Can be called again later."""
         self._restore_generators()
         self._holdings.restore()
+        self._spared.restore()
         with torch.no_grad():
             for layer, name, buffer in self._buffers:
                 setattr(layer, name, buffer)
             for tensor, data, values in self._copies.values():
                 _write(tensor, data, values)
+
+    def spare_causes_of(self, error: BaseException) -> None:
+        """Code that feigns a shortage goes by its own variables, and would feign it for ever if they went back."""
+        names = sites.names_behind(error) if is_out_of_memory(error) else set()
+        self._spared = Holdings(is_thorough=False).add_variables(each for each in self._variables if each.name in names)
 
     def keep(self, tensor: Tensor) -> None:
         """A weight or buffer that is about to be written to. Later snapshots copy it too."""
@@ -78,7 +87,7 @@ class Snapshot:
         names = (
             {id(layer): f"self.{name}".rstrip(".") for name, layer in self._module.named_modules()} if places else {}
         )
-        return {f"{names.get(id(owner), _class_name(owner))}.{name}": (owner, name) for owner, name in places}
+        return {_name_of(owner, name, names): (owner, name) for owner, name in places}
 
     def _changed_places(self) -> Iterator[Place]:
         yield from self._holdings.changes()
@@ -125,7 +134,15 @@ def lists_of(module: nn.Module) -> dict[str, list[object]]:
 
 def _is_copied(place: Place, tensor: Tensor) -> bool:
     is_state = isinstance(place[0], Metric) and getattr(*place, None) is tensor
-    return type(tensor) is Tensor and (is_state or tensor.numel() <= _SMALL_TENSOR)
+    return type(tensor) is Tensor and (is_state or tensor.numel() <= SMALL_TENSOR)
+
+
+def _neighbours_of(module: nn.Module) -> list[object]:
+    """What a step can reach through its trainer."""
+    if (trainer := private.trainer_of(module)) is None:
+        return []
+    sources = (getattr(trainer.train_dataloader, name, None) for name in ("dataset", "sampler"))
+    return [*trainer.callbacks, trainer.datamodule, *sources]
 
 
 def _schedules_of(module: nn.Module) -> list[object]:
@@ -145,10 +162,11 @@ def _is_bookkeeping(owner: object, name: str) -> bool:
     return is_state or (isinstance(owner, Metric | MetricCollection) and name.startswith("_"))
 
 
-def _class_name(owner: object) -> str:
-    if isinstance(owner, dict):
-        return "the optimizer's settings"
-    return (owner if isinstance(owner, type | ModuleType) else type(owner)).__name__
+def _name_of(owner: object, name: str, layers: dict[int, str]) -> str:
+    if isinstance(owner, Variable):
+        return name
+    kind = "the optimizer's settings" if isinstance(owner, dict) else getattr(owner, "__name__", type(owner).__name__)
+    return f"{layers.get(id(owner), kind)}.{name}"
 
 
 def _equal(now: Tensor, before: Tensor) -> bool:

@@ -17,12 +17,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lit_efficient.core import log, private, workspace
-from lit_efficient.core.devices import is_out_of_memory
+from lit_efficient.core.devices import is_out_of_memory, is_synchronous
 from lit_efficient.core.errors import MemoryLimitError, SettingsError
 from lit_efficient.core.generators import generator_states
 from lit_efficient.trials import timer, workload
 from lit_efficient.trials.gradients import Sketch, sketch, take_gradients, with_dense_gradients
-from lit_efficient.trials.meter import STOPPED, Kind, MemoryMeter, Shape, bytes_of
+from lit_efficient.trials.meter import STOPPED, Kind, MemoryMeter, Shape, bytes_kept_for, bytes_of
 from lit_efficient.trials.optimizer_trial import bytes_to_come, state_tensors, step_taken_back, trained_weights
 from lit_efficient.trials.trial import CommunicatesError, Trial, trial
 from lit_efficient.trials.workload import Workload
@@ -34,6 +34,8 @@ MakeBatch = Callable[[], AbstractContextManager[Any]]
 """Gives a fresh copy each time, since a step may change its batch. The step and its backward run in the block."""
 
 Result = TypeVar("Result")
+
+_STEPS_IN_A_ROW = 3
 
 
 def loss_of(output: Any) -> Tensor | None:
@@ -157,13 +159,18 @@ class StepTrials:
         with trial(self._trainer, self._module, watched=self._needs_watching, compiled=compiled):
             if not alone:
                 self._start_gradients()
-            return timer.seconds(partial(self._run, make_batch), self._device)
+            # In a run, the host queues the next step while the device still works on this one.
+            steps = 1 if is_synchronous(self._device) else _STEPS_IN_A_ROW
+            return (
+                timer.seconds(lambda: [self._run(make_batch, clears=alone) for _ in range(steps)], self._device) / steps
+            )
 
-    def gradient(self, make_batch: MakeBatch, *, compiled: bool) -> Sketch:
-        """At the run's precision, and with the same random numbers every time."""
+    def gradient(self, make_batch: MakeBatch, *, compiled: bool) -> tuple[Sketch, int]:
+        """At the run's precision, and with the same random numbers every time. Also the bytes kept for backward."""
+        kept: list[int] = []
         with trial(self._trainer, self._module, watched=self._needs_watching, compiled=compiled):
-            self._run(make_batch)
-            return sketch({name: weight.grad for name, weight in self._module.named_parameters()})
+            self._run(make_batch, before_backward=lambda loss: kept.append(bytes_kept_for(loss)))
+            return sketch({name: weight.grad for name, weight in self._module.named_parameters()}), kept[0]
 
     @property
     def _needs_watching(self) -> bool:
@@ -186,7 +193,14 @@ class StepTrials:
         for weight in with_dense_gradients(self._module):
             weight.grad = torch.zeros_like(weight)
 
-    def _run(self, make_batch: MakeBatch, meter: MemoryMeter | None = None, *, clears: bool = False) -> Any:
+    def _run(
+        self,
+        make_batch: MakeBatch,
+        meter: MemoryMeter | None = None,
+        *,
+        clears: bool = False,
+        before_backward: Callable[[Tensor], None] = lambda loss: None,
+    ) -> Any:
         """Gives the loss, or what an evaluation step returns."""
         embeddings = workspace.large_embeddings(self._module) if self.trains else []
         with workspace.shared(embeddings, self._device, meter) as space, make_batch() as batch:
@@ -195,6 +209,7 @@ class StepTrials:
                 return output
             if (loss := loss_of(output)) is None:
                 raise ValueError("the step skips these rows")
+            before_backward(loss)
             if clears:
                 take_gradients(self._module.parameters())
             with space.backward():

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from lit_efficient.core import private
-from lit_efficient.core.devices import is_synchronous
 
 
 def seconds(work: Callable[[], Any], device: torch.device) -> float:
@@ -21,5 +20,5 @@ def seconds(work: Callable[[], Any], device: torch.device) -> float:
 
 
 def _wait_for(device: torch.device) -> None:
-    if not is_synchronous(device):
+    if device.type != "cpu":
         torch.accelerator.synchronize(device)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +11,6 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger, Logger
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 from torchmetrics import Metric
 
@@ -20,10 +20,9 @@ from lit_efficient.core.sites import is_library
 from lit_efficient.core.technique import callbacks_of
 from lit_efficient.core.tf32 import without_tf32
 from lit_efficient.trials.alone import pretend_collectives
-from lit_efficient.trials.attributes import files_of
 from lit_efficient.trials.gradients import gradients_set_aside
 from lit_efficient.trials.snapshot import FullSnapshot, written_by_steps
-from lit_efficient.trials.writes import address_of, written_by
+from lit_efficient.trials.writes import WriteWatch, address_of
 
 Result = TypeVar("Result")
 
@@ -36,63 +35,61 @@ class CommunicatesError(Exception):
     """The step exchanges data with other ranks, so a trial on one rank would leave them waiting."""
 
 
-class Trial(TorchFunctionMode):
+class Trial(WriteWatch):
     """What a running trial has changed. Weights and large tensors are copied only when a step is about to write."""
 
     def __init__(self, trainer: Trainer, module: LightningModule) -> None:
-        super().__init__()
         # A step can reach these through the trainer.
         around = (*callbacks_of(trainer), getattr(trainer, "datamodule", None))
         others = [each for each in around if not is_library(type(each).__module__)]
-        self._snapshot = FullSnapshot(module, trainer.strategy.root_device, [*others, *files_of(module.modules())])
+        self.snapshot = FullSnapshot(module, trainer.strategy.root_device, others)
+        self._has_other_ranks = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
         self._weights = {name: (weight, weight.data) for name, weight in module.named_parameters()}
-        self._watched: dict[int | None, list[tuple[Tensor, Tensor]]] = {}
-        for tensor in {id(each): each for each in (*module.parameters(), *self._snapshot.uncopied)}.values():
-            if (address := address_of(tensor)) and 0 not in tensor.stride():
-                self._watched.setdefault(address, []).append((tensor, tensor.data))
+        self._watched = {id(each): each for each in (*module.parameters(), *self.snapshot.uncopied)}
         self._written = written_by_steps.setdefault(module, WeakIdKeyDictionary())
-        self._before_writing: dict[int | None, list[Tensor]] = {}
+        self._copies: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        super().__init__(self._watched.values, partial(_copy, self._watched, self._copies))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (getattr(func, "__module__", None) or "").startswith("torch.distributed.") and _has_other_ranks():
+        if self._has_other_ranks and (getattr(func, "__module__", None) or "").startswith("torch.distributed."):
             raise CommunicatesError
-        for address in map(address_of, written_by(func, args, kwargs)):
-            if address in self._watched and address not in self._before_writing:
-                self._before_writing[address] = [data.to("cpu", copy=True) for _, data in self._watched[address]]
+        self.see(func, args, kwargs)
         return func(*args, **kwargs)
 
     def stop_watching(self, tensors: Iterable[Tensor]) -> None:
         """The caller is about to write to these, and has its own way to put them back."""
-        for address in set(map(address_of, tensors)) - self._before_writing.keys():
-            self._watched.pop(address, None)
+        for tensor in tensors:
+            self._watched.pop(id(tensor), None)
 
     @property
     def has_seen_writes(self) -> bool:
-        return bool(self._before_writing)
+        return bool(self._copies)
 
     def written_weights(self) -> dict[str, Tensor]:
         return {
             name: weight
             for name, (weight, data) in self._weights.items()
-            if address_of(data) in self._before_writing or address_of(weight) != address_of(data)
+            if id(weight) in self._copies or address_of(weight) != address_of(data)
         }
 
     def changed_buffers(self) -> dict[str, Tensor]:
-        return self._snapshot.changed_buffers(
-            tensor for address in self._before_writing for tensor, _ in self._watched[address]
-        )
+        return self.snapshot.changed_buffers(tensor for tensor, _, _ in self._copies.values())
 
     def restore(self) -> None:
         for name, weight in self.written_weights().items():
             weight.data = self._weights[name][1]
-        for address, copies in self._before_writing.items():
-            for (tensor, data), values in zip(self._watched[address], copies, strict=True):
-                self._written[tensor] = None
-                if not data.is_inference() or torch.is_inference_mode_enabled():
-                    data.copy_(values)
-        self._before_writing.clear()
-        self._snapshot.restore()
+        for tensor, data, values in self._copies.values():
+            self._written[tensor] = None
+            if not data.is_inference() or torch.is_inference_mode_enabled():
+                data.copy_(values)
+        self._copies.clear()
+        self.snapshot.restore()
+
+
+def _copy(watched: dict[int, Tensor], copies: dict[int, tuple[Tensor, Tensor, Tensor]], tensor: Tensor) -> None:
+    if id(tensor) in watched and id(tensor) not in copies:
+        copies[id(tensor)] = tensor, tensor.data, tensor.data.to("cpu", copy=True)
 
 
 class _SilentLogger(DummyLogger):
@@ -146,6 +143,9 @@ def trial(
         _depth += 1
         try:
             yield state
+        except Exception as error:
+            state.snapshot.spare_causes_of(error)
+            raise
         finally:
             _depth -= 1
 
@@ -172,12 +172,14 @@ def backward(loss: Tensor, scale: float = 1.0) -> None:
     torch.autograd.backward([get_gradient_edge(loss)], [torch.full_like(loss, scale)])
 
 
-def in_full_precision(trainer: Trainer, module: LightningModule, work: Callable[[], Result]) -> Result:
-    """Call ``work`` with autocast and TF32 off, and with 16-bit weights replaced by 32-bit copies."""
+def in_full_precision(
+    trainer: Trainer, module: LightningModule, work: Callable[[], Result], dtype: torch.dtype
+) -> Result:
+    """Call ``work`` with autocast and TF32 off, and with coarser weights replaced by copies in ``dtype``."""
     widened = {
-        name: tensor.detach().float().requires_grad_(tensor.requires_grad)
+        name: tensor.detach().to(dtype).requires_grad_(tensor.requires_grad)
         for name, tensor in (*module.named_parameters(), *module.named_buffers())
-        if is_half(tensor)
+        if is_coarser(tensor, dtype)
     }
     with Attachments() as attachments:
         if trainer.precision != "64-true":
@@ -192,8 +194,9 @@ def with_tensors(module: nn.Module, tensors: dict[str, Tensor], work: Callable[[
     return torch.func.functional_call(_Caller(module), named, (work,)) if named else work()
 
 
-def is_half(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+def is_coarser(value: object, dtype: torch.dtype = torch.float32) -> bool:
+    floats = torch.float16, torch.bfloat16, torch.float32
+    return isinstance(value, Tensor) and value.dtype in floats and value.itemsize < dtype.itemsize
 
 
 @contextmanager
@@ -224,10 +227,6 @@ class _Caller(nn.Module):
 
     def forward(self, work: Callable[[], Result]) -> Result:
         return work()
-
-
-def _has_other_ranks() -> bool:
-    return torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
 
 
 def _log_nothing(*args: Any, **kwargs: Any) -> None:

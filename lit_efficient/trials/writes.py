@@ -1,17 +1,63 @@
-"""Which tensors a torch function is about to write to."""
+"""Notices that a torch function is about to write to a weight or another lasting tensor."""
 
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lit_efficient.core import private
+from lit_efficient.core.variables import names_in_class
 
 _WRITING_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"}
+_WAYS_PAST_AUTOGRAD = {"data", "detach", "no_grad", "set_grad_enabled", "inference_mode"}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
-def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+class WriteWatch(TorchFunctionMode):
+    """Gives each of ``lasting()`` to ``before_write`` when its memory is about to change."""
+
+    def __init__(self, lasting: Callable[[], Iterable[Tensor]], before_write: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._lasting, self._before_write = lasting, before_write
+        self.written: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling():
+            self.see(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def see(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether this call writes to one."""
+        if not (targets := _written_by(func, args, kwargs)):
+            return False
+        found = [each for target in targets for each in self._by_address.get(address_of(target), ())]
+        for tensor in found:
+            self._before_write(tensor)
+        self.written += found
+        return bool(found)
+
+    @cached_property
+    def _by_address(self) -> dict[int | None, list[Tensor]]:
+        found: dict[int | None, list[Tensor]] = {}
+        for tensor in self._lasting():
+            if (address := address_of(tensor)) and 0 not in tensor.stride():
+                found.setdefault(address, []).append(tensor)
+        return found
+
+
+def may_write(layer: nn.Module) -> bool:
+    """Whether its own code has a way to write to a weight or a buffer. Watching slows every operation."""
+    kind: Any = type(layer)
+    names = names_in_class(kind)
+    return bool(names and (names & _WAYS_PAST_AUTOGRAD or any(name in names for name, _ in private.own_buffers(layer))))
+
+
+def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     targets = kwargs.get("out") if kwargs else None
     if func is F.embedding and kwargs.get("max_norm") is not None:
         targets = args[1]

@@ -34,7 +34,7 @@ class Endless(Callback):
 @pytest.fixture
 def folder(command, tmp_path, pytestconfig):
     (tmp_path / "extra.py").write_text(CALLBACKS)
-    os.environ["PYTHONPATH"] = str(pytestconfig.rootpath)
+    os.environ["PYTHONPATH"] += f"{os.pathsep}{pytestconfig.rootpath}"
     return tmp_path
 
 

@@ -1,7 +1,8 @@
 """Blocks and steps that a plain second run of the block would get wrong."""
 
 import random
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, UserDict, defaultdict
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,7 +19,7 @@ from torchmetrics import SumMetric
 from lit_efficient import ActivationCheckpointing
 from tests.support.models import class_loss, encoded, own_loss, table_batches, text_batches, token_loss
 from tests.support.stacks import Averages, Residual, cache_of, count_runs, decoder, in_turn, llama, stack
-from tests.support.training import Task, assert_same_gradients, fit
+from tests.support.training import Notes, Task, assert_same_gradients, fit
 
 pytestmark = pytest.mark.parametrize("policy", ["full", "selective"])
 
@@ -234,7 +235,7 @@ def test_a_block_that_takes_gradients_itself(policy):
 
 
 def test_a_block_with_randomness_from_outside_stops_the_run(policy):
-    outside = random.Random(0)
+    outside = random.SystemRandom()
 
     class Noisy(Residual):
         def forward(self, x):
@@ -253,7 +254,7 @@ def test_a_loss_from_what_hooks_collect(policy):
 
 
 def test_a_list_outside_that_keeps_tensors_of_the_second_run_is_noticed(policy):
-    outside = []
+    outside = Notes()
 
     def step(task, batch):
         loss = class_loss(task, batch) + sum(each.mean() for each in outside)
@@ -266,8 +267,9 @@ def test_a_list_outside_that_keeps_tensors_of_the_second_run_is_noticed(policy):
         fit(module, table_batches(), ActivationCheckpointing(policy=policy))
 
 
-def test_a_global_that_changes_before_backward_stops_the_run(policy):
-    outside = {}
+@pytest.mark.parametrize("kind", [dict, UserDict])
+def test_a_global_that_changes_before_backward_is_brought_back_or_stops_the_run(kind, policy):
+    outside = kind()
 
     class Reads(Residual):
         def forward(self, x):
@@ -278,8 +280,8 @@ def test_a_global_that_changes_before_backward_stops_the_run(policy):
             x = in_turn(net, x)
         return x
 
-    with pytest.raises(RuntimeError, match="would give wrong gradients"):
-        fit(stack(Reads, run=run), table_batches(), ActivationCheckpointing(policy=policy))
+    with nullcontext() if kind is dict else pytest.raises(RuntimeError, match="would give wrong gradients"):
+        compare(stack(Reads, run=run), policy)
 
 
 @pytest.mark.parametrize("change", ["weight", "activation"])
@@ -301,7 +303,7 @@ def test_changes_in_place_that_autograd_refuses_are_still_refused(change, policy
 
 
 def test_a_check_that_a_failed_step_took_with_it_is_made_again(policy):
-    outside = {}
+    outside = UserDict()
 
     class Reads(Residual):
         def forward(self, x):
@@ -337,7 +339,7 @@ def test_inside_the_users_own_compiled_model(block, policy):
 
 def drifting():
     """From the third step on, a global changes between forward and backward."""
-    outside = {}
+    outside = UserDict()
 
     class Reads(Residual):
         def forward(self, x):
@@ -432,7 +434,7 @@ def test_a_later_block_that_alone_reads_a_changing_global_stops_the_run(policy):
         scale[0] = 1.0
         return x
 
-    scale, module = [1.0], stack(run=run)
+    scale, module = Notes([1.0]), stack(run=run)
     module.net.blocks[1].up.register_forward_hook(lambda layer, args, output: output * scale[0])
     with pytest.raises(RuntimeError, match=r"wrong gradients for net\.blocks\.1"):
         fit(module, table_batches(), ActivationCheckpointing(policy=policy))

@@ -91,15 +91,6 @@ def test_inductor_gives_the_eager_gradients_and_dropout_masks(accelerator, caplo
     assert products["selective"] < products["full"]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("callbacks", [[], [ActivationCheckpointing()]])
-def test_cuda_graphs(callbacks):
-    module, batches = decoder(), text_batches(5)
-    found = fit(module, batches, Compile(mode="reduce-overhead"), *callbacks, accelerator="cuda")
-    assert_same_gradients(found, fit(module, batches, accelerator="cuda"))
-    assert not found.no_effect
-
-
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "vit"])
 def test_the_blocks_of_a_transformers_model_share_a_graph(name):
     backend, found = compare(transformer(name, dropout=0.2), [transformer_batch(name, seed) for seed in range(2)])

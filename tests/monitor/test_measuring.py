@@ -39,6 +39,7 @@ def clock(monkeypatch):
     """Time that passes only when a test says so."""
 
     class Clock:
+        __module__ = "time"  # trials would put the state of a user's object back
         now = 0.0
 
         def perf_counter(self):

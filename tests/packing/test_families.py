@@ -15,7 +15,7 @@ from lit_efficient import (
 from tests.packing.families import FAMILIES, LENGTHS, ONE_ROW, TARGET_LENGTHS, batches_for, family
 from tests.support.models import own_loss
 from tests.support.positions import Positions, packed_exactly
-from tests.support.training import Evaluated, assert_same_gradients, fit
+from tests.support.training import Evaluated, Notes, assert_same_gradients, fit
 
 REAL = sum(LENGTHS)
 
@@ -112,7 +112,7 @@ def logs_what_it_generates(task, batch):
 
 @pytest.mark.parametrize("name", ["llama with a cache", "t5", "mamba"])
 def test_validation(name):
-    widths, task = [], family(name)
+    widths, task = Notes(), family(name)
     module, batches = Evaluated(task.net, own_loss, evaluate=logs_its_loss), batches_for(name, 3)
     head = module.net.lm_head
     head.__class__ = type(

@@ -9,7 +9,7 @@ from lit_efficient import MicroBatching
 from tests.support import models
 from tests.support.models import LENGTHS, gpt, text_batch, text_batches, token_loss
 from tests.support.positions import Positions
-from tests.support.training import Task, assert_same_gradients, fit
+from tests.support.training import Notes, Task, assert_same_gradients, fit
 
 
 def exact_run(module, batches, **settings):
@@ -99,7 +99,7 @@ def test_stated_lengths_protect_a_last_token_that_equals_the_padding():
 
 @pytest.mark.parametrize(("trim", "is_cudnn_on"), [(True, False), (False, True)])
 def test_cudnn_attention_is_off_only_while_shapes_vary(trim, is_cudnn_on):
-    seen = []
+    seen = Notes()
 
     def step(task, batch):
         seen.append(torch.backends.cuda.cudnn_sdp_enabled())

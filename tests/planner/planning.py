@@ -34,6 +34,7 @@ def tables(*rows):
 class Clock:
     """Stands in for ``time``. It moves when a step sleeps on it, and by a tick at each reading."""
 
+    __module__ = "time"  # trials would put the state of a user's class back
     now = 0.0
 
     @classmethod

@@ -1,6 +1,7 @@
 """The plan is the faster one. Steps sleep on a clock of their own, so that no outcome hangs on the machine's speed."""
 
 import re
+from collections import UserDict
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from lit_efficient.techniques.precision.hardware import Hardware
 from tests.planner.planning import Clock, Slow, StopAfter, deep, planned, rows_of, setup_of
 from tests.support.models import class_loss, mlp, table_batches, text_batch
 from tests.support.stacks import Residual, decoder, stack
-from tests.support.training import assert_same_gradients, fit
+from tests.support.training import Notes, assert_same_gradients, fit
 
 LONG = {"steps": 2000, "exclude": ["Compile"]}
 NAP = 0.06
@@ -68,7 +69,7 @@ def test_attention_that_was_added_to_fit_gives_way_to_checkpointing_if_that_is_f
 
 def test_candidates_are_listed_at_their_speed_side_by_side(monkeypatch):
     """The machine gets four times slower between two comparisons."""
-    seen, fastest = {}, search.Search.fastest
+    seen, fastest = UserDict(), search.Search.fastest
 
     def seconds(task, batch):
         is_chunked = "forward" in vars(task.net[-1])
@@ -91,7 +92,7 @@ def test_with_nothing_to_win_the_plan_is_plain(caplog):
 @pytest.mark.parametrize(("steps", "most"), [(10, 1), (100, 4), (400, 33)])
 def test_planning_takes_three_steps_and_a_tenth_of_a_longer_run(steps, most):
     """Counted in rows, which is what this step's time goes by."""
-    seen = []
+    seen = Notes()
     step = Slow(lambda task, batch: seen.append(len(batch[0])) or 0.004 * len(batch[0]))
     step.__deepcopy__ = lambda memo: step
     planned(decoder(step=step), [text_batch([16] * 32)], steps=steps)

@@ -26,7 +26,7 @@ from tests.support.models import (
     token_loss,
 )
 from tests.support.same_run import tables, wide
-from tests.support.training import Evaluated, fit
+from tests.support.training import Evaluated, Notes, fit
 
 
 @dataclass
@@ -163,7 +163,7 @@ if __name__ == "__main__":
     rank, results = int(os.environ["RANK"]), {}
     for name in SCENARIOS:
         scenario = build(name)
-        rows = []
+        rows = Notes()
         if "negatives" in name:
             scenario.module.net[1].middle.__class__ = counting(rows)
         record = fit(
@@ -181,7 +181,7 @@ if __name__ == "__main__":
             "micro_batches": [len(micro_batches) for micro_batches in record.micro_batches],
             "logged": record.logged,
             "messages": record.messages,
-            "rows": rows[-1:],
+            "rows": list(rows[-1:]),
         }
     torch.manual_seed(0)
     results["scaled"] = scaled(rank)

@@ -1,7 +1,7 @@
 """Steps built from parts that start at random, under random limits and failures, end as plain Lightning's do."""
 
-import copy
 import random
+from collections import UserDict
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -93,9 +93,9 @@ BEFORE = [counter, history, centre, teacher, coin, schedule]
 AFTER = [negatives, spread, summed, of_some_rows, floor, logs, median, metric, running_total, skips]
 
 
-@dataclass(slots=True)
+@dataclass
 class Step:
-    """In slots, so that a retry does not bring back a failure that has happened."""
+    """Failures are in a UserDict, so that a retry does not bring back a failure that has happened."""
 
     starts: dict
     failures: dict
@@ -120,7 +120,7 @@ class Step:
         return None if work.skips else loss
 
     def __deepcopy__(self, memo):
-        return Step(self.starts, copy.copy(self.failures))
+        return Step(self.starts, UserDict(self.failures))
 
 
 def fail(_=None):

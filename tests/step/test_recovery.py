@@ -16,7 +16,7 @@ from torch import nn
 from lit_efficient import MemoryLimitError, MicroBatching
 from tests.support.memory import At, Tight, out_of_memory
 from tests.support.models import class_loss, gpt, mlp, table_batches, text_batches, token_loss
-from tests.support.training import assert_same_gradients, error, fit
+from tests.support.training import Notes, assert_same_gradients, error, fit
 
 
 def squeeze(tight, most):
@@ -80,7 +80,7 @@ def test_a_step_that_changes_its_batch_is_retried_on_the_original():
 
 
 def test_only_one_row_fits_and_one_fails_midway():
-    calls = []
+    calls = Notes()
 
     def step(task, batch):
         calls.append(task.trainer.global_step)
@@ -115,7 +115,7 @@ def test_micro_batches_grow_back_after_an_outlier_and_stay_small_in_a_lasting_sh
 
 
 def test_the_failed_micro_batches_activations_are_freed_before_the_retry():
-    held, alive = [], []
+    held, alive = Notes(), Notes()
 
     def step(task, batch):
         alive.append(sum(each() is not None for each in held))

@@ -16,7 +16,7 @@ from lit_efficient.core.errors import SettingsError
 from lit_efficient.trials import timer
 from tests.support.memory import MIB, At, Tight, peak_of_fit
 from tests.support.models import class_loss, mlp, table_batch, table_batches, wide_mlp
-from tests.support.training import Task, fit, make_trainer
+from tests.support.training import Notes, Task, fit, make_trainer
 
 
 def loader(rows=1000, batch_size=2, **options):
@@ -181,7 +181,7 @@ def test_other_errors_surface():
 
 
 def test_trial_optimizers_and_activations_are_dead_when_training_starts():
-    made = []
+    made = Notes()
 
     def optimizer(parameters):
         made.append(weakref.ref(built := torch.optim.Adam(parameters)))

@@ -13,7 +13,7 @@ from lit_efficient.core import aligned_sizes
 from lit_efficient.core.errors import SettingsError
 from tests.support.memory import At, Tight
 from tests.support.models import class_loss, mlp, table_batch, table_batches
-from tests.support.training import assert_same_gradients, error, fit
+from tests.support.training import Notes, assert_same_gradients, error, fit
 
 
 def shuffled(rows=192, batch_size=64):
@@ -74,7 +74,7 @@ def test_a_batch_that_stays_whole_is_the_plain_run_bit_for_bit():
 
 
 def test_what_trials_made_is_dead_when_training_starts():
-    made, alive = [], []
+    made, alive = Notes(), Notes()
 
     def step(task, batch):
         alive.append(sum(each() is not None for each in made))

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback
 
 from tests.support.meters import peak_bytes
-from tests.support.training import loader_of, make_trainer
+from tests.support.training import Notes, loader_of, make_trainer
 
 MIB = 2**20
 
@@ -20,7 +20,7 @@ def out_of_memory():
 class Tight:
     """Wraps a step, and fails when its batch has more than ``most`` rows, or tokens.
 
-    Copies of a module share it, and trials do not put its slots back.
+    Copies of a module share it.
     """
 
     step: object
@@ -28,7 +28,7 @@ class Tight:
     where: str = "forward"
     by_tokens: bool = False
     error: object = out_of_memory
-    seen: list = field(default_factory=list)
+    seen: Notes = field(default_factory=Notes)
     failures: int = 0
 
     def __call__(self, task, batch):

@@ -20,7 +20,11 @@ def allocations(work):
     """The sizes of all CPU tensors that ``work`` makes, and as negative numbers frees, in order."""
     gc.collect()  # freeing an earlier measured run in the middle of this one would lower its peak
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
+        torch.autograd._enable_record_function(False)  # recording the operators too takes twice the time
+        try:
+            work()
+        finally:
+            torch.autograd._enable_record_function(True)
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     return torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
 

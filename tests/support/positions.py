@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_efficient import SequencePacking
 from lit_efficient.trials import trial
-from tests.support.training import assert_same_gradients, fit
+from tests.support.training import Notes, assert_same_gradients, fit
 
 _WEIGHT_AT = {torch.ops.aten.mm.default: 1, torch.ops.aten.addmm.default: 2}
 
@@ -20,7 +20,7 @@ class Positions(Callback):
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         names = {weight.data_ptr(): name for name, weight in module.named_parameters() if weight.ndim == 2}
         by_weight = self.by_weight = Counter()
-        self.calls = 0
+        self._calls = Notes()
 
         class Counting(TorchDispatchMode):
             def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -35,7 +35,7 @@ class Positions(Callback):
         self._step = module.training_step
 
         def counted(*args):
-            self.calls += not trial.is_running()
+            self._calls.append(not trial.is_running())
             with Counting():
                 return self._step(*args)
 
@@ -43,6 +43,10 @@ class Positions(Callback):
 
     def on_train_batch_end(self, trainer, module, *_):
         module.training_step = self._step
+
+    @property
+    def calls(self):
+        return sum(self._calls)
 
     def most(self, part=""):
         """Of the matrices with ``part`` in their name."""

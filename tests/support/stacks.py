@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.models import VOCABULARY, class_loss, own_loss, token_loss
-from tests.support.training import Task
+from tests.support.training import Notes, Task
 
 
 class Residual(nn.Module):
@@ -164,7 +164,7 @@ class Counting:
 
 def count_runs(layers):
     """How often each layer has been called, also in copies of it."""
-    counts = [0] * len(layers)
+    counts = Notes([0] * len(layers))
 
     def hook_for(index):
         def hook(layer, args):

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import UserList
 from dataclasses import dataclass, field
 
 import torch
@@ -12,6 +13,12 @@ from torch.utils.data import DataLoader
 from lit_efficient import NoEffectWarning
 
 EXACT = 1e-5
+
+
+class Notes(UserList):
+    """What a test sees of every call of a step. A list would be the step's state, which trials and retries put back."""
+
+    __module__ = UserList.__module__
 
 
 def sgd(parameters):
@@ -67,13 +74,13 @@ class Record(Callback):
     micro_batches: list = field(default_factory=list)
     """For each batch, the batches of the real (not trial) calls of the step that reached backward."""
     warnings: list = field(default_factory=list)
-    last_seen: object = None
+    last_seen: Notes = field(default_factory=Notes)
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         self.micro_batches.append([])
 
     def on_before_backward(self, trainer, module, loss):
-        self.micro_batches[-1].append(self.last_seen)
+        self.micro_batches[-1].extend(self.last_seen[-1:] or [None])
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         self.gradients.append(flat(torch.zeros_like(p) if p.grad is None else p.grad for p in module.parameters()))
@@ -143,7 +150,7 @@ def fit(module, batches, *callbacks, validation=None, ckpt_path=None, seed=0, **
     training_step = record.module.training_step
 
     def watched(batch, batch_idx):
-        record.last_seen = batch
+        record.last_seen[:] = [batch]
         return training_step(batch, batch_idx)
 
     record.module.training_step = watched

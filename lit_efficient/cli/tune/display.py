@@ -25,11 +25,7 @@ def describe(plan: PlannedError) -> str:
             )
             for mark, each in marked.items()
         ]
-        parts.append(
-            log.table(
-                rows, ("", "candidate (* chosen)", "micro-batches", "peak", "samples a second, without the update")
-            )
-        )
+        parts.append(log.table(rows, ("", "candidate (* chosen)", "micro-batches", "peak", "samples a second")))
         parts.append(plot({mark: (each.peak, plan.batch_rows / each.seconds) for mark, each in marked.items()}))
     return "\n".join([*parts, log.table(plan.rows, ("what", "outcome"))])
 

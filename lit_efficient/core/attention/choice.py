@@ -7,6 +7,7 @@ import torch
 
 from lit_efficient.core.attention import kernels, probe, sdpa, varlen
 from lit_efficient.core.attention.call import CAUSAL, EVERYTHING, Call
+from lit_efficient.core.attention.cpu_varlen import CpuVarlen
 from lit_efficient.core.attention.kernels import FLASH_ATTN, Kernel, TorchVarlen
 from lit_efficient.core.attention.masks import MaskReader, Reading
 from lit_efficient.core.attention.plan import Plan
@@ -46,7 +47,7 @@ class Chooser:
         self.flash = [kind(device) for name, kind in FLASH_ATTN.items() if backend in ("auto", name)]
         self.masks = MaskReader(at_any_cost=self.is_named)
         self._device = device
-        self._varlen = TorchVarlen(device)
+        self._varlen, self._cpu_varlen = TorchVarlen(device), CpuVarlen(device)
         self.note: Callable[[Outcome], None] = lambda outcome: None
         self._failures: dict[tuple[Kernel, probe.Kind], str | None] = {}
 
@@ -75,10 +76,10 @@ class Chooser:
             reason = way.outcome.reason
         return way._replace(outcome=Outcome(way.outcome.kernel, reason, is_refusal))
 
-    def kernel_for_packed(self, call: Call, reading: Reading) -> Kernel | None:
+    def kernel_for_packed(self, call: Call, reading: Reading, *, compiled: bool = False) -> Kernel | None:
         """The best kernel that takes the sequences of a packed row in one call. ``call`` has the padded masks."""
-        able = [*self.flash, self._varlen]
-        limits = {each: self._limit(each, call, False) for each in able}
+        able = [*self.flash, self._varlen, *[self._cpu_varlen] * compiled]
+        limits = {each: self._limit(each, call, compiled) for each in able}
         has_able_kernel = any(limits[kernel] is None for kernel in self.flash)
         reason = self._shape_obstacle(call._replace(causal=False), lambda: reading)
         for each in able if reason is None else ():
@@ -89,7 +90,7 @@ class Chooser:
             self.note(Outcome(name))
         else:
             is_refusal = self.is_named and not (has_able_kernel and reason)
-            del limits[self._varlen]
+            limits = {each: limits[each] for each in self.flash}
             reason = (has_able_kernel and reason) or self._why_no_flash(call, limits)
             is_quadratic = not is_refusal and (name is None or (call.has_learned_mask and not call.query.is_cuda))
             self.note(Outcome(None, sdpa.why_quadratic(call)) if is_quadratic else Outcome(name, reason, is_refusal))
@@ -100,7 +101,7 @@ class Chooser:
             return kernel.obstacle
         if call.query.device.type != self._device.type:
             return "cannot take tensors on the CPU"
-        if call.query.dtype not in kernels.DTYPES:
+        if call.query.dtype not in kernel.dtypes:
             return _NEEDS_HALF
         if compiled and not kernel.is_traceable:
             return "cannot run in compiled code"

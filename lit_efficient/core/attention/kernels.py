@@ -28,10 +28,12 @@ class Kernel:
     """Major compute capabilities on which it trains."""
     cards: ClassVar[str]
     has_dropout: ClassVar[bool] = False
+    has_dense_form: ClassVar[bool] = True
+    dtypes: ClassVar[tuple[torch.dtype, ...]] = DTYPES
     unbounded: ClassVar[int | None] = -1
 
     def __init__(self, device: torch.device) -> None:
-        self.capability = capability(device)
+        self.device, self.capability = device, capability(device)
         self.is_traceable = False
         self.is_missing = False
         self.fits_card = self._card_obstacle() is None
@@ -133,6 +135,7 @@ class TorchVarlen(Kernel):
 
     name, package, install = "SDPA flash", "torch.nn.attention.varlen", "`pip install --upgrade torch`"
     generations, cards = range(8, 100), "Ampere or later"
+    has_dense_form = False
 
     def packed(
         self, tensors: list[Tensor], queries: Side, keys: Side, window: Window, scale: float, dropout: float
@@ -146,7 +149,7 @@ class TorchVarlen(Kernel):
         return self._packed(query, key, value, *bounds, scale=scale, window_size=sizes)
 
     def _bind(self, package: Any) -> None:
-        self._packed = package.varlen_attn
+        self._packed, self.is_traceable = package.varlen_attn, True
 
 
 FLASH_ATTN: dict[str, type[Kernel]] = {"fa4": FlashAttn4, "fa3": FlashAttn3, "fa2": FlashAttn2}

@@ -79,14 +79,14 @@ def make_plan(first: np.ndarray, last: np.ndarray, count: np.ndarray, is_seen: n
     from_end = from_start + (key_lengths - query_lengths).repeat(query_lengths)
     is_whole_rows = len(opens) == rows and len(queries) == count.size and len(keys) == is_seen.size
     for aligns_starts, place in ((False, from_end), (True, from_start)):
-        window = _window(place, start, stop, lowest, limit)
+        window = window_of(place, start, stop, lowest, limit)
         if window is not None:
             sides = Sequences(queries, query_lengths, count.size), Sequences(keys, key_lengths, is_seen.size)
             return Plan(*sides, window, aligns_starts, is_whole_rows and not aligns_starts)
     return None
 
 
-def _window(
+def window_of(
     place: np.ndarray, start: np.ndarray, stop: np.ndarray, lowest: np.ndarray, limit: np.ndarray
 ) -> Window | None:
     """The window around ``place`` that, cut off at ``lowest`` and ``limit``, runs from ``start`` to ``stop``."""

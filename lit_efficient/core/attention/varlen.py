@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_efficient.core.attention.call import CAUSAL, EVERYTHING, Call, Window
-from lit_efficient.core.attention.kernels import Kernel, TorchVarlen, padded_size
+from lit_efficient.core.attention.kernels import Kernel, padded_size
 from lit_efficient.core.attention.plan import Plan, Side
 
 _SECOND_DERIVATIVE = (
@@ -25,7 +25,7 @@ def is_dense(kernel: Kernel, call: Call, plan: Plan | None) -> bool:
     if plan is None:
         return True
     is_simple = plan.window == EVERYTHING or call.query.shape[2] == call.key.shape[2]
-    return plan.is_whole_rows and is_simple and not isinstance(kernel, TorchVarlen)
+    return plan.is_whole_rows and is_simple and kernel.has_dense_form
 
 
 def kernel_window(call: Call, plan: Plan | None) -> Window:

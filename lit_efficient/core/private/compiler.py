@@ -82,3 +82,17 @@ def is_compiler_signal(error: BaseException) -> bool:
     from torch._dynamo.exc import RestartAnalysis, SkipFrame, exceptions_allowed_to_be_fallback
 
     return isinstance(error, (RestartAnalysis, SkipFrame, *exceptions_allowed_to_be_fallback))
+
+
+def skipped_cuda_graphs() -> int:
+    """How many graphs the compiler has found unfit for capture in this process."""
+    from torch._dynamo.utils import counters
+
+    return counters["inductor"]["cudagraph_skips"]
+
+
+def release_cuda_graphs() -> None:
+    if torch.cuda.is_initialized():
+        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+        reset_cudagraph_trees()

@@ -55,11 +55,17 @@ def forward_hook_tables(layer: nn.Module) -> tuple[dict[int, Any], ...]:
     return layer._forward_pre_hooks, layer._forward_hooks
 
 
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def own_call_hooks(layer: nn.Module) -> list[Callable[..., Any]]:
+    return [getattr(hook, "hook", hook) for name in _HOOK_TABLES for hook in vars(layer)[name].values()]
+
+
 def call_hooks(layer: nn.Module) -> list[Callable[..., Any]]:
     """Those that a call of ``layer`` runs in forward or backward, the global ones among them."""
-    names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    tables = [table for name in names for table in (vars(layer)[name], getattr(nn.modules.module, f"_global{name}"))]
-    return [getattr(hook, "hook", hook) for table in tables for hook in table.values()]
+    tables = (getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES)
+    return own_call_hooks(layer) + [getattr(hook, "hook", hook) for table in tables for hook in table.values()]
 
 
 def outputs_being_collected() -> set[str]:

@@ -1,6 +1,6 @@
 """Tensors, autograd, modes and the choice of kernels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -114,6 +114,11 @@ def scale_all(tensors: list[Tensor], factor: float | Tensor) -> None:
             tensor.mul_(factor)
 
 
+def copies_of(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """With few kernel launches."""
+    return torch._foreach_mul(tensors, 1) if tensors else []
+
+
 def tensor_without_storage(cls: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
     """An instance of a tensor subclass that has a shape and no data."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
@@ -170,6 +175,16 @@ def set_function_modes(modes: list[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
+@contextmanager
+def with_function_modes(modes: list[Any]) -> Iterator[None]:
+    earlier = function_modes()
+    set_function_modes(modes)
+    try:
+        yield
+    finally:
+        set_function_modes(earlier)
+
+
 def attention_priority() -> list[int]:
     """The order in which SDPA tries its kernels."""
     return torch._C._get_sdp_priority_order()
@@ -191,3 +206,12 @@ def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
 def named_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Those that were given, by their names in the operator's schema."""
     return dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
+
+
+def cpu_attention(*args: Any, **kwargs: Any) -> Any:
+    """SDPA's fused CPU kernel, which also gives the log-sum-exp that its backward takes."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(*args, **kwargs)
+
+
+def cpu_attention_backward(*args: Any, **kwargs: Any) -> Any:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(*args, **kwargs)

@@ -1,7 +1,7 @@
 """Everything that a call of a block starts from, so that it can be run again without leaving a trace.
 
-The second run works on throwaway copies of the block's attributes and arguments. It thus reads what the first read,
-and whatever it writes (running statistics, counters, a key-value cache) is lost.
+The second run works on throwaway copies of the block's attributes, variables and arguments. It thus reads what the
+first read, and whatever it writes (running statistics, counters, a key-value cache) is lost.
 """
 
 import copy
@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache, partial
-from types import MemberDescriptorType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,16 +25,15 @@ from lit_efficient.core import private
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.recomputation.store import Group, Kept, is_plain
 from lit_efficient.core.recomputation.surroundings import Surroundings
+from lit_efficient.core.variables import ATOMS, OF_EVERY_LAYER, slots_of, variables_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 # Larger tensors are nearly always constants (masks, tables), and so are longer containers (vocabularies).
 _SMALL_TENSOR = 2**16
 _SHORT_CONTAINER = 1024
-_ATOMS = frozenset({bool, int, float, str, type(None)})
 _MAPPINGS = frozenset({dict, OrderedDict, defaultdict, Counter})
 _TABLES = frozenset({dict, OrderedDict, set})
-_BOOKKEEPING = frozenset(vars(nn.Module()))
 _SHARED_PACKAGES = frozenset({"builtins", "lightning", "lit_efficient", "logging", "queue", "threading", "torch"})
 # An encoder-decoder cache holds caches, which hold layers.
 _ARGUMENT_DEPTH = 3
@@ -101,6 +100,8 @@ class ForwardState:
         inside, outside = _Copier(self._hold_attribute, seen), _Copier(_hold_as_it_is, seen)
         # Blocks and their hooks often report to a list or a dictionary of the model around them.
         self._attributes = [(layer, outside.attributes_of_layer(vars(layer), 0), 0) for layer in parents]
+        variables = [] if isinstance(block, Stateless) else variables_of(block.modules())
+        self._variables = [(each, inside.copy(each.get(), 0)) for each in variables]
         if isinstance(block, Stateless):
             for tensor in block.tensors:
                 self._share(tensor)
@@ -137,6 +138,9 @@ class ForwardState:
                 attributes.update(dict.fromkeys(_reporting_methods(layer), _report_nothing))
                 attachments.callback(object.__setattr__, layer, "__dict__", vars(layer))
                 object.__setattr__(layer, "__dict__", attributes)
+            for variable, held in self._variables:
+                attachments.callback(variable.set, variable.get())
+                variable.set(copier.copy(held, 0))
             for tensor, _, requires_grad in self._uncopied:
                 if tensor.requires_grad != requires_grad:  # frozen for the length of the forward only
                     attachments.callback(tensor.requires_grad_, tensor.requires_grad)
@@ -173,15 +177,15 @@ class _Copier:
         self._convert, self._seen = convert, seen
 
     def attributes(self, attributes: dict[Any, Any], depth: int) -> dict[Any, Any]:
-        return {key: item if type(item) in _ATOMS else self.copy(item, depth) for key, item in attributes.items()}
+        return {key: item if type(item) in ATOMS else self.copy(item, depth) for key, item in attributes.items()}
 
     def attributes_of_layer(self, attributes: dict[str, Any], depth: int) -> dict[str, Any]:
         """The same, but quick with the many tables of a module that are empty or hold only its children."""
         copied = attributes.copy()
         for key, item in attributes.items():
-            if type(item) in _TABLES and key in _BOOKKEEPING and (not item or key == "_modules"):
+            if type(item) in _TABLES and key in OF_EVERY_LAYER and (not item or key == "_modules"):
                 copied[key] = item.copy()
-            elif type(item) not in _ATOMS:
+            elif type(item) not in ATOMS:
                 copied[key] = self.copy(item, depth)
         return copied
 
@@ -213,7 +217,7 @@ class _Copier:
             return copy.deepcopy(value)
         base = _plain_base(kind)
         if base is object:
-            has_state = getattr(value, "__dict__", None) or _slots_of(kind)
+            has_state = getattr(value, "__dict__", None) or slots_of(kind)
             return self._with_fields(kind.__new__(kind), value, depth - 1) if depth and has_state else value
         if base is not None and base.__len__(value) <= _SHORT_CONTAINER:
             return self._with_fields(self._with_items(base, value, depth), value, max(depth - 1, 0))
@@ -236,7 +240,7 @@ class _Copier:
             object.__setattr__(twin, "__dict__", twin)
         elif fields:
             vars(twin).update(self.attributes(fields, depth))
-        for slot in _slots_of(kind):
+        for slot in slots_of(kind):
             with suppress(AttributeError):  # it was never set
                 slot.__set__(twin, self.copy(slot.__get__(value), depth))
         return twin
@@ -252,12 +256,6 @@ def _plain_base(kind: Any) -> Any:
         return None
     packages = {each.__module__.partition(".")[0] for each in kind.__mro__[:-1]}
     return None if base is object and packages & _SHARED_PACKAGES else base
-
-
-@cache
-def _slots_of(kind: Any) -> list[MemberDescriptorType]:
-    has_slots = [base for base in kind.__mro__ if "__slots__" in vars(base) or base is defaultdict]
-    return [each for base in has_slots for each in vars(base).values() if isinstance(each, MemberDescriptorType)]
 
 
 def _hold_as_it_is(tensor: Tensor, depth: int) -> Any:

@@ -11,7 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
-from lit_efficient.core import log, private, tree
+from lit_efficient.core import ambient, log, private, tree
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.interception import (
     OWN_CHECKPOINT,
@@ -119,6 +119,7 @@ class CheckpointedBlock:
         self._calls += not is_eager or not self._calls
         # Inside a slice that is recomputed itself, kept results would outlive the slice.
         is_selective = self._is_selective and not recomputation.is_running()
+        is_selective &= not any(each.are_captured for each in ambient.graphs)
         policy = SelectivePolicy(group.device, self._kind.worth_keeping.get(is_eager)) if is_selective else None
         state = ForwardState(self.layer, self._parents, (args, kwargs), group)
         call = recomputation.RecomputedCall(forward, state, partial(_give_up, self._kind, self.name), policy)

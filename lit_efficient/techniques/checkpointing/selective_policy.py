@@ -34,7 +34,13 @@ _PRODUCTS: dict[str, Work] = {
     "_scaled_mm": lambda args: args[0].shape[-1],
     "convolution": lambda args: args[1].numel() / len(args[1]),
 }
-_ATTENTION = ("aten::_scaled_dot_product", "aten::_flash_attention", "aten::_efficient_attention", "torch_attn::")
+_ATTENTION = (
+    "aten::_scaled_dot_product",
+    "aten::_flash_attention",
+    "aten::_efficient_attention",
+    "torch_attn::",
+    "lit_efficient::varlen",
+)
 
 
 @dataclass

@@ -8,20 +8,21 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from lit_efficient.core import layers, log
+from lit_efficient.core import layers, log, private
 from lit_efficient.core.blocks import NONE_FOUND, Layers, describe, find_blocks
 from lit_efficient.core.errors import SettingsError, one_of
 from lit_efficient.core.interception import checkpoints_whole_call
 from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Report, Run, Technique
+from lit_efficient.step.loops import Retrying
 from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
+from lit_efficient.techniques.compiling import cuda_graphs
 from lit_efficient.techniques.compiling.compiler import Compiler
 from lit_efficient.techniques.compiling.regions import Regions, largest_parts
 from lit_efficient.techniques.loss.callback import ChunkedLoss
 
 _BLOCKS = "Compile's `blocks`"
-_WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
-_MODES = (*_WITHOUT_CUDA_GRAPHS.values(), *_WITHOUT_CUDA_GRAPHS)
+_MODES = (*cuda_graphs.MODES.values(), *cuda_graphs.MODES)
 
 
 class Compile(Technique):
@@ -36,8 +37,8 @@ class Compile(Technique):
     Args:
         scope: ``"blocks"``, or ``"model"``, which takes longer to compile and also covers what lies between blocks.
         blocks: Class names or name patterns of the blocks. ``None`` finds the repeated layers.
-        mode: The ``mode`` of ``torch.compile``.
-        backend: The ``backend`` of ``torch.compile``.
+        mode: The ``mode`` of ``torch.compile``. ``"reduce-overhead"`` adds CUDA graphs.
+        backend: The ``backend`` of ``torch.compile``. ``"cudagraphs"`` only captures, and starts sooner.
         dynamic: Whether one graph serves all shapes. ``None``: with ``MicroBatching``, else from the second shape on.
     """
 
@@ -65,27 +66,22 @@ class Compile(Technique):
         self.blocks, self.backend, self.dynamic = blocks, backend, dynamic
 
     @override
+    def _brings(self, trainer: Trainer) -> list[Technique]:
+        return [Retrying()] if cuda_graphs.are_asked(self.backend, self.mode) else []
+
+    @override
     def _apply(self, run: Run) -> Report:
         parts = self._parts(run)
         stages = {technique._stage for technique in run.techniques}
-        # A CUDA graph writes over its last results, which retries, accumulation and recomputation still need.
-        runs_again = stages & {Stage.GUARD, Stage.BATCHING, Stage.CHECKPOINTING} or run.accumulates
-        mode = _WITHOUT_CUDA_GRAPHS.get(self.mode or "", self.mode) if runs_again else self.mode
-        compiler = Compiler(self.backend, mode, self.dynamic, shapes_vary=bool(stages & {Stage.GUARD, Stage.BATCHING}))
-        regions = Regions(
-            run.module,
-            parts,
-            compiler,
-            marks_steps=mode in _WITHOUT_CUDA_GRAPHS,
-            was_planned=self._origin == "strategy",
-        )
+        shapes_vary = bool(stages & {Stage.GUARD, Stage.BATCHING})
+        compiler = Compiler(self.backend, self.mode, self.dynamic, shapes_vary=shapes_vary)
+        regions = Regions(run.module, parts, compiler, was_planned=self._origin == "strategy")
         if parts:
             compiler.set_up(run.attachments)
             run.attachments.set(self, "_compiler", compiler)
             run.attachments.wrap(run.trainer.strategy, "training_step", regions.step)
-            # The model's own checkpointing calls its blocks again in backward.
-            run.attachments.wrap(run.trainer.precision_plugin, "backward", regions.attached)
-        return partial(self._report, regions, compiler, mode)
+            run.attachments.wrap(run.trainer.precision_plugin, "backward", regions.backward)
+        return partial(self._report, regions, compiler, run.trainer.strategy.root_device, private.skipped_cuda_graphs())
 
     def _parts(self, run: Run) -> Layers:
         if self.scope == "blocks":
@@ -96,7 +92,7 @@ class Compile(Technique):
         intercepted += loss._candidates(run.module).values() if loss else ()
         return largest_parts(run.module, set(intercepted))
 
-    def _report(self, regions: Regions, compiler: Compiler, mode: str | None) -> list[tuple[str, str]]:
+    def _report(self, regions: Regions, compiler: Compiler, device: torch.device, skips: int) -> list[tuple[str, str]]:
         compiled, eager = regions.outcomes()
         rows = [(describe(group), f"eager: {reason}") for reason, group in eager.items()]
         if compiler.failure is not None:
@@ -112,8 +108,11 @@ class Compile(Technique):
             return [(self.scope, f"eager: {reason}")]
         rows.insert(0, (describe(compiled), f"{compiler.name}: {compiler.summary()} so far"))
         rows += [("graph break", reason) for reason in compiler.break_reasons()]
-        if mode != self.mode:
-            rows.append(("mode", f"{mode}: CUDA graphs cannot serve micro-batches, accumulation or checkpointing"))
+        if cuda_graphs.are_asked(self.backend, self.mode):
+            skips = private.skipped_cuda_graphs() - skips
+            obstacle = compiler.why_not_captured or (None if device.type == "cuda" else "they need CUDA")
+            outcome = f"on, apart from {skips} graph(s) that torch cannot capture" if skips else "on"
+            rows.append(("CUDA graphs", outcome if obstacle is None else f"not used: {obstacle}"))
         return rows
 
     @override

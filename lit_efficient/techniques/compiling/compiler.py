@@ -15,6 +15,7 @@ from lit_efficient.core.attach import Attachments
 from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.errors import NoEffectWarning
 from lit_efficient.core.interception import Forward
+from lit_efficient.techniques.compiling import cuda_graphs
 
 _MOST_COMPILES = 8
 _MOST_REASONS = 3
@@ -36,17 +37,32 @@ class _Family:
 class Compiler:
     def __init__(self, backend: str | Forward, mode: str | None, dynamic: bool | None, *, shapes_vary: bool) -> None:
         self.name = backend if isinstance(backend, str) else getattr(backend, "__name__", type(backend).__name__)
-        self._backend, self._mode, self.dynamic, self.shapes_vary = backend, mode, dynamic, shapes_vary
+        self._backend, self._mode, self._dynamic, self.shapes_vary = backend, mode, dynamic, shapes_vary
+        self.captures = cuda_graphs.are_asked(backend, mode)
+        self.why_not_captured: str | None = None
         self._families: dict[Hashable, _Family] = {}
         self._breaks: Counter[str] = Counter()
         self._seconds = 0.0
         self.graphs = 0
         self.failure: str | None = None
 
+    @property
+    def dynamic(self) -> bool | None:
+        """A CUDA graph serves one shape anyway."""
+        return False if self._dynamic is None and self.captures else self._dynamic
+
+    def stop_capturing(self, error: BaseException) -> None:
+        self.captures, self.why_not_captured, self._families = False, log.summary(error), {}
+        self._mode = cuda_graphs.MODES.get(self._mode or "", self._mode)
+        self.failure = self.why_not_captured if self._backend == cuda_graphs.BACKEND else self.failure
+        log.info(f"Compile goes on without CUDA graphs ({self.why_not_captured}).")
+
     def set_up(self, attachments: Attachments) -> None:
         # Else a recomputation could run a newer graph than its forward did, which saves other tensors.
         private.try_newest_graph_first(False)
         attachments.callback(private.try_newest_graph_first, True)
+        if self.captures:
+            attachments.callback(private.release_cuda_graphs)
 
     def summary(self) -> str:
         recompiles = sum(max(family.compiles - 1, 0) for family in self._families.values())

@@ -9,10 +9,10 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from lit_efficient.core import log, private, tree
+from lit_efficient.core import ambient, log, private, tree
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.blocks import Layers, has_forward, kind_of
-from lit_efficient.core.errors import RedoError
+from lit_efficient.core.errors import MemoryLimitError, RedoError
 from lit_efficient.core.interception import (
     OWN_CHECKPOINT,
     Forward,
@@ -24,9 +24,10 @@ from lit_efficient.core.interception import (
     step_aside,
 )
 from lit_efficient.core.order import Stage
-from lit_efficient.techniques.compiling import caches
+from lit_efficient.techniques.compiling import caches, cuda_graphs
 from lit_efficient.techniques.compiling.compiler import Compiler
 from lit_efficient.techniques.compiling.inputs import standing_alone
+from lit_efficient.trials.writes import WriteWatch
 
 
 def largest_parts(module: nn.Module, intercepted: set[nn.Module]) -> Layers:
@@ -97,12 +98,15 @@ class Region:
         dynamic = self._dynamic(
             tuple(leaf.shape for leaf in leaves.values() if isinstance(leaf, Tensor) and not leaf.is_nested)
         )
-        with standing_alone(leaves) as tensors:
+        modes = [mode for mode in private.function_modes() if not isinstance(mode, WriteWatch)]
+        with standing_alone(leaves) as tensors, private.with_function_modes(modes):
             args, kwargs = tree.replace((args, kwargs), stand_ins | tensors)
             output = self._compiler.run(self.name or "the model", self._kind, dynamic, forward, args, kwargs)
         for stand_in in stand_ins.values():
             caches.finish(stand_in)
-        return output
+        return (
+            cuda_graphs.copied_out(output, [*leaves.values(), *tensors.values()]) if self._compiler.captures else output
+        )
 
     def _dynamic(self, shapes: Hashable) -> bool | None:
         """Depends only on the shapes, so that a recomputation gets the graph that its forward got."""
@@ -126,10 +130,8 @@ class Region:
 class Regions:
     """Attaches for the length of a step, so that between steps the module is just as its author wrote it."""
 
-    def __init__(
-        self, module: LightningModule, parts: Layers, compiler: Compiler, *, marks_steps: bool, was_planned: bool
-    ) -> None:
-        self._module, self._compiler, self._marks_steps = module, compiler, marks_steps
+    def __init__(self, module: LightningModule, parts: Layers, compiler: Compiler, *, was_planned: bool) -> None:
+        self._module, self._compiler, self._has_graphs = module, compiler, compiler.captures
         self._regions = [Region(name, layer, compiler) for name, layer in parts.items()]
         self._was_planned, self._is_attached = was_planned, False
         self._is_on = True
@@ -137,8 +139,11 @@ class Regions:
 
     def step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._is_on = self._compiler.failure is None  # only now, as a step's backward must find what its forward did
-        if self._marks_steps:
+        if self._compiler.captures:
             torch.compiler.cudagraph_mark_step_begin()
+        elif self._has_graphs:  # only now, when the failed step's tensors are gone
+            self._has_graphs = False
+            private.release_cuda_graphs()
         with Attachments() as attachments:
             for name in ("log", "log_dict"):
                 attachments.wrap(self._module, name, _outside_the_graph)
@@ -149,16 +154,30 @@ class Regions:
             self._link()
         return output
 
+    def backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The model's own checkpointing calls its blocks again here."""
+        weights = (each for region in self._regions if self._compiler.captures for each in region.layer.parameters())
+        with cuda_graphs.gradients_copied_out(weights):
+            return self.attached(backward, *args, **kwargs)
+
     def attached(self, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with Attachments() as attachments:
             if self._is_on and not self._is_attached:
                 attachments.set(self, "_is_attached", True)
+                ambient.graphs.append(ambient.Graphs(self._compiler.dynamic is False, self._compiler.captures))
+                attachments.callback(ambient.graphs.pop)
                 attachments.enter_context(private.second_backward_allowed())
                 for region in self._regions:
                     intercept(attachments, region.layer, Stage.COMPILE, region.call)
             try:
                 return work(*args, **kwargs)
+            except (RedoError, MemoryLimitError):
+                raise
             except RuntimeError as error:
+                if self._compiler.captures and not private.compiler_is_off():
+                    # If the fault is the step's own, it comes again without them.
+                    self._compiler.stop_capturing(error)
+                    raise RedoError(f"CUDA graphs have failed: {log.summary(error)}") from error
                 if not self._was_planned or "double backward" not in str(error):
                     raise
                 self._compiler.failure = "the step has begun to take a second derivative"

@@ -1,20 +1,19 @@
 """``DataPreloading``."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 from weakref import WeakSet
 
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader, IterableDataset
 from typing_extensions import override
 
 from lit_efficient.core import log, private, tree
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.host import own_hook
 from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.techniques.data.iterator import PreloadingIterator
@@ -28,6 +27,7 @@ _ROLES: dict[Any, str] = {
     RunningStage.PREDICTING: "prediction",
 }
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
+"""They expect to find the batch on the host."""
 
 
 class DataPreloading(Technique):
@@ -92,7 +92,7 @@ class _Loaders:
         strategy = run.trainer.strategy
         self._on_cuda = _is_cuda(strategy.root_device)
         pins = bool(settings.pin_memory) and self._on_cuda
-        self._own_hook = next(_own_transfer_hooks(run), None)
+        self._own_hook = own_hook(run, *_TRANSFER_HOOKS)
         transfer = Transfer(strategy.root_device) if pins and self._own_hook is None else None
         number = None if settings.num_workers == "auto" else settings.num_workers
         warn = settings._warn_no_effect if settings._origin != "strategy" else _tell
@@ -200,12 +200,6 @@ def why_left_alone(loader: Any) -> str | None:
     if isinstance(loader.dataset, IterableDataset):
         return "workers would repeat or reorder the samples of an IterableDataset"
     return None
-
-
-def _own_transfer_hooks(run: Run) -> Iterator[str]:
-    """They expect to find the batch on the host."""
-    owners = ((run.module, LightningModule), (getattr(run.trainer, "datamodule", None), LightningDataModule))
-    return (name for name in _TRANSFER_HOOKS for owner, base in owners if is_overridden(name, owner, base))
 
 
 def _is_cuda(device: torch.device) -> bool:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from lit_efficient.core import private, tree
-from lit_efficient.core.devices import is_synchronous
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Transfer:
 
     def _copy(self, tensor: Tensor) -> _Copy:
         self._stream = self._stream or self._backend.Stream()  # once the strategy has set this process's device
-        source = tensor if is_synchronous(self._device) or tensor.is_pinned() else tensor.pin_memory()
+        source = tensor if self._device.type == "cpu" or tensor.is_pinned() else tensor.pin_memory()
         with self._backend.stream(self._stream):
             on_device, done = source.to(self._device, non_blocking=True, copy=True), self._backend.Event()
             done.record(self._stream)
@@ -56,7 +55,7 @@ class Transfer:
             copy = self._copy(tensor)
         stream = self._backend.current_stream(self._device)
         copy.done.wait(stream)
-        if not is_synchronous(self._device):
+        if self._device.type != "cpu":
             copy.on_device.record_stream(stream)  # or the allocator could reuse it while the step still reads it
         return copy.on_device
 

@@ -1,20 +1,17 @@
 """The layer that takes the place of each linear layer of an MLP. The MLP's own ``forward`` stays as it is."""
 
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_efficient.core import private
 from lit_efficient.core.layers import is_transposed
 from lit_efficient.techniques.experts.finding import Role
+from lit_efficient.techniques.experts.grouped import grouped_product
 from lit_efficient.techniques.experts.routing import Router, Routing, compute_type
 
 FORMAT_VERSION = 1
-
-_ALIGNMENT = 16
 
 
 class ExpertLinear(nn.Module):
@@ -37,7 +34,6 @@ class ExpertLinear(nn.Module):
             self.router = router
         self.train(dense.training)
 
-    @private.never_compiled
     def forward(self, input: Tensor) -> Tensor:
         (router,) = self.shared
         if router.probe is not None and router.probe.mode == "dense":
@@ -81,38 +77,6 @@ class ExpertLinear(nn.Module):
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, experts={len(self.weight)}"
-
-
-def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    """Multiply each run of ``rows`` by its own of the (experts, inputs, outputs) ``matrices``."""
-    if has_grouped_kernel(matrices) and len(rows):
-        if matrices.requires_grad and torch.is_grad_enabled():
-            matrices = matrices.view_as(matrices)  # so that the hook goes with this call, not with the parameter
-            matrices.register_hook(partial(_zero_for_idle_experts, ends))
-        product = F.grouped_mm(rows.contiguous(), matrices, offs=ends)
-        if product.requires_grad:
-            product.register_hook(_contiguous)  # the kernel refuses the expanded gradient of a sum
-        return product
-    runs = rows.tensor_split(ends[:-1].tolist())
-    return torch.cat([run @ matrix for run, matrix in zip(runs, matrices, strict=True)])
-
-
-def has_grouped_kernel(matrices: Tensor) -> bool:
-    if matrices.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-        return False
-    if any(size * matrices.itemsize % _ALIGNMENT for size in matrices.shape[1:]):
-        return False
-    return matrices.is_cpu or (matrices.is_cuda and torch.cuda.get_device_capability(matrices.device) >= (8, 0))
-
-
-def _zero_for_idle_experts(ends: Tensor, gradient: Tensor | None) -> Tensor | None:
-    """On Blackwell the kernel leaves garbage as the gradient of a matrix that had no rows (pytorch#172439)."""
-    is_idle = ends.diff(prepend=ends.new_zeros(1)) == 0
-    return None if gradient is None else gradient.masked_fill_(is_idle[:, None, None], 0)
-
-
-def _contiguous(gradient: Tensor | None) -> Tensor | None:
-    return None if gradient is None else gradient.contiguous()
 
 
 def _copies(weight: Tensor, count: int) -> nn.Parameter:

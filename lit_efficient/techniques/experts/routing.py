@@ -5,6 +5,7 @@ For N tokens and k experts each, the MLP runs on k·N rows that are sorted by ex
 
 from dataclasses import dataclass
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
@@ -39,11 +40,16 @@ class Balance:
     """What one run of training knows about one router."""
 
     def __init__(self, weight: float) -> None:
-        self.weight = weight
+        self.weight, self.key = weight, torch.tensor(id(self), device="cpu")
+        """A graph takes the key as an input, and so serves every block."""
+        _balances[id(self)] = self
         self.loss_scale: Tensor | None = None
         """The gradient of the loss whose backward is running, with its weight and the scaler's factor in it."""
         self.seen: list[Tensor] = []
         """For each backward pass: by expert, the choices and the summed probabilities of the tokens that count."""
+
+
+_balances: WeakValueDictionary[int, Balance] = WeakValueDictionary()
 
 
 class Router(nn.Module):
@@ -81,7 +87,7 @@ class Router(nn.Module):
 
     def _choose(self, probabilities: Tensor) -> Tensor:
         """(k, N) experts."""
-        if self.probe is None and not randomness.is_off(probabilities):
+        if self.probe is None and (torch.compiler.is_compiling() or not randomness.is_off(probabilities)):
             return probabilities.topk(self.top_k).indices.t()
         # Rounding can tip a near tie, which a comparison of gradients would take for a fault of the model.
         first = torch.arange(self.top_k, device=probabilities.device)[:, None]
@@ -91,7 +97,7 @@ class Router(nn.Module):
     def combine(self, outputs: Tensor, routing: Routing) -> Tensor:
         """From (k·N, width) to (N, width)."""
         parts = (routing.order, routing.places, routing.membership)
-        return _Combine.apply(outputs, routing.gates, routing.probabilities, *parts, self.balance)
+        return _Combine.apply(outputs, routing.gates, routing.probabilities, *parts, self.balance and self.balance.key)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "routing": None, "balance": None, "probe": None}
@@ -149,10 +155,9 @@ class _Combine(torch.autograd.Function):
         order: Tensor,
         places: Tensor,
         membership: Tensor,
-        balance: Balance | None,
+        balance: Tensor | None,
     ) -> Tensor:
-        ctx.save_for_backward(outputs, gates, probabilities, order, places, membership)
-        ctx.balance = balance
+        ctx.save_for_backward(outputs, gates, probabilities, order, places, membership, balance)
         first, *others = (outputs.index_select(0, each) for each in places)
         # Gates sum to 1, so equal experts give exactly the dense output in this form.
         differences = [other.sub_(first) for other in others]
@@ -162,22 +167,29 @@ class _Combine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        outputs, gates, probabilities, order, places, membership = ctx.saved_tensors
-        by_row = gradient.index_select(0, order % max(1, len(gradient)))
+        outputs, gates, probabilities, order, places, membership, balance = ctx.saved_tensors
+        by_row = gradient.index_select(0, order % torch.sym_max(1, gradient.shape[0]))
         of_gates = (by_row * outputs).sum(-1, dtype=gates.dtype)[places]
         of_outputs = by_row * gates.flatten()[order, None].to(by_row.dtype)
         of_probabilities = None
-        if ctx.balance is not None and ctx.balance.loss_scale is not None:
+        if balance is not None:
             with torch.no_grad(), torch.autocast(gradient.device.type, enabled=False):
                 counts = gradient.ne(0).any(-1).to(probabilities.dtype)
-                of_probabilities = _balancing(ctx.balance, counts, probabilities, membership[places].sum(0))
+                of_probabilities = _balancing(balance, counts, probabilities, membership[places].sum(0))
         return of_outputs, of_gates, of_probabilities, None, None, None, None
 
 
-def _balancing(balance: Balance, counts: Tensor, probabilities: Tensor, choices: Tensor) -> Tensor:
+# An operator, so that compiled code too runs it in backward, when the scale is known.
+@torch.library.custom_op("lit_efficient::balancing", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def _balancing(key: Tensor, counts: Tensor, probabilities: Tensor, choices: Tensor) -> Tensor:
     """``counts`` is (N,), 1 for a token that counts. ``choices`` is (N, experts), 1 for each choice."""
-    assert balance.loss_scale is not None
+    balance = _balances.get(int(key))
+    if balance is None or balance.loss_scale is None:
+        return torch.zeros_like(probabilities)
     load = (counts[:, None] * choices).sum(0)
     balance.seen.append(torch.stack([load, (counts[:, None] * probabilities).sum(0)]))
     factor = balance.weight * len(load) * balance.loss_scale / (load.sum() * counts.sum()).clamp(min=1)
     return counts[:, None] * (factor * load)
+
+
+_balancing.register_fake(lambda key, counts, probabilities, choices: torch.empty_like(probabilities))

@@ -18,7 +18,7 @@ from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.techniques.lora import averaging, record, summary, surgery
 from lit_efficient.techniques.lora.settings import checked
 from lit_efficient.techniques.lora.watch import GradientWatch
-from lit_efficient.trials.trial import is_half
+from lit_efficient.trials.trial import is_coarser
 
 
 class LoRA(Technique):
@@ -152,7 +152,7 @@ def _prepare_for_training(run: Run) -> None:
     trained = {name: weight for name, weight in run.module.named_parameters() if weight.requires_grad}
     lineage_of(run.module).to_train |= trained.keys()
     if run.trainer.precision.endswith("-mixed"):  # a gradient scaler refuses 16-bit gradients, and updates round away
-        for weight in filter(is_half, trained.values()):
+        for weight in filter(is_coarser, trained.values()):
             weight.data = weight.data.to(torch.float32)
     for name in surgery.adapters_of(run.module):  # pretrained models come in eval mode
         run.module.get_submodule(f"{name}.lora_dropout").train()

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from lit_efficient.core import workspace
+from lit_efficient.core.devices import is_synchronous
 from lit_efficient.techniques.loss import head_products
 
 Pointwise = Callable[[Tensor], Tensor]
@@ -49,19 +50,20 @@ def chunked_cross_entropy(
         bias: Shaped (classes,).
         target: Class indices, shaped (positions,).
         options: The loss's arguments.
-        kept: Exactly the positions that are not ignored, to compute only those; ``None`` computes all.
+        kept: Positions among which are all that are not ignored, to compute only those; ``None`` computes all.
     """
     positions = len(target)
     if kept is not None and len(kept) < positions:
         hidden, target = hidden.index_select(0, kept), target.index_select(0, kept)
     counted = target != options.ignore_index
     classes = target.masked_fill(~counted, 0)
-    job = _Job(classes, counted, positions, options, kept is not None, torch.is_grad_enabled(), workspace.current())
+    counts_all = kept is not None and is_synchronous(target.device) and bool(counted.all())
+    job = _Job(classes, counted, positions, options, counts_all, torch.is_grad_enabled(), workspace.current())
     loss = _HeadLoss.apply(hidden, weight, bias, job)
     if options.reduction == "mean":
         shares = counted if options.class_weights is None else options.class_weights[classes] * counted
         loss = loss / shares.sum()  # stays in the graph, where weighting reads it
-    elif options.reduction == "none" and kept is not None:
+    elif options.reduction == "none" and kept is not None and len(kept) < positions:
         loss = loss.new_zeros(positions).index_copy(0, kept, loss)
     return loss.to(options.loss_dtype)
 

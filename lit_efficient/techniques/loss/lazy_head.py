@@ -9,19 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_efficient.core import private
-from lit_efficient.core.devices import is_synchronous, traits
+from lit_efficient.core.devices import traits
 from lit_efficient.core.interception import Forward
 from lit_efficient.core.tf32 import without_tf32
 from lit_efficient.techniques.loss.chunked_cross_entropy import LossOptions, chunked_cross_entropy
+from lit_efficient.techniques.loss.labels import LabelFinder
 from lit_efficient.techniques.loss.lazy_logits import Family, Formula, with_real_logits
 from lit_efficient.trials.gradients import Sketch, relative_error, sketch
 
 _CHECKED_POSITIONS = 16
 # Below this the matrix products are bound by reading the weights.
 _FEWEST_CHUNK_TOKENS = 256
-# Finding the ignored positions makes the host wait for an accelerator, which pays only if there are many.
-_IGNORED_SHARE_WORTH_A_WAIT = 0.2
-_CALLS_BETWEEN_LOOKS = 256
 
 
 def usual_chunk_tokens(head: nn.Linear) -> int:
@@ -42,7 +40,7 @@ class LazyHead:
         """Why the chunked loss was not used."""
         self.other_use: str | None = None
         """What else the step did with the logits that needed them in full."""
-        self._calls_until_look = 0
+        self._finder = LabelFinder()
 
     def call(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """Real logits always come from ``forward``, which may know positions to skip."""
@@ -96,19 +94,9 @@ class LazyHead:
             self.obstacle = f"its gradient differed from the plain one by {self.error:.1e}"
             return None
         self.reached_loss = True
-        loss = chunked_cross_entropy(
-            rows.hidden, rows.weight, rows.bias, classes, options, self._counted(classes, options)
-        )
+        kept = self._finder.kept(classes != options.ignore_index)
+        loss = chunked_cross_entropy(rows.hidden, rows.weight, rows.bias, classes, options, kept)
         return loss.view(positions) if options.reduction == "none" else loss
-
-    def _counted(self, classes: Tensor, options: LossOptions) -> Tensor | None:
-        if self._calls_until_look:
-            self._calls_until_look -= 1
-            return None
-        counted = (classes != options.ignore_index).nonzero().squeeze(1)
-        if not is_synchronous(classes.device) and len(counted) > (1 - _IGNORED_SHARE_WORTH_A_WAIT) * len(classes):
-            self._calls_until_look = _CALLS_BETWEEN_LOOKS
-        return counted
 
 
 def _gradient_error(rows: Formula, classes: Tensor, options: LossOptions) -> float | None:

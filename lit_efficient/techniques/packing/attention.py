@@ -1,5 +1,6 @@
 """Attention between packed rows, under the mask that the model made for the padded batch."""
 
+from collections.abc import Hashable
 from functools import partial
 
 import numpy as np
@@ -9,11 +10,15 @@ from torch import Tensor
 from lit_efficient.core import private
 from lit_efficient.core.attention import sdpa, varlen
 from lit_efficient.core.attention.aside import aside
-from lit_efficient.core.attention.call import Call, Mask, merged
+from lit_efficient.core.attention.call import Call, Mask, Window, merged
 from lit_efficient.core.attention.choice import Chooser
+from lit_efficient.core.attention.kernels import Kernel
 from lit_efficient.core.attention.masks import HIDING_BIAS, MaskMemo, Reading, keys_seen
 from lit_efficient.core.attention.plan import make_plan
-from lit_efficient.step.packing import Guard
+from lit_efficient.core.devices import is_synchronous
+from lit_efficient.core.guard import Guard
+from lit_efficient.techniques.packing.for_graphs import Form
+from lit_efficient.techniques.packing.mask_rules import KeysSeen, MaskRule, MaskRules
 from lit_efficient.techniques.packing.tokens import Tokens, UnpackableError
 from lit_efficient.trials.randomness import dropout_rate
 
@@ -27,47 +32,74 @@ _WORK_WORTH_A_CALL = 4e5
 class PackedAttention:
     """For one step. The guard trips if the mask lets a real token see one that was left out."""
 
-    def __init__(self, chooser: Chooser, guard: Guard) -> None:
-        self._chooser, self._guard = chooser, guard
-        self._readings: MaskMemo[Reading] = MaskMemo()
-        self.calls = 0
+    def __init__(self, chooser: Chooser, rules: MaskRules, guard: Guard) -> None:
+        self._chooser, self._rules, self._guard = chooser, rules, guard
+        self._readings: MaskMemo[tuple[Reading, MaskRule | None]] = MaskMemo()
+        self._roles = 0
+        self._kernels: dict[Hashable, Kernel | None] = {}
+        self.forms: list[Form] | None = None
+        """Set by a check, which wants to know of each call."""
+
+    def kernel_for_graph(self, call: Call, tokens: Tokens) -> tuple[Kernel, Window] | None:
+        """If each row is one sequence. Of ``call`` only the masks are real."""
+        reading, rule = self._reading(call, tokens, tokens)
+        if rule is None or rule.hides_first or rule.hides_last or reading.plan is None:
+            return None
+        kind = rule.window, call.query.dtype, *(each.shape for each in call[:3])
+        if kind not in self._kernels:
+            reading = Reading(reading.plan._replace(window=rule.window, aligns_starts=False))
+            self._kernels[kind] = self._chooser.kernel_for_packed(call, reading, compiled=True)
+        kernel = self._kernels[kind]
+        return None if kernel is None else (kernel, rule.window)
 
     def attend(self, call: Call, queries: Tokens, keys: Tokens) -> Tensor:
         """Queries, keys and the result are (1, heads, tokens, size)."""
-        self.calls += 1
-        padded = queries.rows, call.query.shape[1], queries.width, keys.width
-        for mask in call.masks:
-            if call.causal or any(size not in (1, full) for size, full in zip(mask.tensor.shape, padded, strict=True)):
-                raise UnpackableError("it makes its own mask")
+        if self.forms is not None:
+            self.forms.append(Form.of(call))
         call = call._replace(dropout=call.dropout and dropout_rate(call.query, call.dropout))
-        read = partial(self._read, call, queries, keys)
-        reading = self._readings.get(call.masks, (queries, keys, call.causal), read)
+        reading = self._reading(call, queries, keys)[0]
         with private.unseen_by_modes():
             kernel = self._chooser.kernel_for_packed(call, reading)
         if kernel is not None:
             return varlen.without_second_derivative(varlen.run(kernel, call._replace(masks=()), reading.plan))
         work = queries.width * keys.width * call.query.shape[1] * call.query.shape[3]
-        if not call.query.is_cpu or work < _WORK_WORTH_A_CALL:
+        if not is_synchronous(call.query.device) or work < _WORK_WORTH_A_CALL:
             return _on_padded_rows(call, queries, keys)
         if reading.plan is not None:
             return sdpa.run_plan(call._replace(masks=(), causal=False), reading.plan)
         return _row_by_row(call, queries, keys)
 
-    def _read(self, call: Call, queries: Tokens, keys: Tokens) -> Reading:
-        rows, start = queries.row_of, keys.spans.start[queries.row_of]
+    def _reading(self, call: Call, queries: Tokens, keys: Tokens) -> tuple[Reading, MaskRule | None]:
+        padded = queries.rows, call.query.shape[1], queries.width, keys.width
+        for mask in call.masks:
+            if call.causal or any(size not in (1, full) for size, full in zip(mask.tensor.shape, padded, strict=True)):
+                raise UnpackableError("it makes its own mask")
+        return self._readings.get(call.masks, (queries, keys, call.causal), partial(self._read, call, queries, keys))
+
+    def _read(self, call: Call, queries: Tokens, keys: Tokens) -> tuple[Reading, MaskRule | None]:
+        role, self._roles = (self._roles, queries is keys, len(call.masks)), self._roles + 1
         if call.masks:
             with aside(queries.device):
                 mask = self._of_real_queries(call.masks, queries, keys)
-            if call.has_learned_mask:
-                return Reading(None, "the mask is a learned bias")
+                if call.has_learned_mask:
+                    return Reading(None, "the mask is a learned bias"), None
+                rule = self._guard.counts and self._rules.trusted(role)
+                # A query that a finite bias hides from every key is a case of its own.
+                if rule and ((seen := rule.keys_seen(queries, keys)).number.all() or mask.dtype == torch.bool):
+                    self._guard.note_guess(seen.differs_from(mask), partial(self._rules.retract, role))
+                    return self._planned(seen, queries, keys), rule
             spans, _, obstacle = keys_seen((Mask(mask.transpose(0, 1)[None]),), keys.width)
             if obstacle is not None:
-                return obstacle
-            first, last, count = spans[:, 0]
+                return obstacle, None
+            seen = KeysSeen(*spans[:, 0])
         else:
             first = np.zeros(queries.count, dtype=int)
             last = np.minimum(queries.column_of if call.causal else keys.width, first + keys.width - 1)
-            count = last + 1
+            seen = KeysSeen(first, last, last + 1)
+        return self._planned(seen, queries, keys), self._rules.learn(role, seen, queries, keys)
+
+    def _planned(self, seen: KeysSeen, queries: Tokens, keys: Tokens) -> Reading:
+        (first, last, count), rows, start = seen, queries.row_of, keys.spans.start[queries.row_of]
         if ((count > 0) & ((first < start) | (last >= keys.spans.stop[rows]))).any():
             self._guard.trip(SEES_PADDING)
             return Reading(None, SEES_PADDING)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lit_efficient.core.attach import Attachments
-from lit_efficient.step.packing import Guard
+from lit_efficient.core.guard import Guard
 
 
 def withhold(cache: Any, guard: Guard, attachments: Attachments) -> None:

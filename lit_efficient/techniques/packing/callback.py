@@ -48,7 +48,9 @@ class SequencePacking(Packs):
     def _stack(self, run: Run) -> Stack:
         if Stack not in run.services:
             blocks = find_blocks(_BLOCKS, self._patterns, run.module)
-            run.services[Stack] = Stack(run.module, blocks, run.trainer.strategy.root_device)
+            run.services[Stack] = Stack(
+                run.module, blocks, run.trainer.strategy.root_device, has_limit=bool(run.memory_limits)
+            )
         return run.services[Stack]
 
     @override

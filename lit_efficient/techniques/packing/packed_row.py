@@ -19,10 +19,13 @@ from lit_efficient.core.attention.sdpa import torch_sdpa
 from lit_efficient.core.interception import OWN_CHECKPOINT, Forward, checkpoint_within, checkpoints_itself
 from lit_efficient.techniques.packing.arguments import Argument, BlockCall
 from lit_efficient.techniques.packing.attention import PackedAttention
+from lit_efficient.techniques.packing.for_graphs import Sequences
 from lit_efficient.techniques.packing.positions import PositionWatch
 from lit_efficient.techniques.packing.tokens import Tokens, UnpackableError
 
-_running: list[tuple[PackedAttention, list[Tokens]]] = []
+Attention = tuple[PackedAttention, list[Tokens]] | Sequences
+
+_running: list[Attention] = []
 """For all threads, because backward recomputes blocks on a thread of its own."""
 
 
@@ -51,16 +54,20 @@ class PackedRow:
         }
 
     def run(
-        self, forward: Forward, call: BlockCall, packed: Tensor, attention: PackedAttention, *, is_checked: bool
+        self,
+        forward: Forward,
+        call: BlockCall,
+        given: dict[tree.Path, Tensor],
+        attention: Attention,
+        *,
+        is_checked: bool,
     ) -> tuple[Any, dict[tree.Path, Tensor]]:
-        """Gives the block's output, and by their paths in it the packed tokens that have to be put back."""
-        tokens, (first, *others) = call.tokens, call.arguments
-        given = {path: _packed(each) for path in others if (each := call.arguments[path]).axes and not each.is_mask}
-        given[first] = call.rows_first(packed[None])
-        context = partial(self._attending, attention, call.axes)
+        """Gives the block's output, and by their paths in it the packed rows that have to be put back."""
+        first = next(iter(call.arguments))
+        count = call.rows_first(given[first]).shape[1]
         with (
-            nullcontext() if is_checked else PositionWatch(tokens.count, list(given.values())),
-            ambient.entered(context),
+            nullcontext() if is_checked else PositionWatch(count, list(given.values())),
+            ambient.entered(partial(self._attending, attention)),
         ):
             output = call.run(forward, given)
         originals = {id(tensor): call.arguments[path].tensor for path, tensor in given.items() if path != first}
@@ -70,38 +77,42 @@ class PackedRow:
                 restored[path] = originals[id(leaf)]
             elif not isinstance(leaf, Tensor) or any(leaf is each.tensor for each in call.arguments.values()):
                 continue
-            elif leaf.ndim > 2 and call.rows_first(leaf).shape[:2] == (1, tokens.count):
-                to_unpack[path] = call.rows_first(leaf).squeeze(0)
+            elif leaf.ndim > 2 and call.rows_first(leaf).shape[:2] == (1, count):
+                to_unpack[path] = call.rows_first(leaf)
             else:
                 raise UnpackableError("it returns a tensor that has no value for each token")
         return tree.replace(output, restored), to_unpack
 
     @contextmanager
-    def _attending(self, attention: PackedAttention, axes: list[Tokens]) -> Iterator[None]:
+    def _attending(self, attention: Attention) -> Iterator[None]:
         with Attachments() as attachments:
-            _running.append((attention, axes))
+            _running.append(attention)
             attachments.callback(_running.pop)
             for owner, name in self._references:
                 attachments.set(owner, name, _scaled_dot_product_attention)
             for multihead, forward in self._multiheads.items():
                 attachments.set(multihead, "forward", forward)
             for layer in filter(checkpoints_itself, self._layers):
-                attachments.wrap(
-                    layer, OWN_CHECKPOINT, partial(checkpoint_within, partial(self._attending, attention, axes))
-                )
+                attachments.wrap(layer, OWN_CHECKPOINT, partial(checkpoint_within, partial(self._attending, attention)))
             yield
 
 
-def _packed(argument: Argument) -> Tensor:
-    ((dim, tokens),) = argument.axes.items()
+def packed(argument: Argument, tokens: Tokens) -> Tensor:
+    (dim,) = argument.axes
     if argument.row_dim is None:
         return argument.tensor.index_select(dim, tokens.places[1])
-    packed = tokens.pack(argument.tensor.movedim((argument.row_dim, dim), (0, 1)))
-    return packed[None].movedim((0, 1), (argument.row_dim, dim))
+    row = tokens.pack(argument.tensor.movedim((argument.row_dim, dim), (0, 1)))
+    return row[None].movedim((0, 1), (argument.row_dim, dim))
+
+
+def _attend(call: Call) -> Tensor:
+    running = _running[-1]
+    return running.attend(call) if isinstance(running, Sequences) else _attend_eagerly(call)
 
 
 @torch.compiler.disable
-def _attend(call: Call) -> Tensor:
+def _attend_eagerly(call: Call) -> Tensor:
+    assert not isinstance(_running[-1], Sequences)
     attention, axes = _running[-1]
     by_count = {tokens.count: tokens for tokens in axes}
     queries, keys = (by_count.get(each.shape[2]) if len(each) == 1 else None for each in (call.query, call.key))

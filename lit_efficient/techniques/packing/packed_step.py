@@ -14,17 +14,20 @@ from torch import Tensor, nn
 from lit_efficient.core import ambient, log, private, sites, tree, workspace
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.attention.choice import Chooser, preferred
+from lit_efficient.core.attention.plan import Side
 from lit_efficient.core.blocks import Layers
 from lit_efficient.core.devices import is_out_of_memory, traits, without_cudnn_attention
 from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.guard import Guard
 from lit_efficient.core.interception import Forward, intercept, is_cache
 from lit_efficient.core.order import Stage
 from lit_efficient.core.padding import Spans, spans_at
-from lit_efficient.step.packing import Guard
 from lit_efficient.techniques.packing import caches
 from lit_efficient.techniques.packing.arguments import BlockCall, read_call
 from lit_efficient.techniques.packing.attention import PackedAttention
-from lit_efficient.techniques.packing.packed_row import PackedRow
+from lit_efficient.techniques.packing.for_graphs import FewSizes, Habit, Sequences
+from lit_efficient.techniques.packing.mask_rules import MaskRules
+from lit_efficient.techniques.packing.packed_row import PackedRow, packed
 from lit_efficient.techniques.packing.row_groups import RowGroups
 from lit_efficient.techniques.packing.tokens import Tokens, UnpackableError
 from lit_efficient.trials.trial import CommunicatesError
@@ -42,7 +45,8 @@ class Way(Enum):
 class Stack:
     """The blocks of a module, and the linear layers outside them."""
 
-    def __init__(self, module: nn.Module, blocks: Layers, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, blocks: Layers, device: torch.device, *, has_limit: bool) -> None:
+        self.rules, self.sizes = MaskRules(), FewSizes(has_limit=has_limit)
         self.blocks, self.device, self.chooser = blocks, device, Chooser("auto", device)
         self._rows: dict[str, PackedRow] = {}
         inside = {layer for block in blocks.values() for layer in block.modules()}
@@ -71,6 +75,10 @@ class Outcomes:
     ways: dict[Key, Way] = field(default_factory=dict)
     failures: dict[Key, str] = field(default_factory=dict)
     attending: set[Key] = field(default_factory=set)
+    habits: dict[Key, Habit | None] = field(default_factory=dict)
+    traceable: set[Key] = field(default_factory=set)
+    """Those whose attention has gone by their habit."""
+    meets_compiler: bool = False
     unknown: set[Key] = field(default_factory=set)
     passed_over: dict[str, str] = field(default_factory=dict)
     """Why, by block."""
@@ -86,13 +94,17 @@ class PackedStep:
         stack: Stack,
         spans: list[Spans],
         ways: Mapping[Key, Way],
+        habits: Mapping[Key, Habit | None],
         default: Way | None,
         outcomes: Outcomes,
         guard: Guard,
     ) -> None:
         self._stack, self._spans, self._ways, self._default, self._outcomes = stack, spans, ways, default, outcomes
         self.guard, self._rows = guard, len(spans[0].start)
-        self._attention = PackedAttention(preferred[-1] if preferred else stack.chooser, self.guard)
+        self._attention = PackedAttention(preferred[-1] if preferred else stack.chooser, stack.rules, self.guard)
+        self._habits, self._graphs = habits, list[ambient.Graphs]()
+        self._filled: dict[Tokens, tuple[Tokens, Side]] = {}
+        self._shared: dict[Hashable, tuple[Tensor, Tensor]] = {}
         self._tokens: dict[tuple[int, bool], Tokens | None] = {}
         self._groups: dict[tuple[Tokens, ...], RowGroups] = {}
         self._withheld: list[Any] = []
@@ -103,7 +115,7 @@ class PackedStep:
 
     def attach(self, attachments: Attachments) -> None:
         self._attachments, watched = attachments, self._stack.watched()
-        attachments.callback(vars(self).update, _handed_on=None, _slice=None)
+        attachments.callback(vars(self).update, _handed_on=None, _slice=None, _shared={})
         attachments.enter_context(without_cudnn_attention())
         attachments.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)  # it would pass the blocks' attention by
@@ -126,7 +138,10 @@ class PackedStep:
             return forward(*args, **kwargs)
         if self._slice is None or self._slice[0] is not rows:
             spans = [axis.of_rows(rows) for axis in self._spans]
-            self._slice = rows, PackedStep(self._stack, spans, self._ways, self._default, self._outcomes, self.guard)
+            self._slice = (
+                rows,
+                PackedStep(self._stack, spans, self._ways, self._habits, self._default, self._outcomes, self.guard),
+            )
             self._slice[1]._attachments = self._attachments
         output = handler(self._slice[1], *call)
         self._width = self._slice[1]._width or self._width
@@ -188,39 +203,84 @@ class PackedStep:
         return BlockCall(args, kwargs, call.arguments)
 
     def _run(self, key: Key, way: Way, forward: Forward, call: BlockCall) -> Any:
-        tokens, axes, listener = call.tokens, call.axes, workspace.current().listener
+        axes, listener, outcomes = call.axes, workspace.current().listener, self._outcomes
         if way is Way.GROUPS and tuple(axes) not in self._groups:
-            self._groups[tuple(axes)] = RowGroups(axes, traits(tokens.device).group_slack, self.guard)
+            self._groups[tuple(axes)] = RowGroups(axes, traits(call.tokens.device).group_slack, self.guard)
         groups = [group.tokens for group in self._groups[tuple(axes)].groups] if way is Way.GROUPS else []
+        tokens, sequences = (call.tokens, None) if groups else self._for_graph(key, call)
         if listener is not None:
-            totals = [axis.count for axis in (*axes, *groups)] + [each.is_real.size for each in groups]
+            totals = [axis.count for axis in (tokens, *axes, *groups)] + [each.is_real.size for each in groups]
             listener.expect_packed(totals, np.concatenate([axis.lengths for axis in axes]).tolist())
-        packed, calls = self._packed(call), self._attention.calls
+        hidden, is_checked = self._packed(call, tokens), self._default is None
+        forms = self._attention.forms = None if is_checked else []
         if groups:
-            output, to_unpack = self._groups[tuple(axes)].run(forward, call, packed)
+            output, to_unpack = self._groups[tuple(axes)].run(forward, call, hidden)
         else:
-            row = self._stack.packed_row(key[0])
-            output, to_unpack = row.run(forward, call, packed, self._attention, is_checked=self._default is None)
-        self._width, self._outcomes.ways[key] = tokens.width, way
-        self._outcomes.attending |= {key} if self._attention.calls > calls else set()
+            given = self._arguments(call, hidden, tokens, hides_masks=sequences is not None)
+            attention = sequences or (self._attention, axes)
+            output, to_unpack = self._stack.packed_row(key[0]).run(
+                forward, call, given, attention, is_checked=is_checked
+            )
+        self._width, outcomes.ways[key] = tokens.width, way
+        if forms:
+            outcomes.attending.add(key)
+            outcomes.habits[key] = Habit.of(call, forms)
         self._count(call, sum(each.is_real.size for each in groups) or tokens.count)
-        padded = {path: call.rows_first(tokens.unpack(each)) for path, each in to_unpack.items()}
+        padded = {path: call.rows_first(tokens.unpack(each.squeeze(0))) for path, each in to_unpack.items()}
         for path in list(padded)[:1]:
             versions = private.version(padded[path]), private.version(to_unpack[path])
             self._handed_on = weakref.ref(padded[path]), to_unpack[path], tokens, versions
         return tree.replace(output, padded)
 
-    def _packed(self, call: BlockCall) -> Tensor:
+    def _for_graph(self, key: Key, call: BlockCall) -> tuple[Tokens, Sequences | None]:
+        """The tokens with any fillers, and the attention that a compiled block can trace."""
+        tokens, habit, sizes = call.tokens, self._habits.get(key), self._stack.sizes
+        # Kept, since the model's own checkpointing comes here again in backward, and expects the same work.
+        self._graphs = self._graphs or list(ambient.graphs)
+        self._outcomes.meets_compiler |= bool(self._graphs)
+        if habit is None or not self._graphs:
+            return tokens, None
+        with private.unseen_by_modes():
+            found = self._attention.kernel_for_graph(habit.attention_in(call), tokens)
+        if found is None:
+            return tokens, None
+        if tokens not in self._filled:
+            size_for = sizes.for_trial if private.compiler_is_off() else sizes.for_step
+            filled = tokens.filled(size_for(tokens.count)) if self._graphs[-1].have_fixed_shapes else tokens
+            self._filled[tokens] = filled, sizes.side(filled)
+        self._outcomes.traceable.add(key)
+        filled, side = self._filled[tokens]
+        return filled, Sequences(found[0], side, found[1])
+
+    def _arguments(
+        self, call: BlockCall, hidden: Tensor, tokens: Tokens, *, hides_masks: bool
+    ) -> dict[tree.Path, Tensor]:
+        """Those that the block gets in another form. Tables that all blocks share are packed once."""
+        (first, _), *others = call.arguments.items()
+        given = {first: call.rows_first(hidden)}
+        for path, each in others:
+            tensor = each.tensor
+            if hides_masks if each.is_mask else each.axes:
+                axis = None if each.is_mask else next(iter(each.axes.values()))
+                axis = tokens if axis is call.tokens else axis
+                name = id(tensor), private.version(tensor), axis
+                if name in self._shared and private.version(self._shared[name][1]) == 0:
+                    given[path] = self._shared[name][1]
+                    continue
+                given[path] = tensor.new_zeros((1,) * tensor.ndim) if axis is None else packed(each, axis)
+                if not (tensor.requires_grad or tensor.is_inference() or _is_exposed()):
+                    self._shared[name] = tensor, given[path]
+        return given
+
+    def _packed(self, call: BlockCall, tokens: Tokens) -> Tensor:
         """The last block's own result, if nothing has touched its padded copy. Backward then passes that copy by."""
         hidden, handed_on, self._handed_on = call.hidden.tensor, self._handed_on, None
-        # Whoever checkpoints the block expects the same operations again, and hidden states may get hooks later.
-        is_exposed = private.saved_tensors_are_hooked() or private.in_backward() or private.outputs_being_collected()
-        if handed_on is not None and not (is_exposed or private.gradient_is_watched(hidden)):
-            padded, packed, tokens, versions = handed_on
-            is_untouched = padded() is hidden and versions == (private.version(hidden), private.version(packed))
-            if is_untouched and tokens is call.tokens and not hidden.is_inference():
-                return packed
-        return call.tokens.pack(call.rows_first(hidden))
+        if handed_on is not None and not (_is_exposed() or private.gradient_is_watched(hidden)):
+            padded, row, earlier, versions = handed_on
+            is_untouched = padded() is hidden and versions == (private.version(hidden), private.version(row))
+            if is_untouched and earlier is tokens and not hidden.is_inference():
+                return row
+        return tokens.pack(call.rows_first(hidden))[None]
 
     def _count(self, call: BlockCall, positions: int) -> None:
         self._outcomes.positions += positions
@@ -239,3 +299,8 @@ class PackedStep:
             return forward(*args, **kwargs)
         output = tokens.unpack(forward(tokens.pack(padded)))
         return output.flatten(0, 1) if is_flat else output
+
+
+def _is_exposed() -> bool:
+    """Whoever checkpoints a block expects the same operations again, and hidden states may get hooks later."""
+    return private.saved_tensors_are_hooked() or private.in_backward() or bool(private.outputs_being_collected())

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from lit_efficient.core import log
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.devices import traits
+from lit_efficient.core.guard import Guard
 from lit_efficient.core.padding import Padding, Spans, spans_at
-from lit_efficient.step.check import CheckResult, GradientCheck, Replay
+from lit_efficient.step.check import GradientCheck, Replay
 from lit_efficient.step.layout import Layout, RowLayout
-from lit_efficient.step.packing import Guard, Packer, Packing
+from lit_efficient.step.packing import Packer, Packing
 from lit_efficient.step.plainness import steps_in_backward
 from lit_efficient.step.sampling import shrinking
+from lit_efficient.techniques.packing.for_graphs import Habit
 from lit_efficient.techniques.packing.packed_step import Key, Outcomes, PackedStep, Stack, Way
 from lit_efficient.techniques.packing.tokens import Tokens
 from lit_efficient.trials import trial
@@ -34,6 +36,7 @@ class RowPacking(Packing):
     stack: Stack
     spans: list[Spans]
     ways: Mapping[Key, Way]
+    habits: Mapping[Key, Habit | None]
     outcomes: Outcomes
     """Real steps add to it. A check's packing has a ``default`` way, and its trials do."""
     default: Way | None = None
@@ -49,7 +52,7 @@ class RowPacking(Packing):
     @contextmanager
     def applied(self) -> Iterator[Guard]:
         outcomes = Outcomes() if trial.is_running() and self.default is None else self.outcomes
-        step = PackedStep(self.stack, self.spans, self.ways, self.default, outcomes, Guard())
+        step = PackedStep(self.stack, self.spans, self.ways, self.habits, self.default, outcomes, Guard())
         with Attachments() as attachments:
             step.attach(attachments)
             yield step.guard
@@ -70,9 +73,9 @@ class SequencePacker(Packer):
         self._trainer, self._stack, self._stage = trainer, stack, stage
         self.padding: Padding | None = None
         self.ways: dict[Key, Way] = {}
+        self._habits: dict[Key, Habit | None] = {}
         self.reasons: dict[str, str] = {}
         """Why a block does not take one packed row."""
-        self.result: CheckResult | None = None
         self.obstacle: str | None = None
         """Why nothing is packed."""
         self.outcomes = Outcomes()
@@ -112,7 +115,14 @@ class SequencePacker(Packer):
         assert padding is not None
         slack = traits(self._stack.device).group_slack if Way.GROUPS in self.ways.values() else 1.0
         return RowPacking(
-            self._stack, padding.spans(layout.profile), self.ways, self.outcomes, None, self._values, slack
+            self._stack,
+            padding.spans(layout.profile),
+            self.ways,
+            self._habits,
+            self.outcomes,
+            None,
+            self._values,
+            slack,
         )
 
     def after_setback(self, tripped: str | None, new_values: frozenset[Hashable]) -> None:
@@ -124,13 +134,13 @@ class SequencePacker(Packer):
     def _after_trip(self, reason: str) -> None:
         self._barred, self._is_doubted, self._trips = self._latest, True, self._trips + 1
         self._tell(f"{reason}, so this batch runs padded")
-        self._demote(self.outcomes.failures)
+        self._demote(self.outcomes.failures, self.outcomes)
         self.outcomes.failures.clear()
         if self._trips >= _MOST_TRIPS:
             self._switch_off(reason)
 
     def doubt(self) -> None:
-        self._is_doubted = True
+        self._is_doubted, self.ways, self.reasons = True, {}, {}
 
     def check(self, layout: Layout, check: GradientCheck) -> None:
         padding = self._padding_of(layout)
@@ -185,13 +195,15 @@ class SequencePacker(Packer):
         """Blocks step down from one packed row until the step is the plain one. Says why, if it never is."""
         while True:
             outcomes = Outcomes()
-            packing = RowPacking(self._stack, padding.spans(sample.profile), dict(self.ways), outcomes, Way.PACKED)
+            packing = RowPacking(
+                self._stack, padding.spans(sample.profile), self.ways, self._habits, outcomes, Way.PACKED
+            )
             sample.packing = packing
             found = check.replay(sample)
             if isinstance(found, Failure) and found.out_of_memory:
                 return found
             if outcomes.failures:
-                self._demote(outcomes.failures)
+                self._demote(outcomes.failures, outcomes)
                 continue
             if not outcomes.ways:
                 self.outcomes.passed_over |= outcomes.passed_over
@@ -204,15 +216,21 @@ class SequencePacker(Packer):
             elif (result := check.compare_all(found, plain, packing.without_padding)).passed:
                 self.ways, self.result = self.ways | outcomes.ways, result
                 self._values |= {*plain.recording.parts, *found.parts[0].course}
+                known, self._habits = self._habits, outcomes.habits | self._habits
+                if outcomes.meets_compiler and any(habit for key, habit in self._habits.items() if key not in known):
+                    continue  # as it will run in its graph
                 return None
             else:
                 reason = str(result)
             packed = {key for key, way in outcomes.ways.items() if way is Way.PACKED}
             if not packed:
                 return reason
-            self._demote(dict.fromkeys(packed - outcomes.attending or packed, reason))
+            self._demote(dict.fromkeys(outcomes.traceable or packed - outcomes.attending or packed, reason), outcomes)
 
-    def _demote(self, reasons: Mapping[Key, str]) -> None:
+    def _demote(self, reasons: Mapping[Key, str], outcomes: Outcomes) -> None:
+        if traced := {key for key in outcomes.traceable & reasons.keys() if self._habits[key]}:
+            self._habits = self._habits | dict.fromkeys(traced)
+            return
         lower = {key: Way.GROUPS if self.ways.get(key, Way.PACKED) is Way.PACKED else Way.PADDED for key in reasons}
         self.ways = self.ways | lower
         self.reasons |= {name: reason for (name, _), reason in reasons.items()}

@@ -12,7 +12,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lit_efficient.core import private, tree
 from lit_efficient.techniques.packing.tokens import UnpackableError
 
-_SAME_EVERYWHERE = ("zeros", "ones", "empty", "full", "rand", "new_")
+_SAME_EVERYWHERE = (
+    "zeros",
+    "ones",
+    "empty",
+    "full",
+    "rand",
+    "new_",
+    "as_strided",
+)  # checkpointing takes its samples so
 
 
 class PositionWatch(private.Bystander):

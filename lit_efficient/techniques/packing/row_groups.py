@@ -10,9 +10,9 @@ from torch import Tensor
 from lit_efficient.core import tree
 from lit_efficient.core.attention.aside import aside
 from lit_efficient.core.attention.plan import sent
+from lit_efficient.core.guard import Guard
 from lit_efficient.core.interception import Forward
 from lit_efficient.core.padding import Spans
-from lit_efficient.step.packing import Guard
 from lit_efficient.techniques.packing.arguments import Argument, BlockCall
 from lit_efficient.techniques.packing.attention import SEES_PADDING
 from lit_efficient.techniques.packing.tokens import Tokens, UnpackableError
@@ -74,7 +74,7 @@ class RowGroups:
         for argument in call.arguments.values():
             if "mask" in argument.name and argument.row_dim is not None and argument.tensor.ndim - 1 in argument.axes:
                 self._watch(argument)
-        states = packed.index_select(0, self._orders[0]).split([group.tokens.count for group in self.groups])
+        states = packed.squeeze(0).index_select(0, self._orders[0]).split([group.tokens.count for group in self.groups])
         outputs: list[dict[tree.Path, Any]] = []
         for group, state in zip(self.groups, states, strict=True):
             given = {path: group.trimmed(call.arguments[path], rows) for path in others}
@@ -93,7 +93,7 @@ class RowGroups:
                 for group, part in parts
             ):
                 joined = torch.cat([group.tokens.pack(call.rows_first(part)) for group, part in parts])
-                to_unpack[path] = joined.index_select(0, self._orders[1])
+                to_unpack[path] = joined.index_select(0, self._orders[1])[None]
             else:
                 restored[path] = self._joined_scores(parts)
         return tree.replace(output, restored), to_unpack

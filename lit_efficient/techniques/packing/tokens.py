@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lit_efficient.core.attention.plan import sent
+from lit_efficient.core.guard import Guard
 from lit_efficient.core.padding import Spans
-from lit_efficient.step.packing import Guard
 
 READS_PADDING = "the loss depends on padded positions"
 
@@ -27,12 +27,20 @@ class Tokens:
         columns = np.arange(self.width)
         self.is_real = (columns >= spans.start[:, None]) & (columns < spans.stop[:, None])
         self.row_of, self.column_of = np.nonzero(self.is_real)
-        self.count = len(self.row_of)
+        self.count = self.real = len(self.row_of)
+        self._paddings: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
         self.offsets = self.lengths.cumsum() - self.lengths
 
     @property
     def has_padding(self) -> bool:
-        return self.count < self.is_real.size
+        return self.real < self.is_real.size
+
+    def filled(self, count: int) -> "Tokens":
+        """With copies of the first token after the last. Their results are dropped, so they get no gradient."""
+        filled = Tokens(self.spans, self.device, self._guard)
+        order = np.concatenate([np.arange(self.real), np.zeros(count - self.real, dtype=int)])
+        filled.row_of, filled.column_of, filled.count = self.row_of[order], self.column_of[order], count
+        return filled
 
     @cached_property
     def places(self) -> tuple[Tensor, Tensor]:
@@ -60,6 +68,14 @@ class Tokens:
         """(tokens, ...) to (rows, width, ...). The guard trips if a gradient reaches the padding."""
         return _Unpack.apply(packed, self)
 
+    def padding_like(self, packed: Tensor) -> Tensor:
+        """Not zeros: a square or a norm of those would read them without sending a gradient back."""
+        features = packed.shape[1:]
+        if (features, packed.dtype) not in self._paddings:
+            values = torch.arange(1, features.numel() + 1, device=packed.device).cos()
+            self._paddings[features, packed.dtype] = values.view(features).to(packed.dtype)
+        return self._paddings[features, packed.dtype]
+
     def watch(self, gradient: Tensor) -> None:
         size = torch.linalg.vector_norm(gradient.detach().reshape(self.rows, self.width, -1), dim=-1)
         # An overflow under a gradient scaler reaches every position, and says nothing.
@@ -69,14 +85,14 @@ class Tokens:
 class _Unpack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, packed: Tensor, tokens: Tokens) -> Tensor:
-        ctx.tokens, features = tokens, packed.shape[1:]
-        # Not zeros: a square or a norm of those would read them without sending a gradient back.
-        filler = torch.arange(1, features.numel() + 1, device=packed.device).cos().view(features)
-        padded = packed.new_empty((tokens.rows, tokens.width, *features)).copy_(filler.to(packed.dtype))
-        padded.flatten(0, 1).index_copy_(0, tokens.positions, packed)
+        ctx.tokens, real = tokens, tokens.real
+        padded = packed.new_empty((tokens.rows, tokens.width, *packed.shape[1:])).copy_(tokens.padding_like(packed))
+        padded.flatten(0, 1).index_copy_(0, tokens.positions[:real], packed[:real])
         return padded
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         ctx.tokens.watch(gradient)
-        return ctx.tokens.pack(gradient), None
+        packed = ctx.tokens.pack(gradient)
+        packed[ctx.tokens.real :] = 0
+        return packed, None

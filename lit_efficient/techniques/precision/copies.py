@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lit_efficient.core import private
 from lit_efficient.core.sizes import show
-from lit_efficient.trials.trial import is_half
+from lit_efficient.trials.trial import is_coarser
 
 
 def cost_of_copies(loss: Tensor, module: nn.Module) -> str | None:
@@ -42,5 +42,5 @@ def _kept_in_16_bits(loss: Tensor) -> Iterator[Tensor]:
             waiting += [earlier for earlier, _ in node.next_functions]
             kept = private.kept_for_backward(node)
             yield from (
-                each for each in kept if type(each) is Tensor and is_half(each) and each.layout == torch.strided
+                each for each in kept if type(each) is Tensor and is_coarser(each) and each.layout == torch.strided
             )

@@ -95,7 +95,7 @@ class _Scaler:
         self._loader = private.request_loader(self._source)
         self._run.attachments.wrap(self._source, "dataloader", self._requested)
         private.forget_training_loader(trainer)
-        if peek.batch_size_of(self._loader) is not None:
+        if peek.batch_size_of(self._loader) is not None and not peek.is_used_up_by_reading(self._loader):
             self._peek = peek.Peek(self._loader)
             self._run.attachments.wrap(trainer.strategy, "process_dataloader", self._processed)
             if trainer.ckpt_path is not None:
@@ -111,8 +111,10 @@ class _Scaler:
 
     def scale(self, budget: Budget) -> list[tuple[str, str]]:
         """Returns the rows of the table."""
-        if self._peek is None:
+        if peek.batch_size_of(self._loader) is None:
             return self._unchanged("the training data is not one DataLoader with a `batch_size`")
+        if self._peek is None:
+            return self._unchanged("its dataset takes rows from a queue or a connection, which trials would use up")
         if self._trainer.ckpt_path is not None:
             if self._size is None:
                 return self._unchanged(

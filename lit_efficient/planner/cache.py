@@ -1,0 +1,98 @@
+"""Remembers what timing has chosen, so that a second start need not time again."""
+
+import hashlib
+import json
+import os
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+
+import platformdirs
+import torch
+
+from lit_efficient.core import tree
+from lit_efficient.core.technique import Run
+from lit_efficient.planner.switches import Switches
+from lit_efficient.step.layout import Layout
+
+_PACKAGES = ("lit-efficient", "torch", "lightning", "transformers", "triton", "flash-attn")
+_LARGEST_FILE = 2**12
+_MOST_GROWTH = 2
+
+
+@dataclass(frozen=True)
+class Timed:
+    setup: Switches
+    draws: bool
+    """Whether the step drew random numbers, which limits what timing may choose."""
+    batches: float
+    """The run's length. A much longer run has time to try more."""
+    width: int
+    """Of the first batch's sequences, which shuffling changes."""
+
+    def suits(self, batches: float, width: int) -> bool:
+        return batches <= _MOST_GROWTH * self.batches and 1 / _MOST_GROWTH <= width / self.width <= _MOST_GROWTH
+
+
+class TimingCache:
+    """One file for each setting, in ``LIT_EFFICIENT_CACHE``. Nothing depends on reading or writing it."""
+
+    def __init__(self, run: Run, layout: Layout, setting: object) -> None:
+        folder = os.environ.get("LIT_EFFICIENT_CACHE", platformdirs.user_cache_dir("lit_efficient"))
+        self._key = hashlib.sha256(repr([setting, *_circumstances(run, layout)]).encode()).hexdigest() if folder else ""
+        self._file = Path(os.path.expanduser(folder), f"{self._key[:32]}.json") if folder else None
+
+    def read(self) -> Timed | None:
+        with suppress(OSError, ValueError, TypeError, LookupError):
+            if self._file is not None and self._file.stat().st_size <= _LARGEST_FILE:
+                stored = json.loads(self._file.read_bytes())
+                if stored["digest"] == self._digest(stored["timed"]):
+                    return Timed(**stored["timed"] | {"setup": Switches(**stored["timed"]["setup"])})
+        return None
+
+    def write(self, timed: Timed) -> None:
+        if self._file is None:
+            return
+        with suppress(OSError):
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            # Renamed, so that a run which shares the folder never reads half a file.
+            with tempfile.TemporaryDirectory(dir=self._file.parent) as folder:
+                text = json.dumps({"timed": asdict(timed), "digest": self._digest(asdict(timed))})
+                (written := Path(folder, "timed")).write_text(text, encoding="utf-8")
+                written.replace(self._file)
+
+    def _digest(self, timed: object) -> str:
+        """Tells a file that is damaged, or was made for another setting."""
+        return hashlib.sha256(json.dumps([self._key, timed], sort_keys=True).encode()).hexdigest()
+
+
+def _circumstances(run: Run, layout: Layout) -> list[object]:
+    """What timing depends on, apart from the width of sequences."""
+    module, trainer = run.module, run.trainer
+    tensors = tree.tensors(layout.batch)
+    shapes = [
+        (each.dtype, [size for size in each.shape[1:] if size not in layout.widths])
+        for each in tensors
+        if not each.is_nested
+    ]
+    listed = [each for each in run.techniques if each._origin != "strategy"]
+    return [
+        [(name, type(layer).__qualname__) for name, layer in module.named_modules()],
+        [(weight.shape, weight.dtype, weight.requires_grad) for weight in module.parameters()],
+        [type(each).__qualname__ for each in trainer.optimizers],
+        [(type(each).__name__, _settings_of(each)) for each in listed],
+        (shapes, trainer.accumulate_grad_batches, trainer.world_size),
+        (torch.version.cuda, torch.backends.cpu.get_cpu_capability(), *map(_version_of, _PACKAGES)),
+    ]
+
+
+def _settings_of(technique: object) -> list[tuple[str, object]]:
+    return [(name, value) for name, value in vars(technique).items() if name[0] != "_" and not callable(value)]
+
+
+def _version_of(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None

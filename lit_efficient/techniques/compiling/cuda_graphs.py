@@ -1,0 +1,34 @@
+"""What CUDA graphs need around them. A replay writes over the last one's results, so none may outlive a step."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from lit_efficient.core import private, tree
+
+BACKEND = "cudagraphs"
+MODES = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+"""With each, the same mode without them."""
+
+
+def are_asked(backend: object, mode: str | None) -> bool:
+    return backend == BACKEND or mode in MODES
+
+
+def copied_out(output: Any, given: Iterable[Any]) -> Any:
+    """The step may keep what a block returns."""
+    inputs, leaves = set(map(id, given)), tree.leaves(output)
+    made = {path: each for path, each in leaves.items() if isinstance(each, Tensor) and id(each) not in inputs}
+    return tree.replace(output, {path: each.clone() for path, each in made.items()})
+
+
+@contextmanager
+def gradients_copied_out(weights: Iterable[Tensor]) -> Iterator[None]:
+    """Autograd takes a weight's first gradient as it is, and the next micro-batch would then add to the graph's."""
+    without = [weight for weight in weights if weight.grad is None]
+    yield
+    new = [(weight, weight.grad) for weight in without if weight.grad is not None and not weight.grad.is_sparse]
+    for (weight, _), copy in zip(new, private.copies_of([gradient for _, gradient in new]), strict=True):
+        weight.grad = copy

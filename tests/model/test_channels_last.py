@@ -1,0 +1,95 @@
+import pytest
+import torch
+from torch import nn
+
+from lit_efficient import ActivationCheckpointing, ChannelsLast, Compile, LeanOptimizer
+from tests.support.models import adamw, class_loss, mlp, table_batches
+from tests.support.stacks import image_batches, resnet
+from tests.support.training import Notes, Task, assert_same_gradients, fit
+
+
+def layouts_in(module):
+    """Whether each call of the last convolution gave channels-last."""
+    seen, last = Notes(), [each for each in module.modules() if isinstance(each, nn.Conv2d | nn.Conv3d)][-1]
+    last.register_forward_hook(lambda layer, args, output: seen.append(output.stride(1) == 1))
+    return seen
+
+
+class Net(nn.Module):
+    def __init__(self, flatten, kind=nn.Conv2d, channels=3, features=8 * 64):
+        super().__init__()
+        self.first, self.second = kind(channels, 8, 3, padding=1), kind(8, 8, 3, padding=1)
+        self.flatten, self.head = flatten, nn.Linear(features, 4)
+
+    def forward(self, x):
+        return self.head(self.flatten(self.second(self.first(x).tanh())))
+
+
+def flatten(x):
+    return x.flatten(1)
+
+
+@pytest.mark.parametrize(
+    "others",
+    [[], [ActivationCheckpointing()], [Compile(backend="aot_eager")]],
+    ids=["alone", "checkpointed", "compiled"],
+)
+def test_a_resnet(others, accelerator, caplog):
+    module = resnet(dropout=0.0)
+    seen = layouts_in(module) if not others else [True]
+    record = fit(module, image_batches(), ChannelsLast(), *others, accelerator=accelerator)
+    assert seen[-1]
+    plain = fit(module, image_batches(), accelerator=accelerator)
+    assert_same_gradients(record, plain, 1e-4)
+    torch.testing.assert_close(record.module.state_dict(), plain.module.state_dict())
+    assert "channels-last; gradient error" in caplog.text
+    assert not record.no_effect
+
+
+@pytest.mark.parametrize(("kind", "shape"), [(nn.Conv2d, (1, 8, 8)), (nn.Conv3d, (3, 4, 4, 4))])
+def test_grey_images_and_volumes(kind, shape):
+    module, batches = Task(Net(flatten, kind, shape[0]), class_loss), [(torch.randn(6, *shape), torch.arange(6) % 4)]
+    seen = layouts_in(module)
+    record = fit(module, batches, ChannelsLast())
+    assert seen[-1]
+    assert_same_gradients(record, fit(module, batches))
+
+
+def test_weights_state_and_outputs_keep_their_layout(tmp_path):
+    def step(task, batch):
+        return {"loss": class_loss(task, batch), "features": task.net.first(batch[0]).detach()}
+
+    record = fit(Task(Net(flatten), step, adamw), image_batches(), ChannelsLast(), LeanOptimizer())
+    record.trainer.save_checkpoint(tmp_path / "last.ckpt")
+    saved = torch.load(tmp_path / "last.ckpt", weights_only=True)
+    state = [each for entry in saved["optimizer_states"][0]["state"].values() for each in entry.values()]
+    assert all(each.is_contiguous() for each in (*saved["state_dict"].values(), *state, record.outputs[0]["features"]))
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_view_switches_it_off(start, caplog):
+    def step(task, batch):
+        task.calls += 1
+        task.net.flatten = (lambda x: x.view(len(x), -1)) if task.global_step >= start else flatten
+        return class_loss(task, batch)
+
+    module = Task(Net(flatten), step, calls=0)
+    record = fit(module, image_batches(), ChannelsLast())
+    assert_same_gradients(record, fit(module, image_batches()))
+    assert record.module.calls == 3
+    assert "ChannelsLast is off from here on" in caplog.text
+
+
+def test_a_write_through_what_is_no_longer_a_view_switches_it_off():
+    def halved(x):
+        x = x.clone()
+        x.reshape(len(x), -1).mul_(0.5)
+        return x.flatten(1)
+
+    record = fit(module := Task(Net(halved), class_loss), image_batches(), ChannelsLast())
+    assert_same_gradients(record, fit(module, image_batches()))
+    assert "it changes the gradient" in record.no_effect[0]
+
+
+def test_no_convolution():
+    assert "no 2-D or 3-D convolution" in fit(mlp(), table_batches(), ChannelsLast()).no_effect[0]

@@ -1,0 +1,1 @@
+from tests.support.accelerator import like_an_accelerator  # noqa: F401

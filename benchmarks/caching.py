@@ -6,7 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -98,11 +98,9 @@ def long_row(width: int, length: int) -> tuple[Module, Any]:
     return module, tokens(1, length)
 
 
-def fit(module: Module, batch: Any, device: str, steps: int, *callbacks: Callback, strategy: Any = "auto") -> None:
+def fit(module: Module, batch: Any, device: str, steps: int, *callbacks: Callback, **options: Any) -> None:
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = Trainer(
-        strategy=strategy, accelerator=device, devices=1, callbacks=list(callbacks), max_epochs=1, **quiet
-    )
+    trainer = Trainer(accelerator=device, devices=1, callbacks=list(callbacks), max_epochs=1, **quiet, **options)
     trainer.fit(module, DataLoader([batch] * steps, None, collate_fn=copy.deepcopy))  # type: ignore[arg-type]
 
 
@@ -176,8 +174,10 @@ def times(scale: Scale, device: str) -> dict[str, list[float]]:
 def main(argv: list[str] | None = None) -> None:
     parser = techniques.new_parser("caching", __doc__)
     parser.add_argument("--parts", nargs="+", choices=["pairs", "tokens", "time"], default=["pairs", "tokens", "time"])
+    parser.add_argument("--limit", type=float, metavar="GIB", help="in place of the scale's")
     options = parser.parse_args(argv)
     scale, device = SCALES[options.scale or ("gpu" if options.device == "cuda" else "cpu")], options.device
+    scale = replace(scale, limit=int(options.limit * 2**30)) if options.limit else scale
     report: dict[str, Any] = {"hardware": describe_hardware(device), "versions": versions(), "limit": scale.limit}
     for part, job, first in (("pairs", contrastive, 8), ("tokens", long_row, 512)):
         if part in options.parts:

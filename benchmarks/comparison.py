@@ -15,6 +15,7 @@ from benchmarks.measuring.passes import timed_batches
 from benchmarks.measuring.worker import Worker
 from benchmarks.settings import Settings
 from benchmarks.workloads.base import Workload
+from lit_efficient.core import private
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Measurement:
     gradient_error: float
     best_tokens_per_second: float
     """If a token took only its own matrix products, at the machine's best rate."""
+    peak_tokens_per_second: float | None
+    """The same at the rate of the card's data sheet, which MFU is a share of."""
 
 
 def tokens_by_round(workload: Workload, settings: Settings) -> list[int]:
@@ -64,12 +67,15 @@ def compare(contenders: list[Contender], workload: Workload, settings: Settings)
                 rounds[worker].append(_timed_turn(worker, f"Round {index + 1} of {settings.rounds}"))
 
         measurements = []
+        dtype = torch.bfloat16 if settings.precision == "bf16-mixed" else torch.float32
+        rated = private.peak_flops_of(torch.device(settings.device, 0), dtype)
         for worker in workers:
             peak_bytes, error = worker.take_turn()
             _progress(f"Memory and gradient: {worker.contender}, {peak_bytes / 2**20:,.0f} MiB, error {error:.1e}")
             worker.stop()  # its heap would take the room of the next
             times = first_step[worker], rounds[worker]
-            measurements.append(Measurement(str(worker.contender), *times, peak_bytes, error, flops / flops_per_token))
+            rates = flops / flops_per_token, rated and rated / flops_per_token
+            measurements.append(Measurement(str(worker.contender), *times, peak_bytes, error, *rates))
         return measurements
 
 

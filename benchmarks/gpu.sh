@@ -3,6 +3,7 @@
 #   benchmarks/gpu.sh             the stages ragged-lm-bf16, profile and tests, within 8 minutes
 #   benchmarks/gpu.sh STAGE ...   those stages, or `all`
 #   PYTHON  the interpreter (default: python3)
+#   SMALL   if set, runs the stages at a tiny size on the CPU, to try this script and the benchmarks themselves
 #   OUT     the folder for logs and results (default: runs/gpu in the checkout)
 set -uo pipefail
 
@@ -14,7 +15,7 @@ out=${OUT:-$root/runs/gpu}
 cd "$root" || exit 2
 export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1
 
-if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+if [[ -z ${SMALL:-} ]] && ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
     echo "$python finds no CUDA device. Set PYTHON to an interpreter with a CUDA build of torch," >&2
     echo "or run the benchmarks on the CPU with: python -m benchmarks" >&2
     exit 2
@@ -33,28 +34,49 @@ stage() {
     echo "== $name took $((SECONDS - start)) s"
 }
 
-stage ragged-lm-bf16 150 -m benchmarks --scale gpu --precision bf16-mixed --json "$out/ragged-lm-bf16.json" \
-    --rounds 3 --contenders stock flattened hand-written efficient
-stage profile 50 -m benchmarks.profiling --scale gpu --precision bf16-mixed
+# What differs at the tiny size. Of an option that is given twice, the last counts.
+small() { [[ -z ${SMALL:-} ]] || echo "$@"; }
+tiny=$(small --scale tiny --device cpu --precision 32-true)
+compare() {
+    local name=$1 seconds=$2 workload=$3
+    shift 3
+    stage "$name" "$seconds" -m benchmarks --workload "$workload" --precision bf16-mixed --json "$out/$name.json" \
+        $tiny "$@" $(small --rounds 1 --steps 1)
+}
+benchmark() {
+    local name=$1 seconds=$2 module=$3
+    shift 3
+    stage "$name" "$seconds" -m "benchmarks.$module" --json "$out/$name.json" "$@"
+}
+rows() { [[ -z ${SMALL:-} ]] && echo "$1" || echo 8; }
+
+compare ragged-lm-bf16 150 ragged-lm --rounds 3 --contenders stock flattened hand-written efficient
+stage profile 50 -m benchmarks.profiling --scale gpu --precision bf16-mixed $(small --scale tiny --precision 32-true)
 # Alone, the tests get the time of the two stages above as well.
-stage tests $((460 - SECONDS > 60 ? 460 - SECONDS : 460)) -m pytest -v -m gpu -n 12 --tb=short --failures "$out/failures.log"
-stage ragged-lm-fp32 150 -m benchmarks --scale gpu --rounds 3 --steps 3 --json "$out/ragged-lm-fp32.json" \
-    --contenders stock flattened hand-written efficient
-for workload in bert vit mlp; do
-    stage $workload 200 -m benchmarks --workload $workload --precision bf16-mixed --json "$out/$workload.json"
-done
-stage ragged-lm-compiled 500 -m benchmarks --precision bf16-mixed --json "$out/ragged-lm-compiled.json" \
-    --contenders flattened hand-compiled:8192 efficient-long
-stage caching 300 -m benchmarks.caching --json "$out/caching.json"
-stage checkpointing 100 -m benchmarks.checkpointing --fractions 1 --json "$out/checkpointing.json"
-stage compiling 200 -m benchmarks.compiling --json "$out/compiling.json"
-stage optimizers 240 -m benchmarks.optimizers --processes 12 --json "$out/optimizers.json"
-stage experts 120 -m benchmarks.experts --json "$out/experts.json"
-stage planning 600 -m benchmarks.planning --rounds 1 --json "$out/planning.json"
-stage preloading 90 -m benchmarks.preloading --rounds 2 --json "$out/preloading.json"
-stage monitoring 150 -m benchmarks.monitoring --json "$out/monitoring.json"
-stage monitor-syncs 60 -m benchmarks.monitoring --steps 4000 --json "$out/monitor-syncs.json"
-stage monitor-accuracy 90 -m benchmarks.monitoring --accuracy --json "$out/monitor-accuracy.json"
+stage tests $((460 - SECONDS > 60 ? 460 - SECONDS : 460)) -m pytest -v -m gpu -n 12 --tb=short \
+    --failures="$out/failures.log" tests $(small -n 0 -q)
+compare ragged-lm-compiled 580 ragged-lm \
+    --contenders flattened "flattened-compiled:$(rows 64)" hand-compiled:8192 efficient-long
+# Each contender holds 16 GiB, so only two at a time.
+compare llama-1b 580 llama-1b --contenders flattened efficient-long
+compare llama-1b-peers 580 llama-1b --contenders "flattened-compiled:$(rows 88)" hand-compiled:8192
+compare bert 400 bert --contenders stock "stock-tuned:$(rows 64)" hand-compiled:16384 efficient-long
+compare vit 400 vit --contenders stock "stock-tuned:$(rows 256)" hand-compiled:256 efficient-long
+compare resnet 580 resnet --contenders stock "stock-tuned:$(rows 128)" efficient-long
+compare mlp 200 mlp
+compare ragged-lm-fp32 150 ragged-lm --precision 32-true --rounds 3 --steps 3 --contenders stock flattened hand-written efficient
+benchmark longest-row 580 caching --parts tokens --limit 24 $tiny $(small --limit 0.002)
+benchmark largest-model 580 capacity $tiny
+benchmark caching 300 caching $tiny
+benchmark checkpointing 100 checkpointing --fractions 1 $tiny
+benchmark compiling 200 compiling $tiny
+benchmark optimizers 240 optimizers --processes 12 $tiny $(small --processes 1)
+benchmark experts 120 experts $tiny
+benchmark planning 600 planning --rounds 1 $tiny
+benchmark preloading 90 preloading --rounds 2 $(small --batches 8 --rounds 1)
+benchmark monitoring 150 monitoring $tiny
+benchmark monitor-syncs 60 monitoring --steps 4000 $tiny $(small --steps 100)
+benchmark monitor-accuracy 90 monitoring --accuracy $tiny
 
 if ((${#failed[@]})); then
     echo "Failed: ${failed[*]}. Exit 124 means out of time. The logs are in $out." >&2

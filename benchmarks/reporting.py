@@ -38,6 +38,10 @@ def table(results: list[dict[str, Any]], unit: str = "tokens") -> str:
         ]
         for result in results
     ]
+    if results[0]["peak_tokens_per_second"]:
+        header.append("MFU")
+        for row, result in zip(rows, results, strict=True):
+            row.append(f"{result['tokens_per_second']['median'] / result['peak_tokens_per_second']:.0%}")
     return markdown(header, rows)
 
 

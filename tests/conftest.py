@@ -8,6 +8,11 @@ from unittest import mock
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from lightning.pytorch.core.hooks import DataHooks
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from lit_efficient.core import devices
 
 STARTUP = Path(__file__).parent / "support" / "startup"
 
@@ -77,3 +82,12 @@ def accelerator(request):
     """Runs a test on the CPU and, where there is one, on a GPU with all 32 bits."""
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield request.param
+
+
+@pytest.fixture
+def like_an_accelerator(monkeypatch):
+    """Has a CPU take an accelerator's paths."""
+    monkeypatch.setattr(devices, "_CPU", devices._ACCELERATOR)
+    monkeypatch.setattr(
+        DataHooks, "transfer_batch_to_device", lambda self, batch, *_: tree_map_only(Tensor, Tensor.clone, batch)
+    )

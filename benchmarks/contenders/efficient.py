@@ -1,10 +1,13 @@
 """The same module as `stock`, given the whole batch and `strategy: efficient`."""
 
+from collections.abc import Sequence
+
 import torch
+from lightning.pytorch import Callback
 
 from benchmarks.contenders.job import Job
 from benchmarks.contenders.lightning_fit import fit
-from lit_efficient import EfficientStrategy
+from lit_efficient import Compile, EfficientStrategy
 
 
 def short(job: Job) -> None:
@@ -26,6 +29,10 @@ def long(job: Job) -> None:
     _plan_for(job, 10_000)
 
 
-def _plan_for(job: Job, steps: int, *allow: str) -> None:
+def compiled(job: Job) -> None:
+    _plan_for(job, 100, callbacks=[Compile()])
+
+
+def _plan_for(job: Job, steps: int, *allow: str, callbacks: Sequence[Callback] = ()) -> None:
     strategy = EfficientStrategy(memory_limit=job.size and job.size * 2**20, allow=allow)
-    fit(job, loader_rows=len(job.batches[0]), strategy=strategy, planned_steps=steps)
+    fit(job, loader_rows=len(job.batches[0]), strategy=strategy, planned_steps=steps, callbacks=callbacks)

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -41,7 +42,15 @@ class TellObserver(Callback):
             trainer.should_stop = self.steps_told == self.steps
 
 
-def fit(job: Job, *, loader_rows: int, strategy: Any = "auto", is_tuned: bool = False, planned_steps: int = 0) -> None:
+def fit(
+    job: Job,
+    *,
+    loader_rows: int,
+    strategy: Any = "auto",
+    is_tuned: bool = False,
+    planned_steps: int = 0,
+    callbacks: Sequence[Callback] = (),
+) -> None:
     """Load `loader_rows` rows at a time, and accumulate as many of those as make one batch.
 
     The loader is as long as a run of `planned_steps`, which is stopped after the job's batches.
@@ -56,7 +65,7 @@ def fit(job: Job, *, loader_rows: int, strategy: Any = "auto", is_tuned: bool = 
         precision=job.settings.precision,
         accumulate_grad_batches=len(job.batches[0]) // loader_rows,
         max_epochs=1,
-        callbacks=[TellObserver(job)],
+        callbacks=[TellObserver(job), *callbacks],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,

@@ -32,14 +32,18 @@ def tuned(job: Job) -> None:
     _train(job, job.workload.collate, job.workload.best_workers)
 
 
-def flattened(job: Job) -> None:
+def flattened(job: Job, *, compiles: bool = False) -> None:
     """For causal language models: the rows are joined into one sequence with no padding."""
     torch.backends.cuda.enable_cudnn_sdp(False)
     flatten = DataCollatorWithFlattening()
-    _train(job, lambda rows: flatten([{"input_ids": row} for row in rows]), workers=0)
+    _train(job, lambda rows: flatten([{"input_ids": row} for row in rows]), workers=0, compiles=compiles)
 
 
-def _train(job: Job, collate: Callable[[list], dict], workers: int) -> None:
+def flattened_and_compiled(job: Job) -> None:
+    flattened(job, compiles=True)
+
+
+def _train(job: Job, collate: Callable[[list], dict], workers: int, *, compiles: bool = False) -> None:
     settings = job.settings
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
@@ -54,6 +58,7 @@ def _train(job: Job, collate: Callable[[list], dict], workers: int) -> None:
             train_sampling_strategy="sequential",
             # With a cache the model does not read the rows' boundaries off the positions, and attends across them.
             use_cache=False,
+            torch_compile=compiles,
             optim="adamw_torch_fused",
             learning_rate=LEARNING_RATE,
             lr_scheduler_type="constant",

@@ -5,6 +5,7 @@ another's global state or heap.
 """
 
 import multiprocessing
+import os
 import pickle
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -62,6 +63,8 @@ def _work(
         connection.recv()
 
     multiprocessing.set_start_method(None, force=True)  # loaders' workers start as in a user's script
+    # So that the inspected pass has the plan of the timed one.
+    os.environ["LIT_EFFICIENT_CACHE"] = str(workload_file.with_name(f"timings-{os.getpid()}"))
     contender.load()
     workload: Workload = pickle.loads(workload_file.read_bytes())
     workload.import_model()

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from lit_efficient.core import layers
+from lit_efficient.core import layers, private
 from lit_efficient.core.errors import SettingsError
 
 Layers = dict[str, nn.Module]
@@ -17,7 +17,7 @@ NONE_FOUND = "no repeated blocks were found; name them with `blocks`"
 
 _MOST_DESCRIBED = 4
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_outer_names: WeakKeyDictionary[nn.Module, tuple[int, list[str]]] = WeakKeyDictionary()
+_outer_names: WeakKeyDictionary[nn.Module, tuple[list[int], dict[str, int]]] = WeakKeyDictionary()
 
 
 def find_blocks(setting: str, wanted: Sequence[str] | None, module: nn.Module) -> Layers:
@@ -37,12 +37,13 @@ def find_blocks(setting: str, wanted: Sequence[str] | None, module: nn.Module) -
 
 def outer_layers(module: nn.Module) -> Layers:
     """Those with weights that a step may call itself: all but the module, and what lies inside a block."""
-    named = dict(module.named_modules())
-    if _outer_names.get(module, (None,))[0] != len(named):
+    every = private.layers_of(module)
+    if _outer_names.get(module, (None,))[0] != list(map(id, every)):
         inside = {layer for block in _blocks_in(module) for layer in block.modules() if layer is not block}
-        names = [name for name, layer in named.items() if name and layer not in inside and has_weights(layer)]
-        _outer_names[module] = len(named), names
-    return {name: named[name] for name in _outer_names[module][1] if name in named}
+        named = enumerate(module.named_modules())
+        places = {name: at for at, (name, layer) in named if name and layer not in inside and has_weights(layer)}
+        _outer_names[module] = list(map(id, every)), places
+    return {name: every[at] for name, at in _outer_names[module][1].items()}
 
 
 def has_weights(layer: nn.Module) -> bool:

@@ -100,10 +100,12 @@ class Traits:
     """The most positions for each real token in a group of rows. More groups cost an accelerator launches."""
     slice_bytes: int
     """The activations of a slice of rows that keeps the device busy."""
+    bucket_values: int
+    """Of small weights that an optimizer updates in one call."""
 
 
-_CPU = Traits(is_synchronous=True, chunk_logits=2**20, group_slack=1.15, slice_bytes=2**26)
-_ACCELERATOR = Traits(is_synchronous=False, chunk_logits=2**27, group_slack=1.5, slice_bytes=2**32)
+_CPU = Traits(is_synchronous=True, chunk_logits=2**20, group_slack=1.15, slice_bytes=2**26, bucket_values=2**14)
+_ACCELERATOR = Traits(is_synchronous=False, chunk_logits=2**27, group_slack=1.5, slice_bytes=2**32, bucket_values=2**23)
 
 
 def traits(device: torch.device) -> Traits:

@@ -15,8 +15,8 @@ def magnitude(number: float) -> Hashable:
 
 def settings_of(module: nn.Module) -> Hashable:
     """Such as ``training``, which weights are frozen, or a factor that a hook has set for this epoch."""
-    found: list[Hashable] = [weight.requires_grad for weight in module.parameters()]
-    for layer in module.modules():
+    found: list[Hashable] = [weight.requires_grad for weight in private.weights_of(module)]
+    for layer in private.layers_of(module):
         for name, value in (*vars(layer).items(), *private.own_buffers(layer)):
             if type(value) is bool and name[0] != "_":
                 found.append(value)

@@ -15,12 +15,17 @@ Path = tuple[Hashable, ...]
 
 # A transformers BatchEncoding keeps one tokenizer result a row beside its items.
 _ENCODINGS = "<encodings>"
+_USUAL_LEAVES = (Tensor, int, float, str)
 
 
 def children(node: Any) -> dict[Any, Any] | None:
     """The parts of a container by key, index or field name; ``None`` for anything else."""
-    if isinstance(node, Tensor):  # the usual leaf, which the checks below are slow to rule out
+    if node is None or isinstance(node, _USUAL_LEAVES):  # which the checks below are slow to rule out
         return None
+    if type(node) is dict:
+        return node.copy()
+    if type(node) is tuple:
+        return dict(enumerate(node))
     if isinstance(node, Mapping):
         encodings = getattr(node, "encodings", None) if isinstance(node, UserDict) else None
         return {**node, _ENCODINGS: encodings} if encodings else dict(node)

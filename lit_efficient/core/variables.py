@@ -63,11 +63,12 @@ def variables_of(
     search = _Search(layers, entries)
     for kind in set(map(type, layers)):
         search.visit(kind)
-    for layer in layers:
-        for hook in private.own_call_hooks(layer):
-            search.visit(hook)
-        for name in vars(layer).keys() - OF_EVERY_LAYER:
-            search.visit(vars(layer)[name])
+    for hook in private.call_hooks(layers):
+        search.visit(hook)
+    for attributes in map(vars, layers):
+        for name in attributes.keys() - OF_EVERY_LAYER:
+            if type(attributes[name]) not in ATOMS:
+                search.visit(attributes[name])
     for neighbour in neighbours:
         search.visit(neighbour)
     return search.finish()

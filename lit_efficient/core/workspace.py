@@ -73,7 +73,9 @@ def current() -> Workspace:
 
 def large_embeddings(module: nn.Module) -> list[nn.Embedding]:
     return [
-        layer for layer in module.modules() if isinstance(layer, nn.Embedding) and layer.weight.numel() >= _LARGE_TABLE
+        layer
+        for layer in private.layers_of(module)
+        if isinstance(layer, nn.Embedding) and layer.weight.numel() >= _LARGE_TABLE
     ]
 
 

@@ -136,7 +136,7 @@ class SlicedLayer:
 
     def _known_obstacle(self, arguments: Arguments) -> str | None:
         inner = [each for each in self.layer.modules() if each is not self.layer]
-        hooks = [hook for each in inner for hook in private.call_hooks(each)]
+        hooks = private.call_hooks(inner) if inner else []
         if sites.are_users(hooks) or (hooks and private.outputs_being_collected()):
             return "a hook watches a layer inside it"
         if any(isinstance(each, Metric) for each in inner):

@@ -57,7 +57,7 @@ class GradientAccumulator:
             return
         optimizer = self._trainer.optimizers[0]
         stepped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self.parameters = list(dict.fromkeys([*self._module.parameters(), *stepped]))
+        self.parameters = list(dict.fromkeys([*private.weights_of(self._module), *stepped]))
         self.is_open, self.rule, self._total, self._reference = True, None, 0.0, None
         self._unstepped = list(set(self.parameters).difference(stepped)) if self.is_weighted and self.can_undo else []
 

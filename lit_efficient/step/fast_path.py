@@ -29,7 +29,7 @@ class FastPath:
         self._module = module
         self._streak, self._fastest = 0, math.inf
         self._looks: object = None
-        self._layers = list(module.modules())
+        self._layers = private.layers_of(module)
         self._weights: list[Tensor] = []
         self._is_open = self._has_ended = False
         self._snapshot: Snapshot | None = None
@@ -40,10 +40,13 @@ class FastPath:
         """``was_plain``: the batch was whole, unpacked and the optimizer's only one."""
         if self._is_open or self._has_ended:
             return
-        self._weights, self._layers = list(self._module.parameters()), list(self._module.modules())
+        if not was_plain:
+            self._streak, self._fastest = 0, math.inf
+            return
+        self._weights, self._layers = private.weights_of(self._module), private.layers_of(self._module)
         looks, self._looks = self._looks, self._looks_of(batch)
         # Here nothing would notice if the step began to write to a weight that is not trained, such as a teacher's.
-        if not was_plain or looks != self._looks or any(weight.grad is None for weight in self._weights):
+        if looks != self._looks or any(weight.grad is None for weight in self._weights):
             self._streak, self._fastest = 0, math.inf
             return
         self._streak, self._fastest = self._streak + 1, min(self._fastest, seconds)

@@ -155,7 +155,7 @@ def _hooked_weight(module: nn.Module) -> str | None:
 
 def steps_in_backward(module: nn.Module) -> bool:
     return sites.are_users(
-        hook for weight in module.parameters() for hook in private.hooks_after_accumulation(weight).values()
+        hook for weight in private.weights_of(module) for hook in private.hooks_after_accumulation(weight).values()
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
+from lit_efficient.core import private
 from lit_efficient.core.errors import MemoryLimitError
 from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Run
@@ -57,7 +58,7 @@ class StepPlanner:
         self.before_first_update: Callable[[], None] = lambda: None
         self._layout: Layout | None = None
         self._trained: list[bool] = []
-        self._has_planned = False
+        self._has_planned = self._has_lazy_weights = False
 
     @property
     def stays_whole(self) -> bool:
@@ -91,7 +92,11 @@ class StepPlanner:
         self.budget.see_batch(layout.batch)
         if self.splitting is not None and self.sizer is not None and not self.sizer.has_consent:
             self.splitting.plainness.see(layout)
-        trained = [weight.requires_grad for weight in self.run.module.parameters()]
+        weights = private.weights_of(self.run.module)
+        trained, self._has_lazy_weights = (
+            [each.requires_grad for each in weights],
+            any(map(nn.parameter.is_lazy, weights)),
+        )
         if trained != self._trained:  # unfrozen layers bring gradients, state and activations
             self._trained, self.budget.knows_optimizer = trained, self.budget.is_sharded
             self.fitter.forget()
@@ -159,7 +164,7 @@ class StepPlanner:
     def _measures(self, layout: Layout) -> bool:
         """Without rows the only trial is a whole step, which is worth its time only under a limit."""
         is_worth_it = not isinstance(layout, OpaqueLayout) or (layout.can_be_tried and self.budget.has_asked_limit)
-        return self.measures and is_worth_it and not any(map(nn.parameter.is_lazy, self.run.module.parameters()))
+        return self.measures and is_worth_it and not self._has_lazy_weights
 
     def _wants_trials(self, layout: Layout, setback: Setback) -> bool:
         return (

@@ -59,7 +59,7 @@ class StepTrace(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._module, self._rows = module, rows
-        self._writes = WriteWatch(lambda: chain(module.parameters(), module.buffers()), before_write)
+        self._writes = WriteWatch(lambda: chain(private.weights_of(module), module.buffers()), before_write)
         self.path: set[tuple[Site, str]] = set()
         self.constants: set[tuple[Site, Hashable]] = set()
         self.factors: set[tuple[Site, float]] = set()
@@ -81,7 +81,7 @@ class StepTrace(TorchFunctionMode):
         with Attachments() as attachments:
             outer = set(outer_layers(self._module).values())
             for layer in outer:
-                is_watched = any(map(may_write, _own_layers(layer, outer)))
+                is_watched = any(map(may_write, private.layers_of(layer, apart_from=outer)))
                 intercept(attachments, layer, Stage.TRACING, partial(self.call_layer, is_watched))
                 if "generate" in dir(type(layer)):
                     attachments.wrap(layer, "generate", partial(_as_a_layer, self))
@@ -182,12 +182,6 @@ class StepTrace(TorchFunctionMode):
 
     def _note_doubt(self, doubt: str) -> None:
         self.doubt = self.doubt or doubt
-
-
-def _own_layers(layer: nn.Module, outer: set[nn.Module]) -> Iterator[nn.Module]:
-    yield layer
-    for child in layer.children():
-        yield from () if child in outer else _own_layers(child, outer)
 
 
 def _as_a_layer(trace: StepTrace, method: Forward, /, *args: Any, **kwargs: Any) -> Any:

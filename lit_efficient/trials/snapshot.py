@@ -38,7 +38,7 @@ class Snapshot:
         others: Iterable[object] = (),
     ) -> None:
         self._module, self._restore_generators = module, remember_generators(device)
-        self._layers = list(module.modules() if layers is None else layers)
+        self._layers = list(private.layers_of(module) if layers is None else layers)
         self._holdings = self._find_holdings()
         for other in (*_schedules_of(module), *others):
             self._holdings.add(other)

@@ -4,7 +4,7 @@ from torch import nn
 
 from lit_efficient import ActivationCheckpointing, ChannelsLast, Compile, LeanOptimizer
 from tests.support.models import adamw, class_loss, mlp, table_batches
-from tests.support.stacks import image_batches, resnet
+from tests.support.stacks import ConvNet, flatten, image_batches, resnet
 from tests.support.training import Notes, Task, assert_same_gradients, fit
 
 
@@ -13,20 +13,6 @@ def layouts_in(module):
     seen, last = Notes(), [each for each in module.modules() if isinstance(each, nn.Conv2d | nn.Conv3d)][-1]
     last.register_forward_hook(lambda layer, args, output: seen.append(output.stride(1) == 1))
     return seen
-
-
-class Net(nn.Module):
-    def __init__(self, flatten, kind=nn.Conv2d, channels=3, features=8 * 64):
-        super().__init__()
-        self.first, self.second = kind(channels, 8, 3, padding=1), kind(8, 8, 3, padding=1)
-        self.flatten, self.head = flatten, nn.Linear(features, 4)
-
-    def forward(self, x):
-        return self.head(self.flatten(self.second(self.first(x).tanh())))
-
-
-def flatten(x):
-    return x.flatten(1)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +34,10 @@ def test_a_resnet(others, accelerator, caplog):
 
 @pytest.mark.parametrize(("kind", "shape"), [(nn.Conv2d, (1, 8, 8)), (nn.Conv3d, (3, 4, 4, 4))])
 def test_grey_images_and_volumes(kind, shape):
-    module, batches = Task(Net(flatten, kind, shape[0]), class_loss), [(torch.randn(6, *shape), torch.arange(6) % 4)]
+    module, batches = (
+        Task(ConvNet(flatten, kind, shape[0]), class_loss),
+        [(torch.randn(6, *shape), torch.arange(6) % 4)],
+    )
     seen = layouts_in(module)
     record = fit(module, batches, ChannelsLast())
     assert seen[-1]
@@ -59,7 +48,7 @@ def test_weights_state_and_outputs_keep_their_layout(tmp_path):
     def step(task, batch):
         return {"loss": class_loss(task, batch), "features": task.net.first(batch[0]).detach()}
 
-    record = fit(Task(Net(flatten), step, adamw), image_batches(), ChannelsLast(), LeanOptimizer())
+    record = fit(Task(ConvNet(flatten), step, adamw), image_batches(), ChannelsLast(), LeanOptimizer())
     record.trainer.save_checkpoint(tmp_path / "last.ckpt")
     saved = torch.load(tmp_path / "last.ckpt", weights_only=True)
     state = [each for entry in saved["optimizer_states"][0]["state"].values() for each in entry.values()]
@@ -73,7 +62,7 @@ def test_a_view_switches_it_off(start, caplog):
         task.net.flatten = (lambda x: x.view(len(x), -1)) if task.global_step >= start else flatten
         return class_loss(task, batch)
 
-    module = Task(Net(flatten), step, calls=0)
+    module = Task(ConvNet(flatten), step, calls=0)
     record = fit(module, image_batches(), ChannelsLast())
     assert_same_gradients(record, fit(module, image_batches()))
     assert record.module.calls == 3
@@ -86,7 +75,7 @@ def test_a_write_through_what_is_no_longer_a_view_switches_it_off():
         x.reshape(len(x), -1).mul_(0.5)
         return x.flatten(1)
 
-    record = fit(module := Task(Net(halved), class_loss), image_batches(), ChannelsLast())
+    record = fit(module := Task(ConvNet(halved), class_loss), image_batches(), ChannelsLast())
     assert_same_gradients(record, fit(module, image_batches()))
     assert "it changes the gradient" in record.no_effect[0]
 

@@ -1,27 +1,16 @@
-"""Has a CPU take an accelerator's paths, and counts what an accelerator would pay for."""
+"""Counts what an accelerator would pay for."""
 
 import sys
 
-import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.core.hooks import DataHooks
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lit_efficient.core import devices
-
 _READS = ("item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__")
-
-
-@pytest.fixture
-def like_an_accelerator(monkeypatch):
-    monkeypatch.setattr(devices, "_CPU", devices._ACCELERATOR)
-    monkeypatch.setattr(
-        DataHooks, "transfer_batch_to_device", lambda self, batch, *_: tree_map_only(Tensor, Tensor.clone, batch)
-    )
 
 
 class Costs(Callback):

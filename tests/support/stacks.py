@@ -101,6 +101,20 @@ def resnet(**options):
     return Task(ResNet(**options), class_loss)
 
 
+class ConvNet(nn.Module):
+    def __init__(self, flatten, kind=nn.Conv2d, channels=3, features=8 * 64):
+        super().__init__()
+        self.first, self.second = kind(channels, 8, 3, padding=1), kind(8, 8, 3, padding=1)
+        self.flatten, self.head = flatten, nn.Linear(features, 4)
+
+    def forward(self, x):
+        return self.head(self.flatten(self.second(self.first(x).tanh())))
+
+
+def flatten(x):
+    return x.flatten(1)
+
+
 def image_batches(count=3):
     generator = torch.Generator().manual_seed(0)
     return [(torch.randn(6, 3, 8, 8, generator=generator), torch.arange(6) % 4) for _ in range(count)]

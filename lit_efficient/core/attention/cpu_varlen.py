@@ -1,7 +1,6 @@
 """Variable-length attention on a CPU, as one operator, so that a compiled block needs no break for it."""
 
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -41,24 +40,25 @@ def _forward(
     after: int | None,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    output, logsumexp = results = _blank_results(query)
-    query, key, value, output, logsumexp = map(_heads_first, (query, key, value, output, logsumexp))
-    for own, seen, options in _sequences(query, query_bounds, key_bounds, Window(before, after)):
-        output[own], logsumexp[own] = private.cpu_attention(query[own], key[seen], value[seen], scale=scale, **options)
-    return results
+    pieces = _sequences([query], [key, value], query_bounds, key_bounds, Window(before, after))
+    output, logsumexp = _joined(
+        private.cpu_attention(*own, *seen, scale=scale, **options) for own, seen, options in pieces
+    )
+    return output, logsumexp
 
 
 @torch.library.custom_op("lit_efficient::varlen_attention_backward", mutates_args=(), device_types="cpu")
 def _backward(
     tensors: list[Tensor], query_bounds: Tensor, key_bounds: Tensor, before: int | None, after: int | None, scale: float
 ) -> list[Tensor]:
-    results = _blank_gradients(tensors)
-    gradient, query, key, value, output, logsumexp, of_query, of_key, of_value = map(_heads_first, (*tensors, *results))
-    for own, seen, options in _sequences(query, query_bounds, key_bounds, Window(before, after)):
-        of_query[own], of_key[seen], of_value[seen] = private.cpu_attention_backward(
-            gradient[own], query[own], key[seen], value[seen], output[own], logsumexp[own], scale=scale, **options
-        )
-    return results
+    gradient, query, key, value, output, logsumexp = tensors
+    pieces = _sequences(
+        [gradient, query, output, logsumexp], [key, value], query_bounds, key_bounds, Window(before, after)
+    )
+    return _joined(
+        private.cpu_attention_backward(*own[:2], *seen, *own[2:], scale=scale, **options)
+        for own, seen, options in pieces
+    )
 
 
 def _blank_results(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -86,19 +86,25 @@ _backward.register_fake(_blank_gradients)
 _forward.register_autograd(_gradients, setup_context=_save)
 
 
-def _heads_first(tensor: Tensor) -> Tensor:
-    return tensor.transpose(0, 1)[None]
-
-
 def _sequences(
-    like: Tensor, query_bounds: Tensor, key_bounds: Tensor, window: Window
-) -> Iterator[tuple[Any, Any, Any]]:
-    """The index of its queries, that of its keys, and the kernel's options."""
-    for own, seen in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
-        queries, keys = own[1] - own[0], seen[1] - seen[0]
+    of_queries: list[Tensor], of_keys: list[Tensor], query_bounds: Tensor, key_bounds: Tensor, window: Window
+) -> Iterator[tuple[Any, Any, dict[str, Any]]]:
+    """For each that is not empty: its part of each tensor, with the heads first, and the kernel's options."""
+    sides = (
+        zip(*(each.transpose(0, 1)[None].split(bounds.diff().tolist(), 2) for each in tensors), strict=True)
+        for tensors, bounds in ((of_queries, query_bounds), (of_keys, key_bounds))
+    )
+    for own, seen in zip(*sides, strict=True):
+        queries, keys = own[0].shape[2], seen[0].shape[2]
         options: dict[str, Any] = {"dropout_p": 0.0, "is_causal": window == CAUSAL and queries == keys}
         if window != EVERYTHING and not options["is_causal"]:
             sees = window.mask(torch.arange(keys - queries, keys), torch.arange(keys))
-            options["attn_mask"] = like.new_zeros(sees.shape).masked_fill_(~sees, -torch.inf)
+            options["attn_mask"] = seen[0].new_zeros(sees.shape).masked_fill_(~sees, -torch.inf)
         if queries:
-            yield (slice(None), slice(None), slice(*own)), (slice(None), slice(None), slice(*seen)), options
+            yield own, seen, options
+
+
+def _joined(results: Iterable[tuple[Tensor, ...]]) -> list[Tensor]:
+    return [
+        torch.cat([each.transpose(1, 2) for each in parts], 1)[0].contiguous() for parts in zip(*results, strict=True)
+    ]

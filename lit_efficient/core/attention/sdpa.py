@@ -37,7 +37,7 @@ def kernel_for(call: Call) -> str | None:
 
 
 def run(call: Call) -> Tensor:
-    mask = merged(call.masks)
+    mask = merged(call.masks) if call.masks else None
     grouped = True if call.is_grouped else False  # noqa: SIM210  # under the compiler, bool() would stay symbolic
     return torch_sdpa(
         call.query, call.key, call.value, mask, call.dropout, call.causal, scale=call.scale, enable_gqa=grouped
@@ -79,17 +79,16 @@ def run_plan(call: Call, plan: Plan) -> Tensor:
     if plan.is_whole_rows:
         return _through_window(call, plan.window, call.key.shape[2] - call.query.shape[2])
     pieces = [
-        gathered(tensor.transpose(1, 2), side.on(tensor.device)).split(side.lengths.tolist())
+        gathered(tensor.transpose(1, 2), side.on(tensor.device)).transpose(0, 1)[None].split(side.lengths.tolist(), 2)
         for tensor, side in ((call.query, plan.queries), (call.key, plan.keys), (call.value, plan.keys))
     ]
     outputs = []
-    for tensors in zip(*pieces, strict=True):
-        query, key, value = (each.transpose(0, 1)[None] for each in tensors)
+    for query, key, value in zip(*pieces, strict=True):
         first_place = 0 if plan.aligns_starts else key.shape[2] - query.shape[2]
-        output = _through_window(call._replace(query=query, key=key, value=value), plan.window, first_place)
-        outputs.append(output[0].transpose(0, 1))
+        piece = Call(query, key, value, dropout=call.dropout, scale=call.scale)
+        outputs.append(_through_window(piece, plan.window, first_place).transpose(1, 2))
     queries = plan.queries.on(call.query.device)
-    return scattered(torch.cat(outputs), queries, call.query.transpose(1, 2)).transpose(1, 2)
+    return scattered(torch.cat(outputs, 1).squeeze(0), queries, call.query.transpose(1, 2)).transpose(1, 2)
 
 
 def run_repaired(call: Call, plan: Plan | None) -> Tensor:

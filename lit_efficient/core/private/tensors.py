@@ -119,6 +119,14 @@ def copies_of(tensors: list[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_mul(tensors, 1) if tensors else []
 
 
+def flattened(tensors: list[Tensor]) -> Tensor:
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def unflatten_into(tensors: list[Tensor], flat: Tensor) -> None:
+    torch._foreach_copy_(tensors, torch._utils._unflatten_dense_tensors(flat, tensors))
+
+
 def tensor_without_storage(cls: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
     """An instance of a tensor subclass that has a shape and no data."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)

@@ -76,10 +76,10 @@ class Stateless:
     """Layers that are known to write nothing, as they are now. It serves many calls, at the cost of one."""
 
     def __init__(self, block: nn.Module) -> None:
-        self.tensors = [*block.parameters(), *block.buffers()]
+        self.tensors = [*private.weights_of(block), *block.buffers()]
         self.attributes = {
             layer: {key: item.copy() if type(item) in _TABLES and item else item for key, item in vars(layer).items()}
-            for layer in block.modules()
+            for layer in private.layers_of(block)
         }
 
 
@@ -100,13 +100,15 @@ class ForwardState:
         inside, outside = _Copier(self._hold_attribute, seen), _Copier(_hold_as_it_is, seen)
         # Blocks and their hooks often report to a list or a dictionary of the model around them.
         self._attributes = [(layer, outside.attributes_of_layer(vars(layer), 0), 0) for layer in parents]
-        variables = [] if isinstance(block, Stateless) else variables_of(block.modules())
+        variables = [] if isinstance(block, Stateless) else variables_of(private.layers_of(block))
         self._variables = [(each, inside.copy(each.get(), 0)) for each in variables]
         if isinstance(block, Stateless):
             for tensor in block.tensors:
                 self._share(tensor)
         else:
-            self._attributes[:0] = [(each, inside.attributes_of_layer(vars(each), 1), 1) for each in block.modules()]
+            self._attributes[:0] = [
+                (each, inside.attributes_of_layer(vars(each), 1), 1) for each in private.layers_of(block)
+            ]
 
     def take_inputs(self) -> list[Tensor]:
         """The tensors among the arguments that ``restored`` will need copies of."""

@@ -90,7 +90,7 @@ class CheckpointedBlock:
             return forward(*args, **kwargs)
         self._passed_over = None
         with Attachments() as attachments:
-            for layer in filter(checkpoints_itself, self.layer.modules()):
+            for layer in filter(checkpoints_itself, private.layers_of(self.layer)):
                 attachments.set(layer, OWN_CHECKPOINT, no_checkpoint)
             if self.tiles is not None:
                 self.tiles.attach(attachments)
@@ -101,9 +101,11 @@ class CheckpointedBlock:
             return "the model checkpoints it by itself"
         if private.inside_function_transform():
             return "it runs under `torch.func`"
-        if private.parametrizations_are_cached() and any(map(parametrize.is_parametrized, self.layer.modules())):
+        if private.parametrizations_are_cached() and any(
+            map(parametrize.is_parametrized, private.layers_of(self.layer))
+        ):
             return "it runs under `parametrize.cached()`"
-        weights = list(self.layer.parameters())
+        weights = private.weights_of(self.layer)
         if any(map(nn.parameter.is_lazy, chain(weights, self.layer.buffers()))):
             self._passed_over = None  # from the next call on it is checkpointed
             return "its weights do not exist yet"
@@ -153,7 +155,7 @@ def _only_inside_another_checkpoint(own: Forward, function: Forward, /, *args: A
 
 def _activation_bytes(saved: list[Tensor], block: nn.Module) -> int:
     """The memory of the saved tensors, apart from the weights and autocast's copies of them."""
-    weights = [weight for weight in block.parameters() if type(weight) is nn.Parameter and not weight.is_sparse]
+    weights = [weight for weight in private.weights_of(block) if type(weight) is nn.Parameter and not weight.is_sparse]
     own = {weight.untyped_storage().data_ptr() for weight in weights}
     dtypes = {shape: weight.dtype for weight in weights for shape in (weight.shape, weight.shape[::-1])}
     storages = [

@@ -84,7 +84,7 @@ class Region:
             return self._run(forward, args, kwargs)
 
     def _run(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if any(map(nn.parameter.is_lazy, self.layer.parameters())):
+        if any(map(nn.parameter.is_lazy, private.weights_of(self.layer))):
             return forward(*args, **kwargs)
         # Only tuples can be rebuilt: the block may add to a list or a dictionary that its caller reads afterwards.
         leaves = tree.leaves((args, kwargs), lambda node: node is not kwargs and type(node) is not tuple)
@@ -156,7 +156,9 @@ class Regions:
 
     def backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The model's own checkpointing calls its blocks again here."""
-        weights = (each for region in self._regions if self._compiler.captures for each in region.layer.parameters())
+        weights = (
+            each for region in self._regions if self._compiler.captures for each in private.weights_of(region.layer)
+        )
         with cuda_graphs.gradients_copied_out(weights):
             return self.attached(backward, *args, **kwargs)
 

@@ -1,7 +1,7 @@
 """AdamW for bf16 weights. torchao's rounds only the weights at random, so its second moment hardly decays."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lit_efficient.core import private
 from lit_efficient.core.attach import Attachments
+from lit_efficient.core.devices import traits
 
 _DROPPED = 2**16  # bf16 is the upper half of fp32
 
@@ -35,10 +37,24 @@ class AdamWStochastic(Optimizer):
             for device in {weight.device for group in self.param_groups for weight in group["params"]}:
                 self._seed(device, attachments)
             for group in self.param_groups:
-                for weight in group["params"]:
-                    if weight.grad is not None:
-                        _step(weight, weight.grad, self.state[weight], group)
+                self._step_group(group)
         return loss
+
+    def _step_group(self, group: dict[str, Any]) -> None:
+        alike: dict[tuple[float, torch.device, torch.dtype], list[list[Tensor]]] = {}
+        for weight in (each for each in group["params"] if each.grad is not None):
+            if not (state := self.state[weight]):
+                state.update(
+                    step=torch.tensor(0.0), exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight)
+                )
+            state["step"] += 1
+            tensors = [weight, weight.grad, state["exp_avg"], state["exp_avg_sq"]]
+            tensors = list(map(torch.view_as_real, tensors)) if weight.is_complex() else tensors
+            alike.setdefault((float(state["step"]), weight.device, weight.dtype), []).append(tensors)
+        for (step, device, _), members in alike.items():
+            update = partial(_compiled_update() if device.type == "cuda" else _update, *_numbers(step, group))
+            for bucket in _buckets(members, traits(device).bucket_values):
+                _update_together(update, bucket)
 
     def _seed(self, device: torch.device, attachments: Attachments) -> None:
         """By the step's number: ranks then round alike, a resumed run repeats, and the model's draws are as before."""
@@ -47,21 +63,41 @@ class AdamWStochastic(Optimizer):
         generator.manual_seed(max((int(state["step"]) for state in self.state.values() if state), default=0))
 
 
-def _step(weight: Tensor, gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
-    if not state:
-        state.update(step=torch.tensor(0.0), exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
-    state["step"] += 1
-    step, rate, (beta1, beta2) = float(state["step"]), float(group["lr"]), map(float, group["betas"])
+def _numbers(step: float, group: dict[str, Any]) -> list[Tensor]:
+    """As tensors, so that one compiled graph serves every schedule."""
+    rate, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
     kept = 1 - rate * group["weight_decay"]
     numbers = kept, 1 - beta1, 1 - beta2, rate / (1 - beta1**step), (1 - beta2**step) ** -0.5, group["eps"]
-    tensors = [weight, gradient, state["exp_avg"], state["exp_avg_sq"]]
-    if weight.is_complex():
-        tensors = list(map(torch.view_as_real, tensors))
-    # Flat, and with the numbers as tensors, one compiled graph serves every shape and schedule.
-    if all(each.is_contiguous() for each in tensors):
-        tensors = [each.view(-1).detach() for each in tensors]
-    update = _compiled_update() if weight.is_cuda else _update
-    update(*tensors, *(torch.tensor(each, dtype=torch.float32, device="cpu") for each in numbers))
+    return [torch.tensor(each, dtype=torch.float32, device="cpu") for each in numbers]
+
+
+def _buckets(members: list[list[Tensor]], most_values: int) -> Iterator[list[list[Tensor]]]:
+    """A call of the update costs the host more than copying a small weight costs the device."""
+    bucket: list[list[Tensor]] = []
+    values = 0
+    for member in members:
+        if type(member[1]) is not Tensor or 2 * member[0].numel() > most_values:
+            yield [member]
+            continue
+        if values + member[0].numel() > most_values:
+            yield bucket
+            bucket, values = [], 0
+        bucket.append(member)
+        values += member[0].numel()
+    yield from [bucket] if bucket else []
+
+
+def _update_together(update: Callable[..., None], bucket: list[list[Tensor]]) -> None:
+    """Flat, so that one compiled graph serves every shape."""
+    if len(bucket) == 1:
+        is_flat = all(each.is_contiguous() for each in bucket[0])
+        update(*(each.view(-1).detach() if is_flat else each for each in bucket[0]))
+        return
+    weights, gradients, means, squares = map(list, zip(*bucket, strict=True))
+    flat = [private.flattened(each) for each in (weights, gradients, means, squares)]
+    update(*flat)
+    for targets, values in ((weights, flat[0]), (means, flat[2]), (squares, flat[3])):
+        private.unflatten_into(targets, values)
 
 
 @cache
@@ -69,8 +105,8 @@ def _compiled_update() -> Callable[..., None]:
     return torch.compile(_update, dynamic=True)
 
 
-def _update(weight: Tensor, gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, *numbers: Tensor) -> None:
-    kept, new_in_mean, new_in_square, step_size, correction, eps = numbers
+def _update(*tensors: Tensor) -> None:
+    kept, new_in_mean, new_in_square, step_size, correction, eps, weight, gradient, exp_avg, exp_avg_sq = tensors
     precise = torch.promote_types(weight.dtype, torch.float32)
     gradient, mean, square = (each.to(precise) for each in (gradient, exp_avg, exp_avg_sq))
     mean = mean + new_in_mean * (gradient - mean)

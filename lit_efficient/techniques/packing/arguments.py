@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_efficient.core import tree
+from lit_efficient.core import private, tree
 from lit_efficient.techniques.packing.tokens import Tokens
 
 TokensAt = Callable[[int], Tokens | None]
@@ -82,7 +82,7 @@ def read_call(
     if first is None:
         return None
     hidden = tensors.pop(first)
-    attention = next((each for each in block.modules() if isinstance(each, nn.MultiheadAttention)), None)
+    attention = next((each for each in private.layers_of(block) if isinstance(each, nn.MultiheadAttention)), None)
     is_time_first = attention is not None and not attention.batch_first
     row_dim = int(hidden.shape[0] != rows or (is_time_first and hidden.shape[1] == rows))
     tokens = tokens_at(hidden.shape[1 - row_dim]) if hidden.shape[row_dim] == rows else None

@@ -61,9 +61,7 @@ class Stack:
         """The blocks up to the last with a hook of the user's, which would else see other values at the padding."""
         names = list(self.blocks)
         for index in reversed(range(len(names))):
-            if sites.are_users(
-                hook for each in self.blocks[names[index]].modules() for hook in private.call_hooks(each)
-            ):
+            if sites.are_users(private.call_hooks(private.layers_of(self.blocks[names[index]]))):
                 return names[: index + 1]
         return []
 

@@ -160,8 +160,8 @@ class Padding:
             # With left padding, a causal model predicts a row's first token from the last column of padding.
             width = axis.width(profile.rows)
             lengths = np.clip(axis.row_lengths(profile) + axis.left, 1, width)
-            ends = (width - lengths, np.full(count, width)) if axis.left else (0 * lengths, lengths)
-            found.append(Spans(width, *ends, axis.row_lengths(profile) < width if axis.left else None))
+            start, stop = (width - lengths, np.full(count, width)) if axis.left else (0 * lengths, lengths)
+            found.append(Spans(width, start, stop, axis.row_lengths(profile) < width if axis.left else None))
         members = {path for axis in self.axes for path, _, _ in axis.members}
         others = [each for path, each in profile.rows.tensors.items() if path not in members and each.ndim == 2]
         widths = {each.shape[1] for each in others if not each.is_floating_point()}

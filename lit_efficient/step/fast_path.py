@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import nn
 
 from lit_efficient.core import log, private, tree
 from lit_efficient.core.attach import Attachments
@@ -30,7 +30,7 @@ class FastPath:
         self._streak, self._fastest = 0, math.inf
         self._looks: object = None
         self._layers = private.layers_of(module)
-        self._weights: list[Tensor] = []
+        self._weights: list[nn.Parameter] = []
         self._is_open = self._has_ended = False
         self._snapshot: Snapshot | None = None
         self._steps, self._draws = 0, False

@@ -37,7 +37,8 @@ def test_waiting_for_a_turn_is_not_timed(monkeypatch):
 
 
 def test_ratios_are_taken_within_a_round():
-    measurements = [Measurement("slow", 0, [10, 40, 30], 0, 0, 1), Measurement("fast", 0, [5, 10, 2], 0, 0, 1)]
+    rounds = {"slow": [10, 40, 30], "fast": [5, 10, 2]}
+    measurements = [Measurement(name, 0, seconds, 0, 0, 1, None) for name, seconds in rounds.items()]
     fast = summarize(measurements, round_tokens=[100, 100, 100])[1]
     assert fast["tokens_per_second"] == {"median": 20, "min": 10, "max": 50}
     assert fast["speedup"] == {"median": 4, "min": 2, "max": 15}

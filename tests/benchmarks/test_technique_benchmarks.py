@@ -19,7 +19,7 @@ def _in_this_process(monkeypatch):
             seconds = []
             timed_pass(contender, workload, settings, seconds.append)
             inspected = inspected_pass(contender, workload, settings, true_gradient)
-            measurements.append(Measurement(str(contender), seconds[0], seconds[1:], *inspected, best_rate))
+            measurements.append(Measurement(str(contender), seconds[0], seconds[1:], *inspected, best_rate, None))
         return measurements
 
     monkeypatch.setattr(techniques, "compare", compare)

@@ -264,7 +264,7 @@ def test_ignored_positions_cost_no_arithmetic():
 
 
 def test_an_accelerator_stops_looking_for_ignored_positions_when_there_are_few(monkeypatch):
-    monkeypatch.setattr("lit_efficient.techniques.loss.lazy_head.is_synchronous", lambda device: False)
+    monkeypatch.setattr("lit_efficient.techniques.loss.labels.is_synchronous", lambda device: False)
     compare(gpt(), [text_batch([9] * 4), text_batch(seed=1), text_batch(prompts=[3] * 8)])
 
 

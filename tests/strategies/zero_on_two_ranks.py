@@ -45,6 +45,7 @@ LIKE_ONE_PROCESS = {
     "fused sgd": ONE_OF_EACH,
     "watched and preloaded": WHOLE + ONE_OF_EACH,
     "experts": WHOLE + ONE_OF_EACH,
+    "channels-last": ONE_OF_EACH,
     "compiled": WHOLE + ONE_OF_EACH,
     "llama with everything": ["torch 3", "deepspeed 3"],
     "qlora": ["torch 3", "deepspeed 3"],

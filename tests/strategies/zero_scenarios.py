@@ -17,6 +17,7 @@ from lit_efficient import (
     ActivationCheckpointing,
     AutoPrecision,
     AveragedAccumulation,
+    ChannelsLast,
     ChunkedLoss,
     Compile,
     DataPreloading,
@@ -35,6 +36,7 @@ from tests.step.ddp_scenarios import gathered_negatives, llama_loss, logging_ste
 from tests.support import models
 from tests.support.models import class_loss, in_batches, rows_of, table_batches, text_batch, text_batches, token_loss
 from tests.support.optimizers import wide
+from tests.support.stacks import ConvNet, flatten, image_batches
 from tests.support.training import Evaluated, Task, error, flat, loader_of, make_trainer
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -204,6 +206,7 @@ SCENARIOS = {
         text_batches(),
         [*micro_batches(), ChunkedLoss(), FlashAttention(), ActivationCheckpointing(policy="full")],
     ),
+    "channels-last": lambda: Scenario(Task(ConvNet(flatten), class_loss), image_batches(2), [ChannelsLast()], first=3),
     "compiled": lambda: Scenario(stack(), table_batches(), [Compile(backend="aot_eager")], first=5),
     "lora": lambda: Scenario(gpt(), text_batches(3), micro_batches(), [LoRA(also_train="norm1")], options=CLIPPED),
     "qlora": lambda: Scenario(

@@ -56,6 +56,7 @@ class Card:
         monkeypatch.setattr(kernels, "capability", lambda device: self.capability)
         monkeypatch.setattr(kernels, "_has_operators", lambda namespace: True)
         monkeypatch.setattr(kernels, "DTYPES", self.dtypes)
+        monkeypatch.setattr(kernels.Kernel, "dtypes", self.dtypes)
         monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", _torch_varlen(self))
         for version, make in (("fa2", _version_2), ("fa3", _version_3), ("fa4", _version_4)):
             package = module_from_spec(ModuleSpec(PACKAGES[version], None))

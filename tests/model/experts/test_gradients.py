@@ -91,15 +91,12 @@ def assert_idle_experts_get_zeros(module, precision, accelerator):
 def test_an_idle_expert_gets_zeros_from_a_kernel_that_leaves_garbage(precision, monkeypatch):
     grouped_mm, spoiled = F.grouped_mm, []
 
-    def careless(rows, matrices, *, offs):
-        def spoil(gradient):
+    def careless(left, right, *, offs):
+        product = grouped_mm(left, right, offs=offs)
+        if product.ndim == 3:  # a weight's gradient
             spoiled.extend(index for index, (start, end) in enumerate(pairwise([0, *offs])) if start == end)
-            return gradient.index_fill(0, torch.tensor(spoiled), torch.nan)
-
-        own = matrices.view_as(matrices)
-        if own.requires_grad:
-            own.register_hook(spoil)
-        return grouped_mm(rows, own, offs=offs)
+            product[spoiled] = torch.nan
+        return product
 
     module = trained_apart(experts=8)
     monkeypatch.setattr(F, "grouped_mm", careless)

@@ -1,5 +1,6 @@
 """Say the batch you want. It finds the fastest way that fits, and proves that the gradients are the same."""
 
+from lit_efficient.core import packages  # noqa: F401  (before any import of Lightning)
 from lit_efficient.core.errors import MemoryLimitError, NoEffectWarning
 from lit_efficient.mixin import EfficientMixin
 from lit_efficient.monitor.callback import EfficiencyMonitor

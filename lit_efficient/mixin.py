@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
+from lit_efficient.core import packages
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.technique import Technique, callbacks_of, is_covered
 from lit_efficient.techniques.experts import converting
@@ -77,7 +78,7 @@ def _adding_techniques(configure_callbacks: Callable[[Any], Any]) -> Callable[[A
         callbacks = _as_list(configure_callbacks(module))
         listed = [each for each in _trainer_callbacks(module) if getattr(each, "_origin", "user") == "user"]
         for callback in _as_list(module.configure_efficiency()):
-            if not isinstance(callback, Callback):
+            if not packages.is_a(callback, Callback):
                 raise SettingsError(
                     f"`configure_efficiency` must return callbacks, such as `[MicroBatching()]`, not {callback!r}."
                 )

@@ -17,12 +17,13 @@ from lightning.pytorch.callbacks import Checkpoint
 from lit_efficient.cli.internals import find_checkpoint
 from lit_efficient.cli.parser import Parser, nearest_file
 from lit_efficient.cli.resume import is_plain, plain, stored_record
+from lit_efficient.core import packages
 from lit_efficient.core.errors import SettingsError
 
 _SHARDED_MARKERS = ("meta.pt", "latest")  # Written by FSDP and by DeepSpeed.
 
 
-def locate(given: Namespace, subcommand: str) -> str | None:
+def locate(given: Namespace, subcommand: str, kind: type[Trainer]) -> str | None:
     """Return the path that ``ckpt_path`` stands for. The model's settings depend on it, so no model exists yet."""
     if not given.get("ckpt_path"):
         return None
@@ -30,7 +31,7 @@ def locate(given: Namespace, subcommand: str) -> str | None:
     if path not in ("last", "best", "hpc"):
         return path
     try:
-        found = find_checkpoint(_checkpointing_trainer(given), subcommand, path)
+        found = find_checkpoint(_checkpointing_trainer(given, kind), subcommand, path)
     except ValueError as error:
         raise SettingsError(f"ckpt_path: {path!r} names no checkpoint here. Give the file's path. {error}") from None
     if found is None and subcommand != "fit":  # For `fit` it means "resume if there is something to resume".
@@ -41,22 +42,23 @@ def locate(given: Namespace, subcommand: str) -> str | None:
     return found
 
 
-def _checkpointing_trainer(given: Namespace) -> Trainer:
+def _checkpointing_trainer(given: Namespace, kind: type[Trainer]) -> Trainer:
     """Build a Trainer from only the settings that decide where checkpoints go."""
     settings = {key: given[f"trainer.{key}"] for key in ("logger", "default_root_dir") if f"trainer.{key}" in given}
     callbacks = given.get("trainer.callbacks") or []
     settings["callbacks"] = [
         entry
         for entry in (callbacks if isinstance(callbacks, list) else [callbacks])
-        if isinstance(entry, Namespace) and Checkpoint in getattr(resolve_name(entry["class_path"]), "__mro__", ())
+        if isinstance(entry, Namespace)
+        and packages.twin(Checkpoint, kind) in getattr(resolve_name(entry["class_path"]), "__mro__", ())
     ]
-    parser = Parser()
-    parser.add_lightning_class_args(Trainer, "trainer")
+    parser = packages.in_package_of(kind, Parser)()
+    parser.add_lightning_class_args(kind, "trainer")
     built = parser.instantiate_classes(parser.parse_object({"trainer": settings}))
     silenced = logging.root.manager.disable
     logging.disable(logging.WARNING)  # The real Trainer prints the greeting.
     try:
-        return Trainer(accelerator="cpu", **{key: built["trainer"][key] for key in settings})
+        return kind(accelerator="cpu", **{key: built["trainer"][key] for key in settings})
     finally:
         logging.disable(silenced)
 

@@ -11,6 +11,7 @@ from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import Strategy
 
 import lit_efficient
+from lit_efficient.core import packages
 from lit_efficient.core.errors import suggestion
 
 
@@ -19,9 +20,13 @@ class UnknownClassError(ValueError):
         super().__init__(f"unknown class {name!r}.{advice}")
 
 
+class OtherPackageError(BaseException):
+    """The config names a class that is built on ``pytorch_lightning``. Not an ``Exception``, which parsing swallows."""
+
+
 def preferred_path(base: type, name: str) -> str | None:
     """Return the path of our class or torch's optimizer called ``name``, whatever namesakes are imported."""
-    if name in getattr(lit_efficient, "__all__", ()) and base in getattr(lit_efficient, name).__mro__:
+    if name in getattr(lit_efficient, "__all__", ()) and _derives(getattr(lit_efficient, name), base):
         return f"lit_efficient.{name}"
     if base is torch.optim.Optimizer and isinstance(getattr(torch.optim, name, None), type):
         return f"torch.optim.{name}"
@@ -60,6 +65,10 @@ def imported_path(path: str) -> str:
         classes = [key for key, value in vars(owner).items() if isinstance(value, type)]
         raise UnknownClassError(path, f" {module_name} has no {name!r}.{suggestion(name, classes)}")
     return f"lit_efficient.{name}" if getattr(lit_efficient, name, None) is getattr(owner, name) else path
+
+
+def _derives(kind: type, base: type) -> bool:
+    return base in kind.__mro__ or base in map(packages.standalone, packages.lightning_bases(kind))
 
 
 def _subclasses(base: type) -> Iterator[type]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lit_efficient.core import log
+from lit_efficient.core import log, packages
 from lit_efficient.core.errors import SettingsError, suggestion
 
 
@@ -54,7 +54,7 @@ def main() -> int:
         if sys.path[:1] != [os.getcwd()]:
             sys.path.insert(0, os.getcwd())
         import_module(SUBCOMMANDS[name].module).run(program, name, arguments)
-    except MisconfigurationException as mistake:
+    except packages.both(MisconfigurationException) as mistake:
         print(f"error: {log.printable(str(mistake))}", file=sys.stderr)
         return USAGE_ERROR
     return 0

@@ -2,14 +2,22 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, suppress
+from pkgutil import resolve_name
 from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace, _typehints
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lit_efficient.cli.classes import UnknownClassError, imported_path, preferred_path, unknown_short_name
+from lit_efficient.cli.classes import (
+    OtherPackageError,
+    UnknownClassError,
+    imported_path,
+    preferred_path,
+    unknown_short_name,
+)
+from lit_efficient.core import packages
 
 
 def parse_unchecked(parser: ArgumentParser, arguments: list[str], **options: Any) -> Namespace:
@@ -26,7 +34,7 @@ def find_checkpoint(trainer: Trainer, subcommand: str, alias: str) -> str | None
 
 
 @contextmanager
-def resolving_classes() -> Iterator[None]:
+def resolving_classes(*, standalone: bool) -> Iterator[None]:
     """Look classes up our way, and let what a module raises on import surface as it was raised."""
     resolve_by_name = _typehints.resolve_class_path_by_name
     folder = os.getcwd()
@@ -43,12 +51,16 @@ def resolving_classes() -> Iterator[None]:
             raise unknown_short_name(bases, name)
         try:
             with chdir(folder):  # jsonargparse has moved to the config's folder.
-                return imported_path(name)
+                path = imported_path(name)
         except UnknownClassError:
             raise
         except Exception as error:
             swallowed.append(error)
             raise
+        with suppress(AttributeError):
+            if not standalone and packages.is_standalone(resolve_name(path)):
+                raise OtherPackageError
+        return path
 
     with _replaced("resolve_class_path_by_name", resolve, swallowed):
         yield

@@ -3,8 +3,9 @@
 import re
 import sys
 from argparse import ArgumentError
+from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, BinaryIO, NoReturn
 
 import jsonargparse
 from jsonargparse import Namespace
@@ -81,9 +82,15 @@ class Parser(LightningArgumentParser):
 
 def _read(location: jsonargparse.Path) -> bytes:
     if str(location) == "-":
-        return sys.stdin.buffer.read(MAX_BYTES + 1)
+        return _piped(sys.stdin.buffer)
     with location.open("rb") as file:
         return file.read(MAX_BYTES + 1)
+
+
+@cache
+def _piped(stream: BinaryIO) -> bytes:
+    """Kept, since the arguments are parsed again if they turn out to need the other Lightning package."""
+    return stream.read(MAX_BYTES + 1)
 
 
 def nearest_file(path: str) -> str:

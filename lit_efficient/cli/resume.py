@@ -5,9 +5,10 @@ from numbers import Integral, Real
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from lit_efficient.core.bases import Callback
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.techniques.optim.resuming import converted
 

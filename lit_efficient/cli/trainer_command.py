@@ -3,10 +3,10 @@
 import traceback
 from argparse import ArgumentError
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from numbers import Real
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Self
 
 import yaml
 from jsonargparse import Namespace
@@ -16,20 +16,29 @@ from lightning.pytorch.strategies import StrategyRegistry
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_efficient.cli import checkpoint
+from lit_efficient.cli.classes import OtherPackageError
 from lit_efficient.cli.internals import building_classes, parse_unchecked, resolving_classes
 from lit_efficient.cli.parser import Parser, shorten
 from lit_efficient.cli.resume import KeepChangedSettings
+from lit_efficient.core import packages
 from lit_efficient.core.errors import SettingsError, suggestion
 from lit_efficient.core.pages import free_name
 from lit_efficient.core.technique import Technique
 
-_FRAMEWORKS = ("jsonargparse.", "lightning.", "lightning_utilities.", "torch.", "lit_efficient.cli.", "contextlib.")
+_COMMAND = ("lit_efficient.cli.", *(f"{name}." for name in packages.NAMES))
+_FRAMEWORKS = (*_COMMAND, "jsonargparse.", "lightning_utilities.", "torch.", "contextlib.")
+_REJECTIONS: tuple[type[Exception], ...] = (
+    *packages.both(MisconfigurationException),
+    ValueError,
+    TypeError,
+    ImportError,
+)
 _MAX_SEED = 2**32 - 1
 _RESUMED_SECTIONS = ("model", "optimizer", "lr_scheduler")
 
 
 def run(program: str, subcommand: str, arguments: list[str]) -> None:
-    TrainerCommand(program, subcommand, arguments).run()
+    TrainerCommand.build(program, subcommand, arguments).run()
 
 
 class TrainerCommand(LightningCLI):
@@ -45,20 +54,27 @@ class TrainerCommand(LightningCLI):
         super().__init__(
             args=arguments,
             run=False,
-            parser_class=Parser,
+            parser_class=packages.in_package_of(self, Parser),
             parser_kwargs={"prog": f"{program} {method}"},
-            save_config_callback=SaveConfigBesideOthers,
+            save_config_callback=packages.in_package_of(self, SaveConfigBesideOthers),
         )
+
+    @classmethod
+    def build(cls, *arguments: Any) -> Self:
+        """On the Lightning package that the config's classes are built on."""
+        with suppress(OtherPackageError):
+            return cls(*arguments)
+        return packages.in_standalone(cls)(*arguments)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         self.method_arguments = parser.add_method_arguments(
-            Trainer, self.method, skip={*self.subcommands()[self.method]}
+            packages.twin(Trainer, self), self.method, skip={*self.subcommands()[self.method]}
         )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         printing = [argument for argument in args if argument.partition("=")[0] == "--print_config"]
         try:
-            with resolving_classes():
+            with resolving_classes(standalone=packages.is_standalone(self)):
                 given = parse_unchecked(parser, [each for each in args if each not in printing], defaults=False)
                 if not isinstance(given.get("trainer", Namespace()), Namespace):
                     raise SettingsError("trainer: expected `key: value` settings, such as `max_epochs: 3`.")
@@ -74,7 +90,7 @@ class TrainerCommand(LightningCLI):
 
     def _fill_from_checkpoint(self, given: Namespace) -> None:
         with _blaming_settings("trainer"), building_classes():
-            self.checkpoint_path = checkpoint.locate(given, self.method)
+            self.checkpoint_path = checkpoint.locate(given, self.method, packages.twin(Trainer, self))
         if self.checkpoint_path is None:
             return
         remembered = checkpoint.read_settings(self.checkpoint_path, self.method)
@@ -122,7 +138,7 @@ class TrainerCommand(LightningCLI):
         try:
             getattr(self.trainer, self.method)(self.model, datamodule=self.datamodule, **arguments)
         except ValueError as error:
-            if _raised_within(("lit_efficient.cli.", "lightning."), error):  # Such as a val_check_interval too long.
+            if _raised_within(_COMMAND, error):  # Such as a val_check_interval too long.
                 raise SettingsError(str(error).strip()) from None
             raise
         except RuntimeError as error:
@@ -172,11 +188,11 @@ def _blaming_settings(section: str) -> Iterator[None]:
     """Treat an argument that a framework's constructor rejects as a mistake in the settings."""
     try:
         yield
-    except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
+    except _REJECTIONS as error:
         class_path = getattr(error, "__notes__", [None])[-1]
         if isinstance(error, SettingsError) and not class_path:
             raise
-        if isinstance(error, MisconfigurationException) or _raised_within(_FRAMEWORKS, error):
+        if packages.is_a(error, MisconfigurationException) or _raised_within(_FRAMEWORKS, error):
             raise SettingsError(f"{class_path or section}: {error}") from None
         raise
 

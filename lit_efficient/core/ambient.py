@@ -22,6 +22,9 @@ class Graphs(NamedTuple):
 graphs: list[Graphs] = []
 """Has an entry while blocks are compiled."""
 
+can_be_undone = [True]
+"""The last is false once a step that optimizes by hand has changed gradients or weights."""
+
 
 @contextmanager
 def entered(context: Context) -> Iterator[None]:

@@ -5,17 +5,18 @@ from difflib import get_close_matches
 from typing import Literal
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from pytorch_lightning.utilities import exceptions
 
 
 class NoEffectWarning(UserWarning):
     """A technique that was asked for could do nothing on this model or data."""
 
 
-class SettingsError(MisconfigurationException, ValueError):
+class SettingsError(MisconfigurationException, exceptions.MisconfigurationException, ValueError):
     """A setting cannot work. The message names the cause and the fix, so the command shows no traceback."""
 
 
-class MemoryLimitError(MisconfigurationException, RuntimeError):
+class MemoryLimitError(MisconfigurationException, exceptions.MisconfigurationException, RuntimeError):
     """The run does not fit in memory. The message gives the need, the limit, and what would close the gap."""
 
 

@@ -8,7 +8,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lit_efficient.core import private, tree
+from lit_efficient.core import packages, private, tree
 from lit_efficient.core.devices import is_synchronous
 from lit_efficient.core.technique import Run
 
@@ -18,7 +18,8 @@ _originals = WeakIdKeyDictionary()
 def own_hook(run: Run, *names: str) -> str | None:
     """The first of these data hooks that the module or its data module has overridden."""
     owners = ((run.module, LightningModule), (getattr(run.trainer, "datamodule", None), LightningDataModule))
-    return next((name for name in names for owner, base in owners if is_overridden(name, owner, base)), None)
+    found = (name for name in names for owner, base in owners if is_overridden(name, owner, packages.twin(base, owner)))
+    return next(found, None)
 
 
 def remember_originals(run: Run) -> None:

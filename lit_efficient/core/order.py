@@ -31,6 +31,8 @@ class Stage(IntEnum):
     LAYOUT = auto()
     CHECKPOINTING = auto()
     COMPILE = auto()
+    CASTING = auto()
+    """A place in front of a layer, for the precision plugin."""
     CACHING = auto()
     SCALING = auto()
     """Schedulers are sized by the batch, so this search comes first, and tries sizes with a throwaway optimizer."""

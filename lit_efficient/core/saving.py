@@ -12,12 +12,13 @@ from typing import Any
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
 
+from lit_efficient.core import packages
 from lit_efficient.core.attach import Attachments
 
 
 def save_whole_files(strategy: Strategy, attachments: Attachments) -> None:
     """Another plugin may write later, elsewhere or several files, and is left alone."""
-    if type(strategy.checkpoint_io) is TorchCheckpointIO:
+    if type(strategy.checkpoint_io) in packages.both(TorchCheckpointIO):
         attachments.wrap(strategy.checkpoint_io, "save_checkpoint", _save_beside_and_rename)
 
 

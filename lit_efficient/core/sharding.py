@@ -1,13 +1,16 @@
 """What techniques need to know about a strategy that shards the model over the ranks."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from lit_efficient.core.blocks import find_blocks
 
 
 class Lockstep(ABC):
@@ -75,3 +78,18 @@ def replacing_optimizers(trainer: Trainer) -> AbstractContextManager[None]:
 def is_shard(tensor: Tensor) -> bool:
     """Whether this is a ``DTensor``, without importing those."""
     return hasattr(tensor, "device_mesh")
+
+
+def separable_blocks(module: nn.Module) -> list[nn.Module]:
+    """Not those that share a weight with a layer outside."""
+    blocks = list(find_blocks("", None, module).values())
+    inside = {layer for block in blocks for layer in block.modules()}
+    users = Counter(weight for block in blocks for weight in block.parameters())
+    users.update(weight for layer in module.modules() if layer not in inside for weight in layer.parameters(False))
+    return [block for block in blocks if all(users[weight] == 1 for weight in block.parameters())]
+
+
+def gathered_bytes(module: nn.Module) -> int:
+    """The weights that a sharding engine has whole at once: those outside blocks, the running block and the next."""
+    blocks = sorted(sum(weight.nbytes for weight in block.parameters()) for block in separable_blocks(module))
+    return sum(weight.nbytes for weight in module.parameters()) - sum(blocks[:-2])

@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-_FRAMEWORKS = frozenset({"lit_efficient", "lightning", "lightning_utilities", "torchmetrics", "deepspeed"})
+from lit_efficient.core import packages
+
+_FRAMEWORKS = packages.NAMES | {"lit_efficient", "lightning_utilities", "torchmetrics", "deepspeed"}
 _LIBRARIES = _FRAMEWORKS | {"torch", "transformers", "peft", "torchao", "bitsandbytes"}
 # These branch only to skip work, such as a mask that hides nothing.
 _SHORTCUTS = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils", "transformers.generation")

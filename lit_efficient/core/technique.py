@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, SingleDeviceXLAStrategy
 from typing_extensions import override
 
-from lit_efficient.core import log
+from lit_efficient.core import bases, log, packages
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import NoEffectWarning, SettingsError
 from lit_efficient.core.lineage import lineage_of
@@ -23,11 +23,13 @@ Report = Callable[[], Iterable[tuple[str, str]]]
 
 AnyTechnique = TypeVar("AnyTechnique", bound="Technique")
 
+STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+
 _CHECKPOINT_KEY = "lit_efficient"
 _CHECKPOINT_VERSION = 1
 
 
-class Technique(Callback):
+class Technique(bases.Callback):
     """A callback that holds settings only. What it infers belongs to the run, so an instance can be reused."""
 
     _stage: ClassVar[Stage]
@@ -171,7 +173,7 @@ class Run:
 
     @property
     def accumulates(self) -> bool:
-        is_scheduled = any(isinstance(each, GradientAccumulationScheduler) for each in callbacks_of(self.trainer))
+        is_scheduled = any(packages.is_a(each, GradientAccumulationScheduler) for each in callbacks_of(self.trainer))
         return is_scheduled or self.trainer.accumulate_grad_batches > 1
 
     @contextmanager
@@ -227,8 +229,8 @@ class Run:
 
 def is_served(strategy: object) -> bool:
     """Whether techniques that change the step can work under this strategy."""
-    is_single = isinstance(strategy, SingleDeviceStrategy) and not isinstance(strategy, SingleDeviceXLAStrategy)
-    return is_single or (isinstance(strategy, DDPStrategy) and not strategy.handles_gradient_accumulation)
+    is_single = packages.is_a(strategy, SingleDeviceStrategy) and not packages.is_a(strategy, SingleDeviceXLAStrategy)
+    return is_single or (packages.is_a(strategy, DDPStrategy) and not strategy.handles_gradient_accumulation)
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:

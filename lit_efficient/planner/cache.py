@@ -17,7 +17,7 @@ from lit_efficient.core.technique import Run
 from lit_efficient.planner.switches import Switches
 from lit_efficient.step.layout import Layout
 
-_PACKAGES = ("lit-efficient", "torch", "lightning", "transformers", "triton", "flash-attn")
+_PACKAGES = ("lit-efficient", "torch", "lightning", "pytorch-lightning", "transformers", "triton", "flash-attn")
 _LARGEST_FILE = 2**12
 _MOST_GROWTH = 2
 

@@ -26,7 +26,8 @@ def lean_choices(run: Run) -> list[str]:
         return []
     if any(weight.dtype not in (torch.float32, torch.bfloat16) for weight in trained_weights(optimizer)):
         return []
-    return ["adamw_8bit", "adafactor"] if importlib.util.find_spec("bitsandbytes") else ["adafactor"]
+    has_8_bits = importlib.util.find_spec("bitsandbytes") and run.trainer.strategy.root_device.type != "mps"
+    return ["adamw_8bit", "adafactor"] if has_8_bits else ["adafactor"]
 
 
 def accept_unused_state(run: Run) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 from lightning.pytorch.plugins import Precision
 
+from lit_efficient.core import packages
 from lit_efficient.core.technique import Run, Technique
 from lit_efficient.planner.switches import SWITCHED
 from lit_efficient.step.sizing import INEXACT_SPLIT
@@ -40,7 +41,7 @@ class Permissions:
 
 
 def _why_not_mixed(run: Run) -> str | None:
-    if type(run.trainer.precision_plugin) is not Precision:
+    if type(run.trainer.precision_plugin) not in packages.both(Precision):
         return "the precision is set by hand"
     if any(weight.is_floating_point() and weight.dtype != torch.float32 for weight in run.module.parameters()):
         return "the weights are not in 32 bits"

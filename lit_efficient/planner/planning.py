@@ -1,6 +1,7 @@
 """Makes the plan on one batch: room for the checks, a setup that fits, a faster one, and its confirmation."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
@@ -28,6 +29,7 @@ from lit_efficient.techniques.compiling.callback import Compile
 from lit_efficient.techniques.loss.callback import ChunkedLoss
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.trials.budget import Footprint, Remedies
+from lit_efficient.trials.trial import CommunicatesError
 
 _ROWS_OF_A_CHECK = 3
 
@@ -57,11 +59,34 @@ class Planning:
         self._has_timed = False
 
     def plan(self, first: Switches, stored: Switches | None) -> Switches:
-        """Raises ``TrialError`` if not even plain steps can be tried."""
+        """Raises ``TrialError`` if not even plain steps can be tried. All ranks call this together."""
+        return self._commit(self._agreed(partial(self._choose, first, stored)))
+
+    def _agreed(self, choose: Callable[[], Switches]) -> Switches:
+        """Each rank chooses on its own batch, and all take the choice that needs the least memory."""
+        planner, dropped = self._runner.planner, self._findings.dropped
+        if not planner.ranks.are_several:
+            return choose()
+        with planner.ranks.apart():
+            try:
+                outcome: Switches | Exception = choose()
+            except (TrialError, CommunicatesError, MemoryLimitError) as error:
+                outcome = error
+        if planner.splitting is not None:  # the weight of the loss has to be checked by all ranks together
+            planner.splitting.start_again()
+        outcomes, drops = zip(*planner.ranks.gather((outcome, dropped)), strict=True)
+        if errors := [each for each in outcomes if isinstance(each, Exception)]:
+            raise max(errors, key=lambda error: isinstance(error, MemoryLimitError))
+        for each in drops:
+            dropped |= each
+        setup = max(outcomes, key=lambda each: each.thrift)
+        return reduce(Switches.without, dropped, setup)
+
+    def _choose(self, first: Switches, stored: Switches | None) -> Switches:
         runner = self._runner
         runner.expect_optimizer(runner.optimizer)
         if stored is None and (remembered := self._remembered(first)) is not None:
-            return self._commit(remembered)
+            return remembered
         # Nearly always faster, so a run with no time to compare gets it too.
         if len(convolutions_in(runner.run.module)) > 1 and not self._time_budget.is_too_short:
             first = replace(first, channels_last=self._fitter.may_use(ChannelsLast))
@@ -70,12 +95,12 @@ class Planning:
         if stored is not None and runner.fits(stored, runner.fewest_rows):
             self._findings.how = "from the checkpoint"
             self._note_idle_loss(stored)
-            return self._commit(stored)
+            return stored
         self._time_budget.show("finding what fits")
         batches, setup = self._time_budget.batches, self._confirmed(self._fastest(self._fit(first)), first)
         if self._has_timed:
             self._cache.write(Timed(setup, runner.trials.draws, batches, runner.layout.width or 1))
-        return self._commit(setup)
+        return setup
 
     def _remembered(self, first: Switches) -> Switches | None:
         """What an earlier run has timed, if it still fits and gives the plain step's gradient."""
@@ -244,10 +269,13 @@ class Planning:
             optimizers.accept_unused_state(runner.run)
             runner.expect_optimizer(setup.optimizer)
             runner.hand_over(setup)
-            if not runner.fits(setup, runner.fewest_rows):  # its update needs room too, which only a trial shows
-                setup = self._fit(setup)
+            setup = self._agreed(partial(self._with_room_for_the_update, setup))
         runner.hand_over(setup)
         return setup
+
+    def _with_room_for_the_update(self, setup: Switches) -> Switches:
+        """Only a trial of the new optimizer shows how much that takes."""
+        return setup if self._runner.fits(setup, self._runner.fewest_rows) else self._fit(setup)
 
     def _nothing_fits(self, least: Switches, need: Footprint) -> MemoryLimitError:
         runner, permissions, fitter = self._runner, self._permissions, self._fitter

@@ -60,6 +60,7 @@ class RunningPlan:
         self._stored = run.restored.get(_STORED_AS, {})
         self._is_due = True
         self._shapes: set[tuple[torch.Size, ...]] = set()
+        self._folder: str | None = None
         self._file: Path | None = None
         self._setting: list[Any] = []
         plugin = None
@@ -118,7 +119,10 @@ class RunningPlan:
                 self._save()
         if not self._is_due or any(map(nn.parameter.is_lazy, self.run.module.parameters())):
             return
-        self._is_due = False
+        self._is_due, trainer = False, self.run.trainer
+        folder = trainer.log_dir  # which all ranks have to ask for together
+        is_logging = trainer.is_global_zero and trainer.logger is not None and trainer.logger.log_dir is not None
+        self._folder = folder if is_logging else None
         self._why_unplanned = self._plan(batch, batch_index)
         if self._only_plans:
             if self._why_unplanned is not None:
@@ -133,12 +137,12 @@ class RunningPlan:
         loop, first = self._loop, self.setup
         if loop is None:
             return own_loop(self.run) or "trials need micro-batching, which is in `exclude`"
-        if isinstance(layout := loop.read(batch), OpaqueLayout) and not (
-            layout.can_be_tried and self.run.memory_limits
-        ):
+        layout, time_budget = loop.read(batch), TimeBudget(self.run.trainer, is_unlimited=self._only_plans)
+        # Without rows each trial is a whole step, which a short run has no time for.
+        is_worth_it = self.run.memory_limits or not time_budget.is_too_short
+        if isinstance(layout, OpaqueLayout) and not (layout.can_be_tried and is_worth_it):
             return f"the batch cannot be split, since {layout.reason}"
         step = loop.trial_step(*(batch_index for _ in index_arguments(self.run.module.training_step)))
-        time_budget = TimeBudget(self.run.trainer, is_unlimited=self._only_plans)
         self._setting = self._setting_for(layout, loop.planner.budget.asked)
         is_known = self._stored.get("setting") == self._setting and not self._only_plans
         stored, self._rows = Switches.restored(self._stored["setup"]) if is_known else None, layout.count
@@ -182,6 +186,7 @@ class RunningPlan:
             rows,
             *permitted,
             *[False] * (ChannelsLast not in self.permissions.free),
+            *[trainer.world_size] * (trainer.world_size > 1),
         ]
 
     def _tighten(self, layout: Layout, step: Step | None) -> bool:
@@ -215,8 +220,7 @@ class RunningPlan:
 
     def _save(self) -> None:
         self.run.stored[_STORED_AS] = {"setting": self._setting, "setup": asdict(self.setup)}
-        trainer = self.run.trainer
-        folder = trainer.log_dir if trainer.logger is not None and trainer.logger.log_dir is not None else None
+        folder = self._folder
         if folder is None or "://" in str(folder) or self._why_unplanned is not None:
             return
         try:

@@ -73,7 +73,9 @@ class Search:
         self._try_lean_optimizer()
         self._try_mixed_precision()
         self._try_compiler("Compile", replace(self._best, compiled=True), SECONDS_TO_COMPILE)
-        if not is_synchronous(self._runner.run.trainer.strategy.root_device):
+        run = self._runner.run
+        # A capture may fail at any step, and one that optimizes by hand could then not be done again.
+        if not is_synchronous(run.trainer.strategy.root_device) and run.module.automatic_optimization:
             seconds = SECONDS_TO_COMPILE if self._best.compiled else _SECONDS_TO_CAPTURE
             self._try_compiler("CUDA graphs", replace(self._best, graphs=True), seconds)
         unit = self.candidates[self._best].seconds / self._relative[self._best]

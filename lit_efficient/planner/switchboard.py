@@ -9,14 +9,12 @@ import torch
 from typing_extensions import override
 
 from lit_efficient.core.attach import Attachments
-from lit_efficient.core.technique import Report, Run, Technique
+from lit_efficient.core.technique import STEPS, Report, Run, Technique
 from lit_efficient.planner.switches import Switches
 from lit_efficient.techniques.attention import router
 from lit_efficient.techniques.attention.callback import FlashAttention
 from lit_efficient.techniques.precision.auto import AutoPrecision
 from lit_efficient.techniques.precision.hardware import inspect_hardware
-
-_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
 class _Applied(Attachments):
@@ -143,4 +141,4 @@ class Switchboard:
 
 
 def _hooks(run: Run) -> list[tuple[object, str]]:
-    return [*((run.trainer.strategy, name) for name in _STEPS), (run.trainer.precision_plugin, "backward")]
+    return [*((run.trainer.strategy, name) for name in STEPS), (run.trainer.precision_plugin, "backward")]

@@ -1,5 +1,6 @@
 """One combination of the switches that the planner sets."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -43,6 +44,13 @@ class Switches:
     @property
     def is_eager(self) -> bool:
         return not (self.compiled or self.graphs)
+
+    @property
+    def thrift(self) -> tuple[object, ...]:
+        """Sorts setups by how far they go to save memory."""
+        policy = ("selective", "full", "tiled").index(self.policy)
+        optimizer = (None, "adamw_8bit", "adafactor").index(self.optimizer)
+        return optimizer, self.sliced, self.fraction, policy, self.offload, -(self.chunk_tokens or math.inf)
 
     @property
     def plain(self) -> "Switches":

@@ -6,7 +6,7 @@ import time
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
 
-from lit_efficient.core import log
+from lit_efficient.core import log, packages
 from lit_efficient.core.technique import callbacks_of
 
 _STEPS = 3
@@ -21,7 +21,7 @@ class TimeBudget:
     """Three steps' time, and a tenth of the run beyond its first 100 batches."""
 
     def __init__(self, trainer: Trainer, *, is_unlimited: bool = False) -> None:
-        timers = (each.time_remaining() for each in callbacks_of(trainer) if isinstance(each, Timer))
+        timers = (each.time_remaining() for each in callbacks_of(trainer) if packages.is_a(each, Timer))
         self._most_seconds = min((left for left in timers if left is not None), default=math.inf)
         # A stream may end at any moment, so it is taken to be short.
         self.knows_length = trainer.estimated_stepping_batches >= 0 or self._most_seconds < math.inf

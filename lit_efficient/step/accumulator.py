@@ -21,7 +21,7 @@ class GradientAccumulator:
     def __init__(
         self, trainer: Trainer, module: LightningModule, ranks: Ranks, *, weight_by: str | None, sets_aside: bool
     ) -> None:
-        self._trainer, self._module, self._ranks = trainer, module, ranks
+        self._trainer, self._module, self.ranks = trainer, module, ranks
         self._adds_up = weight_by == "sum"
         self.is_weighted = weight_by is not None
         """If not, it only has the ranks average their gradients, as Lightning would."""
@@ -40,7 +40,11 @@ class GradientAccumulator:
     @property
     def can_undo(self) -> bool:
         """Not where an engine takes the gradients in during backward."""
-        return not self._ranks.in_lockstep
+        return not self.ranks.in_lockstep
+
+    @property
+    def holds_uncleared(self) -> bool:
+        return bool(self._uncleared)
 
     @property
     def has_gradients(self) -> bool:
@@ -78,25 +82,32 @@ class GradientAccumulator:
             return 1.0 if self._adds_up else 1 / self._trainer.accumulate_grad_batches
         if self._reference is None:
             guess = choose(weight > 0, weight, 1.0) * (self._trainer.accumulate_grad_batches / share_of_rows)
-            self._reference = self._ranks.shared(self._raised_to_previous(guess) if self._uses_fp16 else guess)
+            self._reference = self.ranks.shared(self._raised_to_previous(guess) if self._uses_fp16 else guess)
         self._total = self._total + weight
         return weight / self._reference
 
-    def close(self) -> None:
-        """Turn the sums into the gradient of the whole optimizer step on every rank."""
+    def final_factor(self) -> Number:
+        """Turns this rank's sums into its part of the whole optimizer step's gradient. All ranks call it together."""
+        if not self.is_weighted:
+            return 1.0
+        # DDP divides by the number of ranks. A sum keeps Lightning's scale, unless `weight_by` asks for the total.
+        factor: Number = self._trainer.world_size if self._adds_up or self._reference is not None else 1.0
+        total = self.ranks.total(self._total)
+        return factor if self._reference is None else factor * self._reference / choose(total > 0, total, 1.0)
+
+    def close(self, *, is_averaged: bool) -> None:
+        """Leave the gradient of the whole optimizer step on every rank."""
         self.is_open = False
         self._previous_total = self._total
-        if self.is_weighted:
-            # DDP divides by the number of ranks. A sum keeps Lightning's scale, unless `weight_by` asks for the total.
-            factor: Number = self._trainer.world_size if self._adds_up or self._reference is not None else 1.0
-            total = self._ranks.total(self._total)
-            if self._reference is not None:
-                factor = factor * self._reference / choose(total > 0, total, 1.0)
-            if isinstance(factor, Tensor) or abs(factor - 1) > 1e-12:
-                self._ranks.scale_gradients(self.parameters, factor)
+        if is_averaged:
+            self.ranks.share_buffers_after_overlap()
+            return
+        factor = self.final_factor()
+        if isinstance(factor, Tensor) or abs(factor - 1) > 1e-12:
+            self.ranks.scale_gradients(self.parameters, factor)
         add_gradients(self._uncleared)
         self._uncleared = []
-        self._ranks.average_gradients()
+        self.ranks.average_gradients()
 
     @property
     def _uses_fp16(self) -> bool:

@@ -70,7 +70,7 @@ def mixing_line(check: GradientCheck, sample: Layout, first: range) -> Site | No
         is_telling = type(result) is Tensor and result.layout == torch.strided and not result.is_nested
         if is_telling and (result.requires_grad or not check.trains):
             has_rows = result.ndim and len(result) and len(result) % rows == 0
-            runs[-1].append((site, result.detach()[0].double().sum() + result[0].numel() if has_rows else None))
+            runs[-1].append((site, result.detach()[0].cpu().double().sum() + result[0].numel() if has_rows else None))
 
     for part in (sample, sample.sample(first)):
         runs.append([])

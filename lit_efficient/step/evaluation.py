@@ -29,6 +29,9 @@ class EvaluationWork:
     def begin(self, plan: Plan, *, sign: float = 1.0) -> None:
         self._plan = plan
 
+    def end(self) -> None:
+        pass
+
     def forward(self, micro_batch: MicroBatch, recording: Recording) -> set[Hashable]:
         output, self._reading = evaluate(self._step, micro_batch, recording, counts_labels=self._plan.is_split)
         self._output = None if self._plan.is_split else output

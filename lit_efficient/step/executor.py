@@ -35,6 +35,9 @@ class Work(Protocol):
     def begin(self, plan: Plan, *, sign: float = 1.0) -> None:
         """With a ``sign`` of -1 the gradients are subtracted."""
 
+    def end(self) -> None:
+        """After an attempt, however far it came."""
+
     def forward(self, micro_batch: MicroBatch, recording: Recording) -> set[Hashable]:
         """Call the step. Gives the traits of its loss."""
 
@@ -93,6 +96,7 @@ class StepExecutor:
             recording = attachments.enter_context(self.recorder.record(layout.count, split=plan.is_split))
             run_one = partial(self._run_one, layout, plan, work, recording, watch, snapshot)
             setback = self._run_all(micro_batches, plan, snapshot, run_one)
+        work.end()
         for _ in range(fillers):
             self._run_filler(layout, plan, work)
         if setback is None and plan.is_split and plan.joins.undecided and isinstance(layout, RowLayout):

@@ -13,7 +13,7 @@ from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import CombinedLoader
 from typing_extensions import override
 
-from lit_efficient.core import host, log, private
+from lit_efficient.core import host, log, packages, private
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.generators import generators_restored
@@ -25,6 +25,7 @@ from lit_efficient.step.evaluation_planner import EvaluationPlanner
 from lit_efficient.step.executor import StepExecutor
 from lit_efficient.step.fast_path import FastPath
 from lit_efficient.step.layout import Layout, LayoutReader, OpaqueLayout
+from lit_efficient.step.manual import ManualExecutor
 from lit_efficient.step.packing import Packer, Packs
 from lit_efficient.step.planner import StepPlanner
 from lit_efficient.step.ranks import Ranks
@@ -47,12 +48,13 @@ class TrainingLoop:
         self, run: Run, owner: Technique, weight_by: str | None, sizer: Sizer | None, limit: int | None
     ) -> None:
         trainer, module, self._trainer = run.trainer, run.module, run.trainer
-        self._ranks, recorder = Ranks(trainer, module), Recorder(module)
+        by_hand = not module.automatic_optimization
+        self._ranks, recorder = Ranks(trainer, module, reduces=not by_hand), Recorder(module)
         splitting = None if weight_by is None else Splitting(module, self._ranks, weight_by, may_split=bool(sizer))
         # To undo a batch, the gradients of the earlier batches of its optimizer step are kept apart from its own.
         budget = Budget(trainer, module, limit, copies_of_gradients=1 + run.accumulates)
         self.report = RunReport(run, owner, splitting, sizer)
-        packer = _packer(run, "training")
+        packer = None if by_hand and trainer.world_size > 1 else _packer(run, "training")
         self.planner = StepPlanner(run, self._ranks, recorder, budget, self.report, packer, splitting, sizer)
         self._executor = StepExecutor(module, self.planner, self._ranks, recorder)
         self._accumulator = GradientAccumulator(
@@ -60,7 +62,11 @@ class TrainingLoop:
         )
         self._layouts, self._fast_path = LayoutReader(trainer, module), FastPath(module)
         self._step = trainer.strategy.training_step  # without the wrappers of later stages
-        private.around_closures(trainer, run.attachments, self._closure)
+        self._manual = ManualExecutor(self.planner, self._step) if by_hand else None
+        if by_hand:
+            run.attachments.wrap(trainer.strategy, "training_step", self._run_by_hand)
+        else:
+            private.around_closures(trainer, run.attachments, self._closure)
         run.attachments.callback(release_iterators)
         host.remember_originals(run)
         run.services[TrainingLoop] = self
@@ -68,10 +74,19 @@ class TrainingLoop:
     def read(self, batch: Any) -> Layout:
         layout = self._layouts.read(batch, getattr(self._trainer.train_dataloader, "batch_size", None))
         self.planner.see(layout)
+        if self._manual is not None and index_arguments(self._trainer.lightning_module.training_step):
+            self._manual.look_ahead(layout, private.batch_index(self._trainer))
         return layout
 
     def trial_step(self, *arguments: Any) -> Step:
-        return lambda batch: self._step(batch, *arguments)
+        return self._manual.trials.step(*arguments) if self._manual else lambda batch: self._step(batch, *arguments)
+
+    def _run_by_hand(self, step: Callable[..., Any], batch: Any, *arguments: Any) -> Any:
+        assert self._manual is not None
+        output, plan = self._manual.run(layout := self.read(batch), *arguments)
+        self.planner.after_batch(layout, plan)
+        self.report.after_batch(layout, plan, 0)
+        return output
 
     def _closure(self, closure: private.TrainingClosure) -> Any:
         if self._fast_path.suits(closure.batch) and not self.planner.is_shared:
@@ -117,7 +132,7 @@ class EvaluationLoop:
         self._run, self._budget, self._training, self._has_consent = run, budget, training, has_consent
         self._loaders: dict[tuple[str, int], _Loader] = {}
         self._validation_step = run.trainer.strategy.validation_step
-        for stage in ("validation", "test"):
+        for stage in ("validation", "test", "predict"):
             if _takes_batches(getattr(run.module, f"{stage}_step")):
                 run.attachments.wrap(run.trainer.strategy, f"{stage}_step", partial(self._step, stage))
         run.attachments.callback(release_iterators)
@@ -147,8 +162,8 @@ class EvaluationLoop:
         if given is None:
             with generators_restored(trainer.strategy.root_device):
                 given = private.validation_source(trainer).dataloader()
-        loaders = (given if isinstance(given, CombinedLoader) else CombinedLoader(given)).flattened
-        if isinstance(given, CombinedLoader) and len(loaders) > 1:
+        loaders = (given if packages.is_a(given, CombinedLoader) else CombinedLoader(given)).flattened
+        if packages.is_a(given, CombinedLoader) and len(loaders) > 1:
             return  # its batches may be put together from all of them
         for index, loader in enumerate(loaders):
             args = index_arguments(module.validation_step) + ((index,) if len(loaders) > 1 else ())
@@ -213,15 +228,15 @@ class Retrying(Technique):
 
 def own_loop(run: Run) -> str | None:
     """How the module takes over the training loop, if it does."""
-    if not run.module.automatic_optimization:
-        return "the module uses manual optimization, and so calls backward and the optimizer itself"
     if not _takes_batches(run.module.training_step):
         return "`training_step` takes `dataloader_iter`, and so fetches its batches itself"
     return None
 
 
-def refuse_own_loops(technique: Technique, run: Run) -> None:
+def refuse_own_loops(technique: Technique, run: Run, *, needs_backward: bool = True) -> None:
     obstacle = own_loop(run)
+    if needs_backward and not run.module.automatic_optimization:
+        obstacle = "the module uses manual optimization, and so calls backward and the optimizer itself"
     if obstacle is not None:
         raise SettingsError(
             f"{type(technique).__name__} cannot work here: {obstacle}. Use automatic optimization with a "

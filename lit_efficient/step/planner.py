@@ -131,6 +131,8 @@ class StepPlanner:
             groups = self._plan_with(layout, step if may_try else None, setback)
         if not self._has_planned:
             self._has_planned = True
+            if self.splitting is not None:
+                self.report.set_first_rows(self.ranks.gather(0 if isinstance(layout, OpaqueLayout) else layout.count))
             self.before_first_update()
         room = self.budget.room if self._measures(layout) else math.inf
         slicing, most_work = self.fitter.guards(layout, groups, room)

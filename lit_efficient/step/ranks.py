@@ -1,40 +1,48 @@
 """What the ranks of a run exchange, and all that a step knows of sharding. On one device every method is free.
 
 Steps run past the DDP wrapper, so that ranks may have different numbers of micro-batches, or fail, without waiting for
-each other. The gradients are reduced once, when all ranks have finished. An engine that shards them communicates in
-every pass instead: then all ranks run as many passes, and trials run at agreed moments on gathered weights.
+each other. The gradients are reduced during backward if every rank runs its batch whole, and else when all have
+finished. An engine that shards them communicates in every pass instead: then all ranks run as many passes, and trials
+run at agreed moments on gathered weights.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from lit_efficient.core import log, private
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.devices import Number, as_number
-from lit_efficient.core.errors import MemoryLimitError, SettingsError
+from lit_efficient.core.errors import MemoryLimitError, RedoError, SettingsError
 from lit_efficient.core.sharding import lockstep_of
 
 Item = TypeVar("Item")
 
 
 class Ranks:
-    """Unless ``together``, each rank decides for itself."""
+    """Unless ``together``, each rank decides for itself. Unless it ``reduces``, DDP's own wrapper does."""
 
-    def __init__(self, trainer: Trainer, module: LightningModule, *, together: bool = True) -> None:
+    def __init__(
+        self, trainer: Trainer, module: LightningModule, *, together: bool = True, reduces: bool = True
+    ) -> None:
         self._strategy, self._module = trainer.strategy, module
         wrapper = trainer.strategy.model
         self._wrapper = wrapper if isinstance(wrapper, DistributedDataParallel) else None
         self.are_several = together and trainer.world_size > 1
         self._engine = lockstep_of(trainer)
         self.in_lockstep, self._has_room_for_trials = self._engine is not None, True
-        if together and self._wrapper is not None and self._wrapper.static_graph:
+        self.can_overlap = self.are_several and self._wrapper is not None and not self.in_lockstep
+        """Whether ranks ask each other if they will reduce during backward."""
+        self._has_repeated_gradients = self._is_unfinished = False
+        if together and reduces and self._wrapper is not None and self._wrapper.static_graph:
             raise SettingsError(
                 "Packing, micro-batches and weighted batches cannot work with `static_graph=True`, which expects "
                 "one backward a step. Remove that argument from the DDP strategy."
@@ -44,11 +52,14 @@ class Ranks:
         self._hosts = dist.new_group(backend="gloo") if needs_host_group else None
 
     def any(self, flag: bool) -> bool:
+        return self._any_of_each(flag)[0]
+
+    def _any_of_each(self, *flags: bool) -> list[bool]:
         if not self.are_several:
-            return flag
-        flags = torch.tensor(int(flag))
-        dist.all_reduce(flags, group=self._hosts)
-        return bool(flags)
+            return list(flags)
+        counts = torch.tensor(flags, dtype=torch.int64, device="cpu")
+        dist.all_reduce(counts, group=self._hosts)
+        return counts.bool().tolist()
 
     def gather(self, item: Item) -> list[Item]:
         if not self.are_several:
@@ -56,6 +67,13 @@ class Ranks:
         items = [item] * dist.get_world_size()
         dist.all_gather_object(items, item, group=self._hosts)
         return items
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Inside, each rank decides for itself."""
+        with Attachments() as attachments:
+            attachments.set(self, "are_several", False)
+            yield
 
     def total(self, value: Number) -> Number:
         if not self.are_several:
@@ -115,10 +133,56 @@ class Ranks:
         """Let DDP reduce the gradients as they stand, with its own buckets and hooks, and share its buffers."""
         if self._wrapper is None:
             return
-        trained = [parameter for parameter in self._module.parameters() if parameter.requires_grad]
+        self._announce_backward(shares_buffers=True).backward()
+
+    def all_overlap(self, is_ready: bool) -> bool:
+        is_refused, is_unfinished = self._any_of_each(not is_ready or self._has_repeated_gradients, self._is_unfinished)
+        if is_unfinished:
+            self._is_unfinished = False
+            private.abandon_reduction(self._wrapper)
+        return not is_refused
+
+    @contextmanager
+    def averaging(self) -> Iterator[None]:
+        """DDP reduces the gradients as the backward inside makes them, and the rest at its end, even if it fails."""
+        assert self._wrapper is not None
+        self._announce_backward(shares_buffers=False)  # backward still needs them as they are
+        waiting = {id(each): each for each in private.weights_of(self._module) if each.requires_grad}
+
+        def note(key: int, *_: object) -> None:
+            del waiting[key]
+
+        def refuse_again(key: int, *_: object) -> None:
+            if key not in waiting:
+                self._has_repeated_gradients = True
+                raise RedoError("a weight gets its gradient in parts, as under reentrant checkpointing")
+
+        try:
+            with Attachments() as attachments:
+                for key, weight in waiting.items():
+                    node = get_gradient_edge(weight).node
+                    attachments.callback(node.register_prehook(partial(refuse_again, key)).remove)
+                    attachments.callback(node.register_hook(partial(note, key)).remove)
+                yield
+        except BaseException:
+            self._is_unfinished = not waiting
+            raise
+        finally:
+            if waiting:
+                _Touch.apply(*waiting.values()).backward()
+
+    def share_buffers_after_overlap(self) -> None:
+        with torch.no_grad():
+            self._announce_backward(shares_buffers=True)
+
+    def _announce_backward(self, *, shares_buffers: bool) -> Tensor:
+        """Gives a loss that reaches every trained weight."""
+        assert self._wrapper is not None
+        trained = [weight for weight in private.weights_of(self._module) if weight.requires_grad]
+        self._wrapper.require_forward_param_sync = shares_buffers
         with Attachments() as attachments:
             attachments.set(self._module, "forward", lambda _: _Touch.apply(*trained))
-            self._wrapper(None).backward()
+            return self._wrapper(None)
 
 
 class _Touch(torch.autograd.Function):

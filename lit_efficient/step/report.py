@@ -35,17 +35,25 @@ class RunReport(Notices):
         self._run, self._owner, self._splitting, self._sizer = run, owner, splitting, sizer
         self._name = type(owner).__name__
         self._rows: dict[str, str] = {}
-        self._rows_in_step = self._shortages = 0
+        self._rows_in_step = self._shortages = self._first_rows = 0
 
     def rows(self) -> list[tuple[str, str]]:
         """The table's."""
         rows, trainer = self._findings(), self._run.trainer
         self._topics.update(map(_without_figures, rows))
-        if trainer.accumulate_grad_batches > 1 or trainer.world_size > 1:
-            across = f"{trainer.accumulate_grad_batches} batch(es) on each of {trainer.world_size} rank(s)"
-            rows.append(("optimizer step", f"{across}, weighted as one batch"))
+        batches, ranks = trainer.accumulate_grad_batches, trainer.world_size
+        if not self._run.module.automatic_optimization:
+            rows.append(("step", "whole, as the module uses manual optimization"))
+        elif batches > 1 or ranks > 1:
+            total = f" of {self._first_rows * batches} rows" * (self._first_rows > 0)
+            rows.append(
+                ("optimizer step", f"{batches} batch(es) on each of {ranks} rank(s), weighted as one batch{total}")
+            )
         first = sorted(self._rows.items(), key=lambda row: row[0] != "first batch")
         return rows if self._sizer is None else first + rows
+
+    def set_first_rows(self, of_each_rank: list[int]) -> None:
+        self._first_rows = sum(of_each_rank)
 
     def set_row(self, subject: str, outcome: str) -> None:
         if self._run.has_reported and self._rows.get(subject) != outcome:

@@ -33,13 +33,17 @@ class Splitting:
         self._module, self._ranks, self._weight_by, self._may_split = module, ranks, weight_by, may_split
         hook = module_hook(module, "efficient_loss_weight")
         self._hook = None if hook is None else ByHook(hook)
+        self._can_check = True
+        self.start_again()
+
+    def start_again(self) -> None:
         self.result: SplitResult | None = None
         self.rule: Weighting | None = None
         self.is_exact = False
         self.joins, self.plainness = JoinRules(), Plainness()
         self._refuted_rules: set[Weighting] = set()
         self._guessed_rule: Weighting | None = None
-        self._may_drift, self._can_check = False, True
+        self._may_drift = False
 
     @property
     def is_inexact(self) -> bool:

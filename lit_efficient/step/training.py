@@ -44,9 +44,23 @@ class TrainingWork:
         self._denominators: list[list[Number]] = []
         """Of each micro-batch of a loss with several terms, after its weight."""
         self.skipped_rows = 0
+        self._overlaps: bool | None = None
+        """Whether the ranks average their gradients during backward; ``None`` until they have agreed."""
 
     def begin(self, plan: Plan, *, sign: float = 1.0) -> None:
         self.plan, self._sign = plan, sign
+        if plan.is_split:
+            self._agree_on_overlap(is_ready=False)
+
+    def end(self) -> None:
+        self._agree_on_overlap(is_ready=False)
+
+    def _agree_on_overlap(self, *, is_ready: bool) -> None:
+        """Each rank says once in each attempt whether it is about to run the optimizer step's last backward."""
+        ranks = self._accumulator.ranks
+        if self._overlaps is None:
+            is_possible = ranks.can_overlap and private.optimizer_steps_now(self._trainer)
+            self._overlaps = is_possible and ranks.all_overlap(is_ready and not self._accumulator.holds_uncleared)
 
     def forward(self, micro_batch: MicroBatch, recording: Recording) -> set[Hashable]:
         output = self._closure.step(micro_batch.batch)
@@ -65,6 +79,7 @@ class TrainingWork:
             self._earlier = take_gradients(self._accumulator.parameters) if self._accumulator.sets_aside else []
         (loss, self.loss), (reading, self._reading) = (self.loss, None), (self._reading, LossReading())
         weights: dict[Weighting | None, Number] = {None: 1.0}
+        self._agree_on_overlap(is_ready=loss is not None and loss.requires_grad)
         if loss is None or not loss.requires_grad:
             self._skip(micro_batch, loss)
             weights = {None: 0.0, BySamples(): float(len(micro_batch.rows))}
@@ -100,10 +115,11 @@ class TrainingWork:
         weights: dict[Weighting | None, Number] = {
             each: each(micro_batch, loss, reading) for each in self.plan.joins.weightings
         }
-        # A weight on an accelerator is not read, and an engine expects every backward.
-        if isinstance(weight, Tensor) or not accumulator.can_undo:
+        # A weight on an accelerator is not read, and an engine or the other ranks expect every backward.
+        runs_anyway = isinstance(weight, Tensor) or not accumulator.can_undo or self._overlaps
+        if runs_anyway:
             reading.silence_if_zero(torch.as_tensor(weight, device=loss.device))
-        if isinstance(weight, Tensor) or not accumulator.can_undo or weight > 0:
+        if runs_anyway or weight > 0:
             self._backward(loss * (self._sign * accumulator.add(weight, len(micro_batch.rows) / self._rows)))
         return weights | {None: weights[BySamples()] if isinstance(rule, Summed) else weight}
 
@@ -111,6 +127,11 @@ class TrainingWork:
         with Attachments() as attachments, workspace.current().backward():
             # `on_after_backward` waits until the gradient is the whole batch's, and is known to be kept.
             attachments.set(self._trainer.precision_plugin, "post_backward", lambda loss, module: loss)
+            if self._overlaps:
+                factor = self._accumulator.final_factor()
+                attachments.enter_context(self._accumulator.ranks.averaging())
+                add_gradients((weight, gradient * factor) for weight, gradient in self._earlier or ())
+                loss = loss * factor
             self._closure.backward(loss)
 
     def doubt(self) -> str | None:
@@ -127,7 +148,7 @@ class TrainingWork:
 
     def keep(self, returned: dict[str, Any] | None) -> Any:
         trainer, accumulator, output = self._trainer, self._accumulator, self._output
-        add_gradients(self._earlier or [])
+        add_gradients([] if self._overlaps else self._earlier or [])
         if not self._losses and self._gradless_loss is not None:
             self._gradless_loss.backward()  # raises torch's own error, as the plain step would
         if self._losses and self.plan.weighting is not None:
@@ -137,7 +158,7 @@ class TrainingWork:
             output = joined if returned is None else {"loss": joined, **returned}
         closes = private.optimizer_steps_now(trainer)
         if closes:
-            accumulator.close()
+            accumulator.close(is_averaged=bool(self._overlaps))
         # With no loss a gradient scaler would drop the other batches of the optimizer step, and ranks would part ways.
         has_scaler = getattr(trainer.precision_plugin, "scaler", None) is not None
         if output is None and (trainer.world_size > 1 or (closes and has_scaler and accumulator.has_gradients)):

@@ -1,19 +1,23 @@
 """``EfficientStrategy``."""
 
 from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.strategies import SingleDeviceStrategy, StrategyRegistry
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from lightning.pytorch.trainer.states import TrainerFn
 from typing_extensions import override
 
+from lit_efficient.core import packages, private
 from lit_efficient.core.errors import SettingsError, one_of
 from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.technique import Technique, callbacks_of, is_covered
 from lit_efficient.planner.callback import Planner
 from lit_efficient.planner.permissions import ALLOWABLE, LEAN_OPTIMIZER, WORKERS
 from lit_efficient.planner.switches import SWITCHED
+from lit_efficient.strategies.adaptable import Adaptable, register
 from lit_efficient.techniques.caching import GradientCaching
 from lit_efficient.techniques.data.callback import DataPreloading
 from lit_efficient.techniques.loss.callback import ChunkedLoss
@@ -24,18 +28,16 @@ from lit_efficient.techniques.packing.callback import SequencePacking
 _DEFAULTS: tuple[type[Technique], ...] = (ChunkedLoss, SequencePacking, LeanOptimizer, MicroBatching)
 _EXCLUDABLE = [kind.__name__ for kind in dict.fromkeys([*_DEFAULTS, *SWITCHED, GradientCaching, DataPreloading])]
 
-_SEVERAL_DEVICES = """`strategy: efficient` trains on one device, but the Trainer has {count}. Set `devices: 1`, or \
-list the techniques as callbacks under DDP:
-
-trainer:
-  strategy: ddp
-  callbacks:
-    - class_path: lit_efficient.MicroBatching
-    - class_path: lit_efficient.ChunkedLoss"""
+if TYPE_CHECKING:
+    _Strategy = SingleDeviceStrategy
+else:  # each instance builds on the strategy that its devices need
+    _Strategy = Strategy
 
 
-class EfficientStrategy(SingleDeviceStrategy):
-    """Trains on one device with the fastest combination of techniques that fits, found by trials on the first batch.
+class EfficientStrategy(Adaptable, _Strategy):
+    """Trains with the fastest combination of techniques that fits, found by trials on the first batch.
+
+    On several devices it is Lightning's DDP, with one plan for all ranks.
 
     A technique that is listed under ``callbacks``, or that the module declares, is kept and planned around.
 
@@ -44,7 +46,7 @@ class EfficientStrategy(SingleDeviceStrategy):
         Trainer(strategy="efficient")
 
     Args:
-        memory_limit: The peak of all tensors on the device: bytes, ``"8GiB"``, ``"8 GB"`` or ``"90%"``. ``None`` is
+        memory_limit: The peak of all tensors on each device: bytes, ``"8GiB"``, ``"8 GB"`` or ``"90%"``. ``None`` is
             what is free, less a margin.
         allow: What may change the numbers: ``"mixed_precision"``, ``"lean_optimizer"``, ``"inexact_split"`` or
             ``"workers"``.
@@ -52,6 +54,9 @@ class EfficientStrategy(SingleDeviceStrategy):
     """
 
     strategy_name = "efficient"
+    parallel_devices: list[torch.device]
+    num_nodes: int
+    _first_base = SingleDeviceStrategy
     _only_plans = False
     _plans_for_ddp = False
 
@@ -75,32 +80,22 @@ class EfficientStrategy(SingleDeviceStrategy):
             raise SettingsError(
                 "MicroBatching is what keeps to `memory_limit`. Take it out of `exclude`, or remove the limit."
             )
-        self._devices: list[torch.device] = []
+        private.prepare_for_ddp(self)
 
-    # The Trainer hands the devices and nodes that it chose to any strategy that has these two attributes.
-    @property
-    def parallel_devices(self) -> list[torch.device]:
-        return self._devices
-
-    @parallel_devices.setter
-    def parallel_devices(self, devices: list[torch.device]) -> None:
-        if len(devices) > 1:
-            raise SettingsError(_SEVERAL_DEVICES.format(count=f"{len(devices)} devices"))
-        self._devices = devices
-
-    @property
-    def num_nodes(self) -> int:
-        return 1
-
-    @num_nodes.setter
-    def num_nodes(self, count: int) -> None:
-        if count > 1:
-            raise SettingsError(_SEVERAL_DEVICES.format(count=f"{count} nodes"))
+    @override
+    def _base(self) -> type[Strategy]:
+        return DDPStrategy if len(self.parallel_devices) > 1 or self.num_nodes > 1 else SingleDeviceStrategy
 
     @property
     @override
     def root_device(self) -> torch.device:
-        return self._devices[0] if self._devices else super().root_device
+        return self.parallel_devices[self.local_rank] if self.parallel_devices else super().root_device
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        if packages.is_a(self, DDPStrategy):  # a GAN's backward reaches one network at a time
+            private.allow_unused_parameters(self, not trainer.lightning_module.automatic_optimization)
+        super().setup(trainer)
 
     @override
     def setup_environment(self) -> None:
@@ -116,7 +111,7 @@ class EfficientStrategy(SingleDeviceStrategy):
                 if isinstance(technique, DataPreloading):
                     technique._is_asked = WORKERS in self.allow
                 # Lightning wants checkpoint callbacks last.
-                callbacks.insert(sum(not isinstance(each, Checkpoint) for each in callbacks), technique)
+                callbacks.insert(sum(not packages.is_a(each, Checkpoint) for each in callbacks), technique)
 
     def _defaults(self) -> list[Technique]:
         assert self.lightning_module is not None
@@ -131,9 +126,4 @@ def _names(setting: str, given: object, choices: Collection[str]) -> tuple[str, 
     return tuple(one_of(setting, name, choices) for name in names)
 
 
-StrategyRegistry.register(
-    EfficientStrategy.strategy_name,
-    EfficientStrategy,
-    description="One device, the fastest way that fits",
-    override=True,
-)
+register(EfficientStrategy, EfficientStrategy.strategy_name, "The fastest way that fits")

@@ -19,7 +19,7 @@ from lit_efficient.core.interception import Forward, handlers_of, intercept
 from lit_efficient.core.order import Stage
 from lit_efficient.core.recomputation.forward_state import Arguments
 from lit_efficient.core.sharding import lockstep_of
-from lit_efficient.core.technique import Report, Run, Technique
+from lit_efficient.core.technique import STEPS, Report, Run, Technique
 from lit_efficient.slicing.cuts import MixesError, row_cuts
 from lit_efficient.slicing.independence import Independence
 from lit_efficient.slicing.sliced_layer import SlicedLayer
@@ -62,7 +62,7 @@ class GradientCaching(Technique):
             return partial(self._nothing, "sharded ranks have to run as many passes") if is_asked else list
         named = None if self._patterns is None else find_blocks(_TARGETS, self._patterns, run.module)
         slicer = run.services[Slicer] = LayerSlicer(run, named, None if self.size == "auto" else self.size, is_asked)
-        for name in ("training_step", "validation_step", "test_step"):
+        for name in STEPS:
             run.attachments.wrap(run.trainer.strategy, name, slicer.step)
         return partial(self._report, slicer)
 

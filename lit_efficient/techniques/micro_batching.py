@@ -25,7 +25,7 @@ class MicroBatching(Technique):
     """Runs a batch that does not fit as micro-batches of consecutive rows, with the gradient of the whole batch.
 
     The weighting is checked on a few real rows before it is used. A batch that runs out of memory starts again in
-    smaller micro-batches, in validation and testing too.
+    smaller micro-batches, in validation, testing and prediction too.
 
     Example::
 
@@ -69,7 +69,7 @@ class MicroBatching(Technique):
     def _refuse_unsupported(self, run: Run) -> None:
         super()._refuse_unsupported(run)
         if self._origin != "strategy" and run.fitting:
-            refuse_own_loops(self, run)
+            refuse_own_loops(self, run, needs_backward=self.size != "auto" or self.max_tokens is not None)
 
     @override
     def _brings(self, trainer: Trainer) -> list[Technique]:
@@ -93,7 +93,8 @@ class MicroBatching(Technique):
                 log.warn(f"MicroBatching cannot keep to `memory_limit`: {obstacle}.")
             return lambda: [("batches", f"whole: {obstacle}")]
         _refuse_repeated_closures(self, run)
-        loop = TrainingLoop(run, self, self._agreed_weighting(run), sizer, limit)
+        weight_by = self._agreed_weighting(run) if run.module.automatic_optimization else None
+        loop = TrainingLoop(run, self, weight_by, sizer, limit)
         if is_sharded:
             caveat = "out of memory", "no retry, and evaluation stays whole: ranks run in step"
             return lambda: [*loop.report.rows(), caveat]

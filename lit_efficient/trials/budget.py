@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import yaml
 from lightning.pytorch import LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
 
 from lit_efficient.core import tree
 from lit_efficient.core.devices import may_have_another_cause
 from lit_efficient.core.errors import MemoryLimitError
-from lit_efficient.core.sharding import lockstep_of
+from lit_efficient.core.sharding import Sharding, gathered_bytes, lockstep_of
 from lit_efficient.core.sizes import show
 from lit_efficient.core.technique import Technique, callbacks_of
 from lit_efficient.core.workspace import large_embeddings
@@ -167,6 +168,14 @@ class Budget:
         """Leave room for DDP's copy of the gradients, for a later run. Before anything is measured."""
         self._copies += 1
 
+    def expect_earlier_gradients(self) -> bool:
+        """Leave room for those of earlier batches beside a batch's own. Says whether that is news."""
+        if self._copies > 1 + self._has_buckets:
+            return False
+        self._fixed = replace(self._fixed, gradients=self._fixed.gradients * (self._copies + 1) / self._copies)
+        self._copies += 1
+        return True
+
     def expect_optimizer(self, state: float) -> None:
         """A guess at the bytes of state and gradients, until the optimizer has been measured."""
         _ = self.limit
@@ -204,9 +213,31 @@ class Budget:
         enough = [remedy for remedy in ranked if failure is None and savings[remedy] >= gap]
         advice = ["Each of these should close the gap:", *enough] if enough else ["These would help:", *ranked]
         text = f"{facts} " + "\n  - ".join(advice)
+        text += self._with_zero(need)
         if self.limit.is_users and failure is None:
             text += f"\nOr set a `memory_limit` of {show(1.05 * need.total)} or more."
         return MemoryLimitError(text)
+
+    def _with_zero(self, need: Footprint) -> str:
+        """The config of the lowest stage that fits, if the run has ranks to share its state out over."""
+        ranks, copies = self._trainer.world_size, max(1, self._copies)
+        if ranks == 1 or isinstance(self._trainer.strategy, Sharding) or not self._trainer.optimizers:
+            return ""
+        first = replace(need, optimizer=need.optimizer / ranks)
+        gathered, trained = gathered_bytes(self._module), need.gradients / copies
+        second = replace(
+            first, weights=need.weights * (1 + 1 / ranks), gradients=trained / ranks + min(trained, gathered)
+        )
+        third = replace(second, weights=need.weights / ranks + gathered)
+        fitting = (each for each in enumerate((first, second, third), 1) if each[1].total <= self.limit.usable)
+        stage, shared = next(fitting, (None, need))
+        if stage is None or need.total <= self.limit.most or not self._module.automatic_optimization:
+            return ""
+        limit = {"init_args": {"memory_limit": self.asked}} if self.has_asked_limit else {}
+        strategy = {"class_path": "lit_efficient.ZeroStrategy", "init_args": {"stage": stage}}
+        config = {"strategy": strategy, "callbacks+": [{"class_path": "lit_efficient.MicroBatching", **limit}]}
+        text = yaml.safe_dump({"trainer": config}, sort_keys=False)
+        return f"\nShared out over the {ranks} devices, it needs about {show(shared.total)} on each:\n\n{text}"
 
     def _remedies(self, need: Footprint, *, is_known: bool) -> Remedies:
         in_use = {type(callback).__name__ for callback in callbacks_of(self._trainer)}

@@ -36,6 +36,8 @@ _FORMULAS: dict[str, Callable[..., int]] = {
     "_grouped_mm": _grouped,
     "varlen_attention": lambda query, key, value, bounds, *_: _in_sequences(query, bounds),
     "varlen_attention_backward": lambda tensors, bounds, *_: 2 * _in_sequences(tensors[1], bounds),
+    "_varlen_attn": lambda query, key, value, bounds, *_: _in_sequences(query, bounds),
+    "_varlen_attn_backward": lambda _, query, *others: 2 * _in_sequences(query, others[4]),
     "_linear_pointwise": lambda rows, weight, *_: 2 * rows.numel() * len(weight),
     "mkldnn_rnn_layer": lambda *args: _recurrent(*args[:3]),
     "mkldnn_rnn_layer_backward": lambda *args: 2 * _recurrent(*args[:3]),

@@ -81,6 +81,8 @@ class MemoryMeter(private.DispatchMode):
     is also stopped when another activation like its largest would take it more than ``leeway`` past that.
     """
 
+    supports_higher_order_operators = True
+
     def __init__(
         self,
         device: torch.device,
@@ -131,6 +133,10 @@ class MemoryMeter(private.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if private.is_higher_order(func):  # such as `flex_attention`, of which only the results show
+            result = func(*args, **kwargs)
+            self._count(func, result if isinstance(result, list | tuple) else [result], list(args), has_out=False)
+            return result
         if torch.is_inference_mode_enabled():
             # Without autograd, composite operators arrive whole, and would hide what they make inside.
             with self:
@@ -237,11 +243,6 @@ class StepMeter(MemoryMeter, private.Bystander):
                 self._sizes[id(storage)] = (Kind.OTHER, 0)
                 self._resize(id(storage), storage.nbytes(), counts=True)
                 self._watches.append(weakref.finalize(storage, self._free, id(storage)))
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if private.is_higher_order(func):
-            return func(*args, **(kwargs or {}))
-        return super().__torch_dispatch__(func, types, args, kwargs)
 
     def close(self) -> None:
         """Stop watching the held tensors, which would keep this meter alive."""

@@ -15,7 +15,8 @@ from lit_efficient.trials.attributes import Holdings
 
 
 def trained_weights(optimizer: Optimizer) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    return [weight for weight in weights if weight.requires_grad or weight.grad is not None]
 
 
 def state_tensors(optimizer: Optimizer) -> list[Tensor]:

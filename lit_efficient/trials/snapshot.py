@@ -44,6 +44,9 @@ class Snapshot:
             self._holdings.add(other)
         self._variables, self._spared = variables_of(self._layers, _neighbours_of(module)), Holdings()
         self._holdings.add_variables(self._variables)
+        # `toggle_optimizer` stays in force when a step is stopped halfway.
+        by_hand = getattr(module, "automatic_optimization", True) is False
+        self._trained = [(weight, weight.requires_grad) for weight in private.weights_of(module)] if by_hand else []
         self._buffers = [(layer, *each) for layer in self._layers for each in private.own_buffers(layer)]
         held = [(self._holdings.places[id(each)], each) for each in self._holdings.tensors]
         held += [((layer, name), each) for layer, name, each in self._buffers if not nn.parameter.is_lazy(each)]
@@ -60,6 +63,8 @@ class Snapshot:
         self._restore_generators()
         self._holdings.restore()
         self._spared.restore()
+        for weight, is_trained in self._trained:
+            weight.requires_grad = is_trained
         with torch.no_grad():
             for layer, name, buffer in self._buffers:
                 setattr(layer, name, buffer)

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 from torch.optim import Optimizer
@@ -42,7 +41,7 @@ def loss_of(output: Any) -> Tensor | None:
     """The loss in what ``training_step`` returned."""
     loss = output.get("loss") if isinstance(output, Mapping) else output
     if output is not None and not isinstance(loss, Tensor):
-        raise MisconfigurationException(
+        raise SettingsError(
             "`training_step` must return a tensor, a dict with a tensor under 'loss', or None to skip the step."
         )
     return loss
@@ -130,6 +129,7 @@ class StepTrials:
         If it ``is_alone`` in its batch, they are gone in backward, and their room is free for the new ones.
         """
         weights = list(self._module.parameters()) if self.trains else []
+        is_alone &= self._module.automatic_optimization
         with trial(self._trainer, self._module, pretends=True) as state:
             credit = bytes_of(with_dense_gradients(self._module), self._device) * (self.trains and is_alone)
             if self.trains and not is_alone:
@@ -230,7 +230,9 @@ class StepTrials:
         reached = torch.cuda.max_memory_allocated(self._device) if is_cuda else 0
         # Libraries' lasting workspaces are no part of a step.
         lasting = max(0, torch.cuda.memory_allocated(self._device) - held - meter.live) if is_cuda else 0
-        self._unseen_bytes = max(0, reached - held - lasting - meter.peak) if reached > highest else 0
+        # In its benchmark mode cuDNN takes whatever is free, once for each shape, and makes do with less.
+        is_telling = reached > highest and not torch.backends.cudnn.benchmark
+        self._unseen_bytes = max(0, reached - held - lasting - meter.peak) if is_telling else 0
 
     @contextmanager
     def _steps_taken_back(self, state: Trial, optimizer: Optimizer, loss: Tensor) -> Iterator[Callable[[], Any]]:

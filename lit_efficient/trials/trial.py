@@ -166,10 +166,10 @@ def is_running() -> bool:
     return _depth > 0
 
 
-def backward(loss: Tensor, scale: float = 1.0) -> None:
+def backward(loss: Tensor, scale: float = 1.0, **options: Any) -> None:
     """``loss.backward()`` that keeps torch function modes on, so that checkpointed blocks recompute alike."""
     # A call that names a tensor is itself sent to the modes, which are then off until it returns.
-    torch.autograd.backward([get_gradient_edge(loss)], [torch.full_like(loss, scale)])
+    torch.autograd.backward([get_gradient_edge(loss)], [torch.full_like(loss, scale)], **options)
 
 
 def in_full_precision(

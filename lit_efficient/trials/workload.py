@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_efficient.core import private, tree
+from lit_efficient.core import ambient, private, tree
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.blocks import outer_layers
 from lit_efficient.core.interception import Forward, intercept
@@ -41,7 +41,7 @@ def watching(module: nn.Module, most: Workload | None = None) -> Iterator[Worklo
             )
         key = name, torch.is_grad_enabled()
         seen[key] = seen.get(key, 0) + values if key[1] else max(seen.get(key, 0), values)
-        if most is not None and seen[key] > most.get(key, -1):
+        if most is not None and seen[key] > most.get(key, -1) and ambient.can_be_undone[-1]:
             raise OutgrownError(key)
         inside.append(name)
         try:

@@ -1,19 +1,34 @@
 """Run by two processes for test_ddp.py: fits each scenario under DDP and saves what each rank saw."""
 
+import logging
 import os
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from logging.handlers import BufferingHandler
 
 import torch
 import torch.nn.functional as F
 import torchmetrics as tm
+import yaml
 from lightning.pytorch.strategies import DDPStrategy
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from lit_efficient import AveragedAccumulation, BatchScaling, ChunkedLoss, GradientCaching, MicroBatching
+from lit_efficient import (
+    AveragedAccumulation,
+    BatchScaling,
+    ChunkedLoss,
+    EfficientStrategy,
+    GradientCaching,
+    MemoryLimitError,
+    MicroBatching,
+    ZeroStrategy,
+)
+from tests.step.test_manual import ByHand
 from tests.support import models
-from tests.support.memory import At, Tight
+from tests.support.memory import At, Tight, out_of_memory
 from tests.support.models import (
     class_loss,
     gpt,
@@ -26,7 +41,10 @@ from tests.support.models import (
     token_loss,
 )
 from tests.support.same_run import tables, wide
+from tests.support.stacks import decoder
 from tests.support.training import Evaluated, Notes, fit
+
+LIMIT_OF_LONG_ROWS = "1.8MiB"
 
 
 @dataclass
@@ -39,6 +57,7 @@ class Scenario:
     first: int = 2
     accumulate: int = 1
     ddp: dict = field(default_factory=dict)
+    strategy: object = None
 
     def share(self, rank):
         shares = [rows_of(batch, *((0, self.first) if rank == 0 else (self.first, None))) for batch in self.batches]
@@ -77,6 +96,73 @@ def reads_padding_later(task, batch):
 def limited_negatives():
     module = wide(gathered_negatives)
     return Scenario(module, tables(2, 512), [MicroBatching(memory_limit="3MiB")], first=256)
+
+
+def long_on_rank_one():
+    module, batches = decoder(layers=4, width=32), [text_batch([8, 8, 120, 120], seed) for seed in range(2)]
+    return Scenario(module, batches, [], strategy=EfficientStrategy(memory_limit=LIMIT_OF_LONG_ROWS))
+
+
+def short_at_the_very_end():
+    failures = Notes()
+
+    def fail(*_):
+        if os.environ.get("RANK") == "1" and not failures:
+            failures.append(1)
+            raise out_of_memory()
+
+    def step(task, batch):
+        inputs = batch[0].clone().requires_grad_() * 1
+        if task.global_step == 1:
+            inputs.grad_fn.register_hook(fail)
+        return class_loss(task, (inputs, batch[1]))
+
+    return Scenario(mlp(step), table_batches(4), [MicroBatching()], first=5)
+
+
+def twice_reentrant(task, batch):
+    hidden = task.net[0](batch[0])
+    for block in (task.net[1], task.net[2], task.net[1]):
+        hidden = checkpoint(block, hidden, use_reentrant=True)
+    return F.cross_entropy(task.net[3](hidden), batch[1])
+
+
+def overlap(rank):
+    """The buckets that DDP has sent when backward reaches the first layer."""
+    sent, module = Notes(), wide()
+
+    def send(state, bucket):
+        sent.append("bucket")
+        return allreduce_hook(state, bucket)
+
+    def step(task, batch):
+        hidden = task.net[0](batch[0])
+        hidden.register_hook(lambda _: sent.append("first layer"))
+        return F.cross_entropy(task.net[1:](hidden), batch[1])
+
+    module.step, strategy = step, DDPStrategy(bucket_cap_mb=0.01)
+    hook = At({0: lambda: strategy.model.register_comm_hook(None, send), 2: sent.clear})
+    fit(module, tables(3, 16), MicroBatching(), hook, strategy=strategy, devices=2, use_distributed_sampler=False)
+    return {"sent": list(sent)}
+
+
+def too_large(rank):
+    try:
+        fit(deep(), table_batches(), strategy=EfficientStrategy(memory_limit=limit_for_zero()), devices=2)
+    except MemoryLimitError as error:
+        config = yaml.safe_load(str(error).partition("on each:")[2].partition("Or set")[0])["trainer"]
+        options = {"strategy": ZeroStrategy(**config["strategy"]["init_args"], engine="torch"), "devices": 2}
+        record = fit(deep(), table_batches(), MicroBatching(**config["callbacks+"][0]["init_args"]), **options)
+        return {"config": config, "steps": record.trainer.global_step}
+    return {}
+
+
+def deep():
+    return wide(depth=8, optimizer=adamw)
+
+
+def limit_for_zero():
+    return int(4.2 * sum(each.nbytes for each in deep().parameters()))
 
 
 def llama():
@@ -145,6 +231,18 @@ SCENARIOS = {
         wide(gathered_negatives), tables(2, 16), [GradientCaching(size=3)], first=8
     ),
     "gathered negatives under a limit": limited_negatives,
+    "the one line": lambda: Scenario(llama(), text_batches(3), [], first=5, strategy="efficient"),
+    "the one line, accumulating": lambda: Scenario(gpt(), text_batches(), [], accumulate=2, strategy="efficient"),
+    "the one line under a limit": lambda: Scenario(
+        wide(), tables(2, 512), [], first=64, strategy=EfficientStrategy(memory_limit="2.5MiB")
+    ),
+    "the one line, with long rows on one rank": long_on_rank_one,
+    "the one line, with gathered negatives": lambda: replace(
+        limited_negatives(), callbacks=[], strategy=EfficientStrategy(memory_limit="3MiB")
+    ),
+    "the one line, by hand": lambda: Scenario(ByHand(wide()), tables(2), [], first=128, strategy="efficient"),
+    "one rank runs out of memory after the last gradient": short_at_the_very_end,
+    "reentrant and shared": lambda: Scenario(wide(twice_reentrant), tables(2, 16), [MicroBatching()], first=8),
     "a step that gathers": lambda: Scenario(mlp(gathered_negatives), table_batches(), [MicroBatching(size=2)], first=5),
 }
 
@@ -161,16 +259,19 @@ def build(name):
 
 if __name__ == "__main__":
     rank, results = int(os.environ["RANK"]), {}
-    for name in SCENARIOS:
+    logging.getLogger("lit_efficient").addHandler(told := BufferingHandler(1000))
+    for name in sys.argv[2:] or SCENARIOS:
+        print(name, file=sys.stderr)
         scenario = build(name)
         rows = Notes()
         if "negatives" in name:
             scenario.module.net[1].middle.__class__ = counting(rows)
+        told.buffer.clear()
         record = fit(
             scenario.module,
             scenario.share(rank),
             *scenario.callbacks,
-            strategy=DDPStrategy(**scenario.ddp),
+            strategy=scenario.strategy or DDPStrategy(**scenario.ddp),
             devices=2,
             use_distributed_sampler=False,
             accumulate_grad_batches=scenario.accumulate,
@@ -181,8 +282,12 @@ if __name__ == "__main__":
             "micro_batches": [len(micro_batches) for micro_batches in record.micro_batches],
             "logged": record.logged,
             "messages": record.messages,
+            "told": "\n".join(each.getMessage() for each in told.buffer),
+            "plan": next(
+                (each._stored.get("plan") for each in record.trainer.callbacks if getattr(each, "_stored", None)), None
+            ),
             "rows": list(rows[-1:]),
         }
     torch.manual_seed(0)
-    results["scaled"] = scaled(rank)
+    results |= {job.__name__: job(rank) for job in (scaled, overlap, too_large)}
     torch.save(results, f"{sys.argv[1]}/{rank}.pt")

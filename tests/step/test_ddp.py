@@ -68,3 +68,28 @@ def test_ranks_agree_on_a_scaled_batch_and_one_splits_its_validation(ranks):
     assert first.sizes == second.sizes == [32] * 6 + [8]
     assert torch.equal(first.weights, second.weights)
     assert abs(first.error) < 1e-6
+
+
+def test_the_one_line_plans_and_gives_the_total_batch(ranks):
+    told = ranks["the one line"][0].told
+    assert all(part in told for part in ("planned in", "of the positions computed", "as one batch of 8 rows"))
+    first, second = ranks["the one line under a limit"]
+    assert first.micro_batches == [1, 1]
+    assert min(second.micro_batches) > 1
+
+
+def test_ranks_take_the_plan_of_the_one_that_needs_most(ranks):
+    first, second = ranks["the one line, with long rows on one rank"]
+    assert first.plan == second.plan
+    assert first.plan["setup"]["fraction"] > 0
+
+
+def test_reduction_overlaps_with_backward(ranks):
+    for rank in ranks["overlap"]:
+        assert rank.sent.index("first layer") > 1
+
+
+def test_state_that_cannot_fit_gets_a_zero_config_that_does(ranks):
+    for rank in ranks["too_large"]:
+        assert rank.config["strategy"]["class_path"] == "lit_efficient.ZeroStrategy"
+        assert rank.steps == 1

@@ -38,10 +38,13 @@ class Tight:
         if self.where == "forward":
             self.check(size)
         elif self.where == "backward":
-            # The first layer's gradient comes last, when the others hold theirs already.
-            node = torch.autograd.graph.get_gradient_edge(next(task.parameters())).node
-            handle = node.register_prehook(lambda _: (handle.remove(), self.check(size))[1])
+            loss.register_hook(lambda _: self.check_at_the_end(task, size))
         return loss
+
+    def check_at_the_end(self, task, size):
+        """The first layer's gradient comes last, when the others hold theirs already."""
+        node = torch.autograd.graph.get_gradient_edge(next(task.parameters())).node
+        handle = node.register_prehook(lambda _: (handle.remove(), self.check(size))[1])
 
     def check(self, size):
         if size > self.most:

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
@@ -18,7 +18,8 @@ from typing_extensions import override
 from lit_efficient import EfficiencyMonitor
 from lit_efficient.cli.compare.outcome import Outcome
 from lit_efficient.cli.trainer_command import TrainerCommand
-from lit_efficient.core import log
+from lit_efficient.core import log, packages
+from lit_efficient.core.bases import Callback
 from lit_efficient.core.technique import callbacks_of
 
 
@@ -40,7 +41,9 @@ class VariantCommand(TrainerCommand):
 
     @override
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        trainer = super().instantiate_trainer(logger=self._logs and CSVLogger(self._folder, "", ""), **kwargs)
+        trainer = super().instantiate_trainer(
+            logger=self._logs and packages.twin(CSVLogger, self)(self._folder, "", ""), **kwargs
+        )
         callbacks = callbacks_of(trainer)
         if not any(isinstance(each, EfficiencyMonitor) for each in callbacks):
             callbacks.insert(1, EfficiencyMonitor())
@@ -59,9 +62,11 @@ class Recorder(Callback):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         for callback in callbacks_of(trainer):
-            if isinstance(callback, ModelCheckpoint):
+            if packages.is_a(callback, ModelCheckpoint):
                 callback.dirpath = self._folder / "checkpoints"
-            if isinstance(callback, ModelCheckpoint | EarlyStopping) and callback.monitor:
+            if (
+                packages.is_a(callback, ModelCheckpoint) or packages.is_a(callback, EarlyStopping)
+            ) and callback.monitor:
                 self._outcome.watched.setdefault(callback.monitor, callback.mode)
         self._outcome.price_per_hour = _monitor(trainer).price_per_hour
         self._save(trainer)
@@ -103,11 +108,11 @@ def _monitor(trainer: Trainer) -> EfficiencyMonitor:
 def main() -> None:
     folder, outcome = Path(sys.argv[1]), Outcome()
     try:
-        VariantCommand(folder, sys.argv[2:], outcome).run()
+        VariantCommand.build(folder, sys.argv[2:], outcome).run()
     except Exception as error:
         # The ranks of `ddp_spawn` have saved to the file, but not to this process's outcome.
         outcome = max(outcome, Outcome.load(folder), key=lambda each: len(each.validations))
-        outcome.failure = str(error) if isinstance(error, MisconfigurationException) else log.summary(error)
+        outcome.failure = str(error) if packages.is_a(error, MisconfigurationException) else log.summary(error)
         outcome.save(folder)
         raise
 

@@ -14,6 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from lit_efficient.cli.trainer_command import TrainerCommand
 from lit_efficient.cli.tune import display
+from lit_efficient.core import packages
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.pages import free_name
 from lit_efficient.core.sizes import memory_amount
@@ -24,12 +25,12 @@ from lit_efficient.planner.running import PlannedError
 from lit_efficient.strategies.efficient import EfficientStrategy
 
 _DEFAULT_NAME = "tuned"
-_NOT_FOR_PLANNING = (Checkpoint, EfficiencyMonitor, ModelSummary, ProgressBar, SaveConfigCallback)
+_NOT_FOR_PLANNING = packages.both(Checkpoint, EfficiencyMonitor, ModelSummary, ProgressBar, SaveConfigCallback)
 
 
 def run(program: str, subcommand: str, arguments: list[str]) -> None:
     options, settings = _parse(f"{program} {subcommand}", arguments)
-    command = _PlanningCommand(program, settings, options.memory_limit)
+    command = _PlanningCommand.build(program, settings, options.memory_limit)
     try:
         command.run()
     except PlannedError as planned:
@@ -79,7 +80,9 @@ def _is_ddp(settings: Namespace) -> bool:
     """Whether ``fit`` with these settings and the overlay runs under DDP."""
     strategy, devices = settings["strategy"], settings["devices"]
     if not isinstance(strategy, EfficientStrategy) and strategy not in ("auto", EfficientStrategy.strategy_name):
-        return type(strategy) is DDPStrategy or (isinstance(strategy, str) and strategy.startswith("ddp"))
+        return type(strategy) in packages.both(DDPStrategy) or (
+            isinstance(strategy, str) and strategy.startswith("ddp")
+        )
     if devices in ("auto", "-1", -1):
         count = 1 if settings["accelerator"] == "cpu" else torch.cuda.device_count()
     elif isinstance(devices, str):  # "2", or a list as in "0,1"
@@ -120,7 +123,11 @@ class _PlanningCommand(TrainerCommand):
         settings["callbacks"] = kept
         one = {"devices": devices[:1] if isinstance(devices, list) else 1, "num_nodes": 1, "sync_batchnorm": False}
         trainer = super().instantiate_trainer(
-            **kwargs | silent | one, strategy=strategy, logger=DummyLogger(), profiler=None, num_sanity_val_steps=0
+            **kwargs | silent | one,
+            strategy=strategy,
+            logger=packages.twin(DummyLogger, self)(),
+            profiler=None,
+            num_sanity_val_steps=0,
         )
         callbacks_of(trainer)[:] = [each for each in callbacks_of(trainer) if not isinstance(each, _NOT_FOR_PLANNING)]
         return trainer

@@ -99,3 +99,8 @@ def deepspeed_link_state(engine: Any) -> None:
     if engine.zero_optimization_stage() < 3:
         engine.optimizer._hp_optimizer_states_linked = False
         engine.optimizer._lazy_init_hp_params_optimizer_state()
+
+
+def abandon_reduction(wrapper: Any) -> None:
+    """After a backward that failed when DDP had all gradients, and so before it could finish. On all ranks."""
+    wrapper.reducer._reset_state()

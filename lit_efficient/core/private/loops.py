@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.fabric.utilities.throughput import get_available_flops
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
@@ -15,7 +16,30 @@ from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSourc
 from torch import Tensor
 from torchmetrics import Metric
 
+from lit_efficient.core import packages
 from lit_efficient.core.attach import Attachments
+
+
+def settings_of_strategy(strategy: object) -> dict[str, Any]:
+    """Its attributes, but for the one that each kind of strategy makes for itself."""
+    return {name: value for name, value in vars(strategy).items() if name != "_forward_redirection"}
+
+
+def prepare_for_ddp(strategy: Any) -> None:
+    """The Trainer hands what DDP needs only to a strategy that has these attributes."""
+    strategy.cluster_environment, strategy.parallel_devices, strategy.num_nodes = None, None, 1
+    strategy._layer_sync = None
+    if _IS_INTERACTIVE:
+        strategy._start_method = "fork"
+
+
+def allow_unused_parameters(strategy: Any, allowed: bool) -> None:
+    strategy._ddp_kwargs["find_unused_parameters"] = allowed
+
+
+def optimizer_wrappers(trainer: Trainer) -> list[Any]:
+    """What ``self.optimizers()`` gives."""
+    return trainer.strategy._lightning_optimizers
 
 
 def batch_index(trainer: Trainer) -> int:
@@ -106,11 +130,11 @@ def around_closures(trainer: Trainer, attachments: Attachments, run: Callable[[T
 
     def make(make_closure: Callable[..., Closure], kwargs: dict[str, Any], *args: Any) -> Closure:
         stock = make_closure(kwargs, *args)
-        return stock if stock._backward_fn is None else Closure(partial(work, stock, kwargs))
+        return stock if stock._backward_fn is None else type(stock)(partial(work, stock, kwargs))
 
     def work(stock: Closure, kwargs: dict[str, Any]) -> ClosureResult:
         output = run(TrainingClosure(trainer, stock, *kwargs.values()))
-        return ClosureResult.from_training_step_output(output, trainer.accumulate_grad_batches)
+        return packages.twin(ClosureResult, trainer).from_training_step_output(output, trainer.accumulate_grad_batches)
 
     attachments.wrap(trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure", make)
 

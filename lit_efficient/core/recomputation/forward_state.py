@@ -21,7 +21,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lit_efficient.core import private
+from lit_efficient.core import packages, private
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.recomputation.store import Group, Kept, is_plain
 from lit_efficient.core.recomputation.surroundings import Surroundings
@@ -34,7 +34,7 @@ _SMALL_TENSOR = 2**16
 _SHORT_CONTAINER = 1024
 _MAPPINGS = frozenset({dict, OrderedDict, defaultdict, Counter})
 _TABLES = frozenset({dict, OrderedDict, set})
-_SHARED_PACKAGES = frozenset({"builtins", "lightning", "lit_efficient", "logging", "queue", "threading", "torch"})
+_SHARED_PACKAGES = packages.NAMES | {"builtins", "lit_efficient", "logging", "queue", "threading", "torch"}
 # An encoder-decoder cache holds caches, which hold layers.
 _ARGUMENT_DEPTH = 3
 
@@ -269,7 +269,7 @@ def _release(inputs: Sequence[Tensor], held: Tensor | _Held, depth: int) -> Tens
 
 
 def _reporting_methods(layer: nn.Module) -> tuple[str, ...]:
-    if isinstance(layer, LightningModule):
+    if packages.is_a(layer, LightningModule):
         return "log", "log_dict"
     return ("forward", "update") if isinstance(layer, Metric) else ()
 

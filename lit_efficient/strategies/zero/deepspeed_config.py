@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -70,6 +70,11 @@ def starting(deepspeed: ModuleType, device: torch.device) -> Iterator[None]:
             deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
         with private.deepspeed_with_a_hook_for_each_weight():
             yield
+
+
+def running(device: torch.device) -> AbstractContextManager[None]:
+    """Stage 3 reads ``LOCAL_RANK`` in every step, and SLURM sets none. Where there is one, Lightning goes by it."""
+    return _environment(LOCAL_RANK=os.environ.get("LOCAL_RANK", str(device.index or 0)))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lit_efficient.core import log, private
+from lit_efficient.core import log, packages, private
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.strategies.zero import deepspeed_config
 from lit_efficient.strategies.zero.engine import StateDict
@@ -35,7 +35,7 @@ class DeepSpeedEngine(LockstepEngine):
     def obstacle(self) -> str | None:
         if self._precision not in ("32-true", "bf16-mixed", "bf16-true"):
             return f"it runs here in 32-true, bf16-mixed or bf16-true, not in {self._precision}"
-        if is_overridden("configure_gradient_clipping", self._module, LightningModule):
+        if is_overridden("configure_gradient_clipping", self._module, packages.twin(LightningModule, self._module)):
             return "the module's `configure_gradient_clipping` would find no gradients; use `gradient_clip_val`"
         try:
             self._deepspeed = deepspeed_config.import_for(self._device)
@@ -47,6 +47,7 @@ class DeepSpeedEngine(LockstepEngine):
     def _shard(self, optimizer: Optimizer | None) -> None:
         assert optimizer is not None
         self._optimizer = optimizer
+        self._attachments.enter_context(deepspeed_config.running(self._device))
         stepped = set(weights_of(optimizer))
         for weight in self._skeleton.weights:
             if weight.requires_grad and weight not in stepped:  # nothing would reduce or clear its gradient
@@ -59,7 +60,7 @@ class DeepSpeedEngine(LockstepEngine):
         for method, attribute in (("clip_grad_by_norm", "_most_norm"), ("clip_grad_by_value", "_most_value")):
             self._attachments.set(self._trainer.precision_plugin, method, self._setter(attribute))
         for hook in _HOOKS_ON_GRADIENTS:
-            if is_overridden(hook, self._module, LightningModule):
+            if is_overridden(hook, self._module, packages.twin(LightningModule, self._module)):
                 log.warn(
                     f"DeepSpeed keeps the gradients to itself, so the module's `{hook}` cannot read or change them. If "
                     "it has to, use `engine: torch`."

@@ -15,7 +15,7 @@ from typing_extensions import override
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.core.sharding import Lockstep
+from lit_efficient.core.sharding import Lockstep, gathered_bytes
 from lit_efficient.strategies.zero.engine import Engine, Setting
 from lit_efficient.strategies.zero.optimizers import refuse_inseparable, weights_of
 from lit_efficient.strategies.zero.skeleton import Skeleton
@@ -85,12 +85,8 @@ class LockstepEngine(Engine, Lockstep):
         for optimizer in optimizers:
             refuse_inseparable(optimizer, CPU if self._offload else self._device, cuts_tensors=True)
         self._skeleton = skeleton = Skeleton(self._module)
-        blocks = sorted(_bytes(block.parameters()) for block in skeleton.blocks)
         trained = _bytes(weight for weight in skeleton.weights if weight.requires_grad)
-        # The running block, and the next one.
-        self._held = self._estimate(
-            _bytes(skeleton.weights), trained, _bytes(skeleton.outside_blocks) + sum(blocks[-2:])
-        )
+        self._held = self._estimate(_bytes(skeleton.weights), trained, gathered_bytes(self._module))
         for weight in skeleton.weights:
             self._attachments.callback(_drop_attributes_but, weight, set(vars(weight)))
         for layer in self._module.modules():

@@ -1,6 +1,5 @@
 """Remembers how a module was before an engine took it over, and makes it so again."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -8,7 +7,7 @@ from torch import Tensor, nn
 
 from lit_efficient.core import private
 from lit_efficient.core.attach import Attachments
-from lit_efficient.core.blocks import find_blocks
+from lit_efficient.core.sharding import separable_blocks
 
 
 @dataclass
@@ -26,7 +25,7 @@ class Skeleton:
             _Bone(each, type(each), set(vars(each)), private.weight_slots(each)) for each in module.modules()
         ]
         self.weights = list(module.parameters())
-        self.blocks = _separable_blocks(module)
+        self.blocks = separable_blocks(module)
         """The layers whose weights are gathered together, and only while they run."""
         in_blocks = {weight for block in self.blocks for weight in block.parameters()}
         self.outside_blocks = [weight for weight in self.weights if weight not in in_blocks]
@@ -48,12 +47,3 @@ class Skeleton:
         """What stands in each weight's place now."""
         slots = ((bone.layer, *slot) for bone in self._bones for slot in bone.slots.items())
         return {weight: getattr(layer, name) for layer, name, weight in slots if weight is not None}
-
-
-def _separable_blocks(module: nn.Module) -> list[nn.Module]:
-    """Not those that share a weight with a layer outside."""
-    blocks = list(find_blocks("", None, module).values())
-    inside = {layer for block in blocks for layer in block.modules()}
-    users = Counter(weight for block in blocks for weight in block.parameters())
-    users.update(weight for layer in module.modules() if layer not in inside for weight in layer.parameters(False))
-    return [block for block in blocks if all(users[weight] == 1 for weight in block.parameters())]

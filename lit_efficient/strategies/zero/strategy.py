@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import move_data_to_device
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -17,6 +17,7 @@ from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import NoEffectWarning, SettingsError, one_of
 from lit_efficient.core.technique import Technique, callbacks_of
 from lit_efficient.monitor.callback import EfficiencyMonitor
+from lit_efficient.strategies.adaptable import Adaptable, register
 from lit_efficient.strategies.zero.choice import choose_engine
 from lit_efficient.strategies.zero.engine import Engine, Setting, StateDict
 from lit_efficient.strategies.zero.lockstep import LockstepEngine
@@ -26,7 +27,7 @@ from lit_efficient.strategies.zero.redundancy import RedundancyEngine
 _SHARDED = {1: "optimizer state", 2: "optimizer state and gradients", 3: "optimizer state, gradients and weights"}
 
 
-class ZeroStrategy(DDPStrategy, sharding.Sharding):
+class ZeroStrategy(Adaptable, DDPStrategy, sharding.Sharding):
     """Data-parallel training in which each rank keeps only its share of the state.
 
     A checkpoint is one ordinary file, which resumes on any number of processes. When training ends the module is plain
@@ -43,6 +44,7 @@ class ZeroStrategy(DDPStrategy, sharding.Sharding):
     """
 
     strategy_name = "zero"
+    _first_base = DDPStrategy
 
     def __init__(self, *, stage: int = 2, offload: bool = False, engine: str = "auto") -> None:
         super().__init__(gradient_as_bucket_view=True)
@@ -99,10 +101,12 @@ class ZeroStrategy(DDPStrategy, sharding.Sharding):
                 "The module is sharded already, by its own code or by a run that failed. Give ZeroStrategy a plain one."
             )
         if self.lockstep is None:
-            self._ddp_kwargs["find_unused_parameters"] = not module.automatic_optimization  # as a GAN needs
+            private.allow_unused_parameters(self, not module.automatic_optimization)  # as a GAN needs
             super().setup(trainer)
         else:
             self._set_up_on_host(trainer)
+            for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+                self._attachments.set(loop, "inference_mode", False)  # engines cannot gather weights in it
         if self._engine is not None:
             self._start(self._engine)
         if trainer.state.fn == "fit":
@@ -259,4 +263,4 @@ class ZeroStrategy(DDPStrategy, sharding.Sharding):
         super().teardown()
 
 
-StrategyRegistry.register(ZeroStrategy.strategy_name, ZeroStrategy, description="ZeRO, stage 2", override=True)
+register(ZeroStrategy, ZeroStrategy.strategy_name, "ZeRO, stage 2")

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from lit_efficient.core import ambient, log, private, tree
+from lit_efficient.core import ambient, log, packages, private, tree
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.blocks import Layers, has_forward, kind_of
 from lit_efficient.core.errors import MemoryLimitError, RedoError
@@ -46,7 +46,7 @@ def largest_parts(module: nn.Module, intercepted: set[nn.Module]) -> Layers:
         name: layer
         for name, layer in module.named_modules()
         if has_forward(layer) and is_whole(layer)
-        if not isinstance(layer, LightningModule) or type(layer).forward is not LightningModule.forward
+        if type(layer).forward is not packages.twin(LightningModule, layer).forward
     }
 
 

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from typing_extensions import override
 
-from lit_efficient.core import layers, log, sharding
+from lit_efficient.core import layers, log, packages, sharding
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Report, Run, Technique, callbacks_of
@@ -73,7 +73,7 @@ class MixtureOfExperts(Technique):
             mixture = saved or Mixture(find_mlps(run.module, self._patterns), self.experts, self.top_k)
             converting.convert(run.module, mixture)
             for other in callbacks_of(run.trainer) if run.fitting else ():
-                if isinstance(other, StochasticWeightAveraging | WeightAveraging):  # it has copied the dense module
+                if packages.is_a(other, StochasticWeightAveraging, WeightAveraging):  # it has copied the dense module
                     other.setup(run.trainer, run.module, "fit")
         if run.checkpoint is not None and saved is None and converting.routers_in(run.module):
             converting.spread_dense_weights(run.checkpoint["state_dict"], run.module)

@@ -32,6 +32,10 @@ class Adapted(StandIn):
         base = self.base_layer.weight
         return (base + self.get_delta_weight(_NAME)).to(base.dtype)
 
+    @override
+    def unrounded_weight(self) -> Tensor:
+        return self.base_layer.weight + self.get_delta_weight(_NAME)
+
     @property
     @override
     def plain_shape(self) -> torch.Size:

@@ -8,14 +8,14 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from torch import nn
 
-from lit_efficient.core import private
+from lit_efficient.core import packages, private
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.technique import Run, callbacks_of
 
 
 def refuse_swa(trainer: Trainer) -> None:
-    if any(isinstance(each, StochasticWeightAveraging) for each in callbacks_of(trainer)):
+    if any(packages.is_a(each, StochasticWeightAveraging) for each in callbacks_of(trainer)):
         raise SettingsError(
             "LoRA cannot work with StochasticWeightAveraging, whose saved average has no adapters to go on from. "
             "Use WeightAveraging or EMAWeightAveraging."
@@ -38,7 +38,7 @@ def averaged_module(trainer: Trainer) -> nn.Module | None:
 
 
 def _averagings(trainer: Trainer) -> list[WeightAveraging]:
-    return [each for each in callbacks_of(trainer) if isinstance(each, WeightAveraging)]
+    return [each for each in callbacks_of(trainer) if packages.is_a(each, WeightAveraging)]
 
 
 def _update_trained(copy: nn.Module, update: Callable[[nn.Module], None], module: nn.Module) -> None:

@@ -5,7 +5,6 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from typing_extensions import override
@@ -15,10 +14,9 @@ from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.lineage import lineage_of
 from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Report, Run, Technique
-from lit_efficient.techniques.lora import averaging, record, summary, surgery
+from lit_efficient.techniques.lora import averaging, record, summary, surgery, widening
 from lit_efficient.techniques.lora.settings import checked
 from lit_efficient.techniques.lora.watch import GradientWatch
-from lit_efficient.trials.trial import is_coarser
 
 
 class LoRA(Technique):
@@ -69,11 +67,12 @@ class LoRA(Technique):
     @override
     def _reshape(self, run: Run) -> None:
         stored = None if run.checkpoint is None else self._stored_adapters(run.checkpoint, fitting=run.fitting)
-        passed_over = self._attach(run)
+        passed_over = self._attach(run, record.changed_layers(stored))
+        if run.fitting:
+            _prepare_for_training(run)
         if run.checkpoint is not None and stored is not None:
             record.restore(run.module, run.checkpoint)
         if run.fitting:
-            _prepare_for_training(run)
             averaging.start_again(run)
             if run.checkpoint is not None and stored is not None and averaging.averaged_module(run.trainer) is not None:
                 record.restore_unaveraged(run.module, run.checkpoint)
@@ -90,11 +89,13 @@ class LoRA(Technique):
             )
         return stored
 
-    def _attach(self, run: Run) -> dict[str, str]:
+    def _attach(self, run: Run, changed_before: list[str]) -> dict[str, str]:
         """Returns the layers that were passed over, with the reasons."""
         earlier = surgery.settings_in(run.module)
         if earlier is None:
-            return surgery.add_adapters(run.module, self._settings, run.trainer.strategy.root_device).passed_over
+            return surgery.add_adapters(
+                run.module, self._settings, run.trainer.strategy.root_device, changed_before
+            ).passed_over
         if differences := self._settings.differences(asdict(earlier)):
             raise SettingsError(
                 f"The module has adapters from an earlier run, with {differences}. Use the same settings, or load its "
@@ -151,8 +152,7 @@ def _add_record(
 def _prepare_for_training(run: Run) -> None:
     trained = {name: weight for name, weight in run.module.named_parameters() if weight.requires_grad}
     lineage_of(run.module).to_train |= trained.keys()
-    if run.trainer.precision.endswith("-mixed"):  # a gradient scaler refuses 16-bit gradients, and updates round away
-        for weight in filter(is_coarser, trained.values()):
-            weight.data = weight.data.to(torch.float32)
+    if run.trainer.precision.endswith("-mixed"):
+        widening.widen(run.module)
     for name in surgery.adapters_of(run.module):  # pretrained models come in eval mode
         run.module.get_submodule(f"{name}.lora_dropout").train()

@@ -11,6 +11,7 @@ from lit_efficient.core.layers import is_transposed
 from lit_efficient.techniques.lora.multihead import weight_key
 from lit_efficient.techniques.lora.settings import Settings
 from lit_efficient.techniques.lora.stand_in import StandIn, stand_ins
+from lit_efficient.techniques.lora.widening import widened
 
 KEY = "lit_efficient_lora"
 _VERSION = 1
@@ -40,6 +41,7 @@ def make(module: nn.Module, settings: Settings) -> dict[str, Any]:
             for layer, name in reversed(layers.items())
         },
         "also_changed": [name.replace(".base_layer.", ".") for name in trained] + statistics,
+        "widened": {name: weight.detach() for name, weight in widened(module).items()},
         "attention": [name for name, layer in module.named_modules() if isinstance(layer, nn.MultiheadAttention)],
         "transposed": any(map(_is_transposed, layers)),
         "pretrained": {name: str(each.name_or_path) for name, each in module.named_modules() if _is_pretrained(each)},
@@ -62,6 +64,14 @@ def read(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
                 "the LoRA callback."
             )
     return record
+
+
+def changed_layers(record: dict[str, Any] | None) -> list[str]:
+    """Those that had adapters, or trained in full."""
+    if record is None:
+        return []
+    adapted = [name for name, parts in record["layers"].items() if any(key.startswith("lora_") for key in parts)]
+    return adapted + [name for name in record["also_changed"] if not name.endswith(".running_mean")]
 
 
 def refuse_other_settings(record: dict[str, Any], settings: Settings, *, fitting: bool) -> None:
@@ -87,11 +97,21 @@ def restore(module: nn.Module, checkpoint: dict[str, Any]) -> None:
         if (key := weight_key(module, name)) in state:
             _refuse_edited(key, state[key], layer.plain_weight())
             state[key] = state[key].to("meta")
+    _restore_widened(module, checkpoint[KEY].get("widened", {}), state)
+
+
+def _restore_widened(module: nn.Module, stored: dict[str, Tensor], state: dict[str, Any]) -> None:
+    """``state`` has them rounded to 16 bits. One that was edited since goes by ``state``."""
+    for key, weight in widened(module).items():
+        if key in stored and key in state and torch.equal(stored[key].to(state[key]), state[key]):
+            weight.data.copy_(stored[key])
+            state[key] = state[key].to("meta")
 
 
 def add_unaveraged(module: nn.Module, checkpoint: dict[str, Any]) -> None:
     """Under weight averaging the record is of the average, like ``state_dict``; training goes on from these."""
     checkpoint[KEY]["unaveraged"] = {name: part.detach() for name, part in _trained_parts(module).items()}
+    checkpoint[KEY]["unaveraged_widened"] = {name: weight.detach() for name, weight in widened(module).items()}
 
 
 def restore_unaveraged(module: nn.Module, checkpoint: dict[str, Any]) -> None:
@@ -104,6 +124,7 @@ def restore_unaveraged(module: nn.Module, checkpoint: dict[str, Any]) -> None:
             part.copy_(stored[name])
     for key in {weight_key(module, name) for name, _ in stand_ins(module)} & state.keys():
         state[key] = state[key].to("meta")
+    _restore_widened(module, checkpoint[KEY].get("unaveraged_widened", {}), state)
 
 
 def _trained_parts(module: nn.Module) -> dict[str, Tensor]:

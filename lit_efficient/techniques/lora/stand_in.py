@@ -34,11 +34,15 @@ class StandIn(nn.Module):
         """Make ``weight`` the weight in effect, as nearly as this form allows."""
         raise NotImplementedError
 
+    def unrounded_weight(self) -> Tensor:
+        """In 16 bits, most of what a short run has learnt would round away."""
+        return self.weight
+
     def plain_weight(self) -> Tensor:
         """On the host, since the device may not have room for the plain model. Without TF32, as any host merges."""
         device = next(self.parameters()).device
         with torch.no_grad(), torch.autocast(device.type, enabled=False), without_tf32():
-            return self.weight.to("cpu").contiguous()
+            return self.unrounded_weight().to("cpu").contiguous()
 
     def use_plain_keys(self) -> None:
         """Called on the outermost stand-in only."""
@@ -91,7 +95,7 @@ def _load_plain_keys(layer: StandIn, state: dict[str, Any], prefix: str, *rest: 
         missing.append(key)
     elif weight.shape != layer.plain_shape:
         errors.append(f"size mismatch for {key}: {tuple(weight.shape)} does not fit {tuple(layer.plain_shape)}.")
-    elif not weight.is_meta and not torch.equal(weight.cpu(), layer.plain_weight()):
+    elif not weight.is_meta and not torch.equal(weight.cpu(), layer.plain_weight().to(weight.dtype)):
         with torch.no_grad():
             layer.take_weight(weight)
     state.update(_part_keys(layer, prefix))

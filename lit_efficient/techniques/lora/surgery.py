@@ -17,14 +17,17 @@ def require_packages(settings: Settings) -> None:
         require("bitsandbytes", needed_by="LoRA's `quantize`")
 
 
-def add_adapters(module: nn.Module, settings: Settings, device: torch.device) -> targets.Choice:
+def add_adapters(
+    module: nn.Module, settings: Settings, device: torch.device, changed_before: list[str]
+) -> targets.Choice:
     """Afterwards only the adapters and ``also_train`` require gradients. ``device`` does the quantizing."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     if any(isinstance(layer, BaseTunerLayer) for layer in module.modules()):
         raise SettingsError("The module has peft adapters of its own. Remove either those or the LoRA callback.")
-    trained = targets.fully_trained(module, settings.also_train)
-    choice = targets.choose(module, settings, trained)
+    frozen = targets.frozen_models(module) - {name.partition(".")[0] for name in changed_before}
+    trained = targets.fully_trained(module, settings.also_train, frozen)
+    choice = targets.choose(module, settings, trained, frozen)
     module.requires_grad_(False)
     for name in dict.fromkeys([*choice.adapted, *choice.quantized]):
         adapts, quantizes = name in choice.adapted, name in choice.quantized

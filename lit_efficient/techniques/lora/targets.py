@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,8 @@ from lit_efficient.core.generators import generators_restored
 from lit_efficient.core.layers import is_transposed
 from lit_efficient.techniques.lora import multihead
 from lit_efficient.techniques.lora.settings import ALSO_TRAIN, TARGETS, Settings
+
+Item = TypeVar("Item")
 
 _ONLY_BY_NAME = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -31,12 +33,12 @@ class Choice:
     """Why some linear layers of the blocks get no adapter."""
 
 
-def choose(module: nn.Module, settings: Settings, trained: set[Tensor]) -> Choice:
+def choose(module: nn.Module, settings: Settings, trained: set[Tensor], frozen: set[str]) -> Choice:
     """Changes nothing. A split-off input projection is listed by the name of its attention layer."""
     owners = Counter(weight for layer in module.modules() for weight in layer.parameters(recurse=False))
     blocks = find_blocks(TARGETS, None, module)
     linear = _linear_inside(module, blocks.values()) or _linear_inside(module, [module])
-    wanted = _without_frozen_models(module, linear) if settings.targets is None else _named(module, settings.targets)
+    wanted = _outside(frozen, linear) if settings.targets is None else _named(module, settings.targets, frozen)
     candidates = {name: layer for name, layer in (linear | wanted).items() if _weight(layer) not in trained}
     obstacles = {name: reason for name, layer in candidates.items() if (reason := _obstacle(layer, owners))}
     passed_over = {name: reason for name, reason in obstacles.items() if name in wanted}
@@ -52,17 +54,17 @@ def choose(module: nn.Module, settings: Settings, trained: set[Tensor]) -> Choic
     return Choice(adapted, quantized, passed_over)
 
 
-def fully_trained(module: nn.Module, patterns: Sequence[str] | None) -> set[Tensor]:
+def fully_trained(module: nn.Module, patterns: Sequence[str] | None, frozen: set[str]) -> set[Tensor]:
     """The parameters that ``also_train`` names, or whose layers it names."""
     weights = dict(module.named_parameters(remove_duplicate=False))
     owners = {name: layer for name, layer in module.named_modules() if name and list(layer.parameters(recurse=False))}
     found: set[Tensor] = set()
     for pattern in patterns or ():
-        named = [weight for name, weight in weights.items() if fnmatchcase(f".{name}", f"*.{pattern}")]
+        named = {name: weight for name, weight in weights.items() if fnmatchcase(f".{name}", f"*.{pattern}")}
         if not named or any(layers.fits(pattern, *each) for each in module.named_modules()):
-            holders = layers.matching(ALSO_TRAIN, [pattern], module, owners).values()
-            named += [weight for layer in holders for weight in layer.parameters()]
-        found.update(named)
+            for name, layer in layers.matching(ALSO_TRAIN, [pattern], module, owners).items():
+                named |= dict(layer.named_parameters(name))
+        found.update(_outside(frozen, named).values())
     return found
 
 
@@ -79,13 +81,17 @@ def _linear_inside(module: nn.Module, holders: Iterable[nn.Module]) -> Layers:
     return {name: layer for name, layer in module.named_modules() if layer in inside and _is_linear(layer)}
 
 
-def _without_frozen_models(module: nn.Module, linear: Layers) -> Layers:
+def frozen_models(module: nn.Module) -> set[str]:
     """Beside a model that trains, one that the user froze whole is a teacher or a reference, and has to stay so."""
-    training = {name for name, child in module.named_children() if any(w.requires_grad for w in child.parameters())}
-    return {name: layer for name, layer in linear.items() if name.partition(".")[0] in training} or linear
+    return {name for name, child in module.named_children() if not any(w.requires_grad for w in child.parameters())}
 
 
-def _named(module: nn.Module, patterns: Sequence[str]) -> Layers:
+def _outside(frozen: set[str], named: dict[str, Item]) -> dict[str, Item]:
+    """Unless nothing else is named."""
+    return {name: each for name, each in named.items() if name.partition(".")[0] not in frozen} or named
+
+
+def _named(module: nn.Module, patterns: Sequence[str], frozen: set[str]) -> Layers:
     """A layer that holds others stands for the linear layers in it."""
     every_linear = _linear_inside(module, [module])
     found: Layers = {}
@@ -100,7 +106,7 @@ def _named(module: nn.Module, patterns: Sequence[str]) -> Layers:
                 f"{TARGETS} {pattern!r} matches {next(iter(named))}, which is no linear layer, convolution or "
                 "embedding, and holds no linear layer. To train it, name it in `also_train`."
             )
-        found |= fitting
+        found |= _outside(frozen, fitting)
     return found
 
 

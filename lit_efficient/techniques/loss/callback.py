@@ -13,16 +13,16 @@ from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import SettingsError, positive_int
 from lit_efficient.core.interception import intercept
 from lit_efficient.core.order import Stage
-from lit_efficient.core.technique import Report, Run, Technique
+from lit_efficient.core.technique import STEPS, Report, Run, Technique
 from lit_efficient.techniques.loss.lazy_head import LazyHead
 from lit_efficient.techniques.loss.lazy_logits import with_real_logits
 
 
 class ChunkedLoss(Technique):
-    """Computes a linear head and its cross-entropy a few tokens at a time, and skips the ignored positions.
+    """Computes a linear head and its loss a few tokens at a time, and skips the ignored positions.
 
-    The full logits never exist, unless the step uses them in another way, which then still works. It applies to
-    training, validation and test steps.
+    The loss may be a cross-entropy, log-probabilities of labels, or a divergence from a teacher. The full logits never
+    exist, unless the step uses them in another way, which then still works. It applies to every kind of step.
 
     Example::
 
@@ -45,9 +45,12 @@ class ChunkedLoss(Technique):
 
     @override
     def _apply(self, run: Run) -> Report:
-        heads = [LazyHead(name, layer, self.chunk_tokens) for name, layer in self._candidates(run.module).items()]
+        make = partial(
+            LazyHead, chunk_tokens=self.chunk_tokens, is_updated_in_step=not run.module.automatic_optimization
+        )
+        heads = [make(name, layer) for name, layer in self._candidates(run.module).items()]
         steps = _LazySteps(heads)
-        for name in ("training_step", "validation_step", "test_step"):
+        for name in STEPS:
             run.attachments.wrap(run.trainer.strategy, name, partial(steps.run, name == "training_step"))
         return partial(self._report, heads)
 
@@ -131,5 +134,5 @@ def _why_unused(head: LazyHead) -> str:
     if head.obstacle is not None:
         return f"{head.name} is left alone, as {head.obstacle}"
     if head.other_use is not None:
-        return f"the output of {head.name} goes to {head.other_use}, not straight to `F.cross_entropy`"
+        return f"the output of {head.name} goes to {head.other_use}, which needs it in full"
     return f"{head.name} did not run, or ran in compiled code; name the head with `head`"

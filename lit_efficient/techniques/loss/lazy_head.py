@@ -1,5 +1,6 @@
 """A linear layer whose logits are lazy during a step, and the check of its chunked loss."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,10 +15,12 @@ from lit_efficient.core.interception import Forward
 from lit_efficient.core.tf32 import without_tf32
 from lit_efficient.techniques.loss.chunked_cross_entropy import LossOptions, chunked_cross_entropy
 from lit_efficient.techniques.loss.labels import LabelFinder
-from lit_efficient.techniques.loss.lazy_logits import Family, Formula, with_real_logits
+from lit_efficient.techniques.loss.lazy_logits import Family, lazy_tensor, with_real_logits
+from lit_efficient.techniques.loss.terms import Formula
 from lit_efficient.trials.gradients import Sketch, relative_error, sketch
 
 _CHECKED_POSITIONS = 16
+_COPIES_IN_A_PLAIN_LOSS = 3
 # Below this the matrix products are bound by reading the weights.
 _FEWEST_CHUNK_TOKENS = 256
 
@@ -28,8 +31,8 @@ def usual_chunk_tokens(head: nn.Linear) -> int:
 
 
 class LazyHead:
-    def __init__(self, name: str, layer: nn.Linear, chunk_tokens: int | None) -> None:
-        self.name, self.layer = name, layer
+    def __init__(self, name: str, layer: nn.Linear, chunk_tokens: int | None, *, is_updated_in_step: bool) -> None:
+        self.name, self.layer, self._is_updated_in_step = name, layer, is_updated_in_step
         self.chunk_tokens = chunk_tokens or usual_chunk_tokens(layer)
         self.in_training = True
         self.families: list[Family] = []
@@ -48,8 +51,9 @@ class LazyHead:
         if torch.compiler.is_compiling():
             return forward(input)
         # Checkpointing runs the head again during backward, when it is no longer lazy.
-        if private.saved_tensors_are_hooked() or (self.in_training and not torch.is_grad_enabled()):
-            self.obstacle = "it runs under checkpointing or without gradients"
+        is_hidden = private.saved_tensors_are_hooked() or private.inside_custom_function() or private.in_backward()
+        if is_hidden or (self.in_training and torch.is_inference_mode_enabled()):
+            self.obstacle = "it runs under checkpointing or in inference mode"
             return forward(input)
         input = with_real_logits(input, self.name)
         device = input.device.type
@@ -59,9 +63,18 @@ class LazyHead:
             return forward(input)
         dtype = torch.get_autocast_dtype(device) if autocasts else weight.dtype
         formula = Formula(input, weight, bias, dtype, dtype, input.ndim - 1)
+        make: Callable[[], Tensor] = partial(forward, input)
+        is_trained = torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad)
+        if self.in_training and (self._is_updated_in_step or not is_trained):
+            # An optimizer, or a teacher's moving average, may change the weights before the logits are used.
+            is_generating = input.ndim == 3 and input.shape[1] == 1
+            if is_generating or _COPIES_IN_A_PLAIN_LOSS * formula.shape.numel() < weight.numel():
+                self.obstacle = "its logits are smaller than the copy of its weights that waiting would take"
+                return forward(input)
+            formula = formula.changed(torch.clone, torch.clone)
+            make = formula.compute
         self.families.append(Family(self))
-        as_now = torch.autocast(device, dtype)(forward) if autocasts else forward
-        return self.families[-1].add(formula, partial(as_now, input))
+        return lazy_tensor(self.families[-1:], formula, make)
 
     def note_computed(self, use: str) -> None:
         if self.in_training:
@@ -69,12 +82,11 @@ class LazyHead:
 
     def loss(self, logits: Formula, target: Tensor, **arguments: Any) -> Tensor | None:
         positions = logits.shape[:1] + logits.shape[2:]
-        is_usual = arguments.get("size_average") is None and arguments.get("reduce") is None
         class_weights = arguments.get("weight")
-        is_usual &= arguments["reduction"] in ("mean", "sum", "none") and 0 <= arguments["label_smoothing"] <= 1
+        is_usual = arguments["reduction"] in ("mean", "sum", "none") and 0 <= arguments["label_smoothing"] <= 1
         is_usual &= class_weights is None or not class_weights.requires_grad
         if not is_usual or logits.class_axis != 1 or target.dtype != torch.int64 or target.shape != positions:
-            self.obstacle = "the loss has class probabilities as targets, or unusual arguments"
+            self.obstacle = "the loss has unusual arguments"
             return None
         autocasts = torch.is_autocast_enabled(target.device.type) and logits.dtype != torch.float64
         options = LossOptions(
@@ -88,7 +100,7 @@ class LazyHead:
             pointwise=logits.pointwise,
         )
         rows, classes = logits.as_rows(), target.reshape(-1)
-        if self.error is None and torch.is_grad_enabled():
+        if self.error is None and torch.is_grad_enabled() and any(each.requires_grad for each in rows.tensors):
             self.error = _gradient_error(rows, classes, options)
         if self.error is not None and self.error > 1e-4:
             self.obstacle = f"its gradient differed from the plain one by {self.error:.1e}"
@@ -102,8 +114,7 @@ class LazyHead:
 def _gradient_error(rows: Formula, classes: Tensor, options: LossOptions) -> float | None:
     """Compare with the plain loss on a few real positions, in full precision. ``None`` if they cannot tell."""
     counted = (classes != options.ignore_index).nonzero().squeeze(1)[:_CHECKED_POSITIONS]
-    tensors = (rows.hidden, rows.weight, rows.bias)
-    if not len(counted) or not any(tensor is not None and tensor.requires_grad for tensor in tensors):
+    if not len(counted):
         return None
     exact = torch.promote_types(rows.matmul_dtype, torch.float32)
     few = replace(rows, hidden=rows.hidden[counted], matmul_dtype=exact, dtype=exact).detached(track=True)
@@ -114,7 +125,7 @@ def _gradient_error(rows: Formula, classes: Tensor, options: LossOptions) -> flo
     )
 
     def gradients_of(loss: Tensor) -> Sketch:
-        return sketch(dict(zip(("hidden", "weight", "bias"), few.gradients(loss.sum()), strict=True)))
+        return sketch(dict(zip(("hidden", "weight", "bias"), few.gradients(loss.sum()), strict=False)))
 
     with torch.autocast(target.device.type, enabled=False), without_tf32():
         plain = F.cross_entropy(

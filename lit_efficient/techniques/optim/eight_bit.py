@@ -8,6 +8,7 @@ from bitsandbytes import functional, optim
 from torch import Tensor
 
 _MOMENTS = (("exp_avg", "state1", "absmax1", "qmap1"), ("exp_avg_sq", "state2", "absmax2", "qmap2"))
+_LARGE = {"state1", "state2"}
 _BLOCK = 256
 _SMALLEST_PAGED = 100_000
 
@@ -18,6 +19,7 @@ _pages: WeakKeyDictionary[Any, dict[tuple[int, str], Tensor]] = WeakKeyDictionar
 class _Careful(optim.optimizer.Optimizer8bit):
     precise: frozenset[Tensor] = frozenset()
     """Weights whose state keeps 32 bits: embeddings, whose rare rows get gradients far larger than their mean."""
+    waiting: dict[int, dict[str, Tensor]] | None = None
 
     def get_config(self, gindex: int, pindex: int, group: dict[str, Any]) -> dict[str, Any]:
         config = super().get_config(gindex, pindex, group)
@@ -28,17 +30,44 @@ class _Careful(optim.optimizer.Optimizer8bit):
         return torch.zeros(p.shape, dtype=dtype, device=p.device)
 
     def update_step(self, group: dict[str, Any], p: Tensor, gindex: int, pindex: int) -> None:
-        if self.is_paged and p.is_cuda and p.numel() >= _SMALLEST_PAGED:
+        if self._pages(p):
             self._page(p)
         data, gradient = p.data, p.grad
         super().update_step(group, p, gindex, pindex)
         if not data.is_contiguous():  # bitsandbytes has put a contiguous copy in the place of, say, channels-last
             p.data, p.grad = data.copy_(p.data), gradient
 
+    def load_state_dict(self, state_dict: dict[str, Any], move_to_device: bool = True) -> None:
+        """State that will be paged waits outside ``state``, all of which Lightning would move to the device."""
+        super().load_state_dict(state_dict, move_to_device=False)
+        self.waiting = {}
+        for weight, state in self.state.items():
+            if self._pages(weight):
+                self.waiting[id(weight)] = {key: state.pop(key) for key in state.keys() & _LARGE}
+            tensors = state.keys() & self.non_castable_tensor_keys if move_to_device else ()
+            state.update({key: state[key].to(weight.device) for key in tensors})
+
+    def state_dict(self) -> dict[str, Any]:
+        for weight in self.state:
+            self._end_wait(weight)
+        return super().state_dict()
+
+    def prefetch_state(self, p: Tensor) -> None:
+        self._end_wait(p)
+        super().prefetch_state(p)
+
+    def _end_wait(self, weight: Tensor) -> None:
+        if self.waiting and id(weight) in self.waiting:
+            self.state[weight].update(self.waiting.pop(id(weight)))
+            self._page(weight)
+
+    def _pages(self, weight: Tensor) -> bool:
+        return self.is_paged and weight.is_cuda and weight.numel() >= _SMALLEST_PAGED
+
     def _page(self, weight: Tensor) -> None:
         """Here and not when the state is made, because state from a checkpoint is not paged either."""
         state, pages = self.state[weight], _pages.setdefault(self, {})
-        for key in state.keys() & {"state1", "state2"}:
+        for key in state.keys() & _LARGE:
             if (id(weight), key) not in pages:
                 pages[id(weight), key] = super().get_state_buffer(weight, state[key].dtype)
             if state[key] is not pages[id(weight), key]:

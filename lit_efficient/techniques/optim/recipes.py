@@ -81,6 +81,10 @@ def _eight_bit(kind: str, order: Order, *, paged: bool = False) -> tuple[Optimiz
             f"LeanOptimizer's {order.name!r} cannot train {unusual.pop()} weights. Use `precision: 32-true`, or "
             f"`name: {FUSED}`."
         )
+    if any(weight.is_mps for weight in order.weights):
+        raise SettingsError(
+            f"bitsandbytes has no {order.name!r} for Apple's GPUs. Use LeanOptimizer's `name: adafactor`."
+        )
     can_page = paged and any(weight.is_cuda for weight in order.weights)
     smallest = order.options.get("min_8bit_size", 4096)
     optimizer = getattr(eight_bit, kind)(order.weights, min_8bit_size=smallest, is_paged=can_page)

@@ -22,7 +22,7 @@ class SequencePacking(Packs):
     """Has the model's blocks and its head compute only real tokens. The step runs once, and sees the padded batch.
 
     It is compared with the plain step on a few real rows first. After that, a batch whose loss turns out to depend on
-    padding is done again as it is. It applies to training, validation and test steps.
+    padding is done again as it is. It applies to every kind of step.
 
     Example::
 
@@ -43,7 +43,7 @@ class SequencePacking(Packs):
     def _refuse_unsupported(self, run: Run) -> None:
         super()._refuse_unsupported(run)
         if self._origin != "strategy" and run.fitting:
-            refuse_own_loops(self, run)
+            refuse_own_loops(self, run, needs_backward=False)
 
     def _stack(self, run: Run) -> Stack:
         if Stack not in run.services:
@@ -67,7 +67,8 @@ class SequencePacking(Packs):
         if not run.fitting:
             return list
         loop = run.services.get(TrainingLoop) or TrainingLoop(run, self, None, None, None)
-        assert isinstance(loop.planner.packer, SequencePacker)
+        if not isinstance(loop.planner.packer, SequencePacker):
+            return partial(self._nothing, "under manual optimization on several devices no batch could be done again")
         return partial(self._report, self._stack(run), loop.planner.packer)
 
     def _report(self, stack: Stack, packer: SequencePacker) -> list[tuple[str, str]]:

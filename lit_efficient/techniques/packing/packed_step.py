@@ -127,7 +127,7 @@ class PackedStep:
     def _route(self, handler: Callable[..., Any], *call: Any) -> Any:
         """A slice of the batch is packed as a step of its own."""
         forward, args, kwargs = call[-3:]
-        if torch.compiler.is_compiling() or private.inside_function_transform():
+        if torch.compiler.is_compiling() or private.inside_function_transform() or not ambient.can_be_undone[-1]:
             return forward(*args, **kwargs)
         if not ambient.slices:
             return handler(self, *call)

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lit_efficient.core import log, tf32
+from lit_efficient.core import log, packages, tf32
 from lit_efficient.core.attach import Attachments
+from lit_efficient.core.bases import MixedPrecision
 from lit_efficient.core.technique import Technique, callbacks_of
 from lit_efficient.techniques.optim import guards
 from lit_efficient.techniques.precision.copies import cost_of_copies
@@ -50,7 +50,7 @@ class WatchfulPrecision(MixedPrecision):
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:
         self.teardown()
-        owner = next(each for each in module.modules() if isinstance(each, LightningModule))
+        owner = next(each for each in module.modules() if packages.is_a(each, LightningModule))
         device = owner.trainer.strategy.root_device
         hardware = inspect_hardware(device)
         self._use = use = _Use(owner)
@@ -123,7 +123,7 @@ class WatchfulPrecision(MixedPrecision):
         return type(self).__name__  # Lightning's errors show it
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_use": None}
+        return {name: value for name, value in vars(self).items() if name != "_copies"} | {"_use": None}
 
 
 class _Use:

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from typing_extensions import override
 
-from lit_efficient.core import aligned_sizes, log, private
+from lit_efficient.core import aligned_sizes, log, packages, private
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import MemoryLimitError, one_of, positive_int
 from lit_efficient.core.order import Stage
@@ -246,6 +246,6 @@ class _Scaler:
     def _resizing_own_loaders(self) -> Attachments:
         """For a `configure_optimizers` that counts its steps with `len(self.train_dataloader())`."""
         attachments, owner = Attachments(), self._source.instance
-        if self._size is not None and isinstance(owner, LightningModule | LightningDataModule):
+        if self._size is not None and packages.is_a(owner, LightningModule, LightningDataModule):
             attachments.wrap(owner, "train_dataloader", lambda request: peek.resized(request(), self._size))
         return attachments

@@ -67,6 +67,7 @@ compare mlp 200 mlp
 compare ragged-lm-fp32 150 ragged-lm --precision 32-true --rounds 3 --steps 3 --contenders stock flattened hand-written efficient
 benchmark longest-row 580 caching --parts tokens --limit 24 $tiny $(small --limit 0.002)
 benchmark largest-model 580 capacity $tiny
+benchmark estimating 580 estimating $tiny $(small --workloads ragged-lm)
 benchmark caching 300 caching $tiny
 benchmark checkpointing 100 checkpointing --fractions 1 $tiny
 benchmark compiling 200 compiling $tiny

@@ -7,6 +7,13 @@ from collections.abc import Callable
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+_MARK = 7919
+
+
+def start_peak_again(device: str) -> None:
+    """Inside `run`: the peak is that from here on. Tensors that were made before still count."""
+    torch.cuda.reset_peak_memory_stats() if device == "cuda" else torch.empty(_MARK, dtype=torch.uint8)
+
 
 def peak_tensor_bytes(run: Callable[[], object], device: str) -> int:
     """Return the most bytes that tensors made during `run` held at one time."""
@@ -24,4 +31,5 @@ def peak_tensor_bytes(run: Callable[[], object], device: str) -> int:
     if not events:
         raise RuntimeError("The profiler saw no allocation. A second profiler inside the run has that effect.")
     events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events))
+    sizes = [event.nbytes() for event in events]
+    return max(list(itertools.accumulate(sizes))[sizes.index(_MARK) if _MARK in sizes else 0 :])

@@ -23,6 +23,7 @@ SUBCOMMANDS = {
     "validate": Subcommand("Evaluate a model on the validation set.", "lit_efficient.cli.trainer_command"),
     "test": Subcommand("Evaluate a model on the test set.", "lit_efficient.cli.trainer_command"),
     "predict": Subcommand("Run a model on the prediction set.", "lit_efficient.cli.trainer_command"),
+    "estimate": Subcommand("Say whether training will fit, without a GPU.", "lit_efficient.cli.estimate.command"),
     "tune": Subcommand("Plan without training, and write the plan as a config.", "lit_efficient.cli.tune.command"),
     "compare": Subcommand("Train a config and variants of it, and compare them.", "lit_efficient.cli.compare.command"),
     "export": Subcommand("Write a checkpoint's weights or LoRA adapters.", "lit_efficient.cli.export"),

@@ -108,5 +108,16 @@ _CPU = Traits(is_synchronous=True, chunk_logits=2**20, group_slack=1.15, slice_b
 _ACCELERATOR = Traits(is_synchronous=False, chunk_logits=2**27, group_slack=1.5, slice_bytes=2**32, bucket_values=2**23)
 
 
+@contextmanager
+def as_an_accelerator() -> Iterator[None]:
+    """The CPU takes an accelerator's paths."""
+    global _CPU
+    own, _CPU = _CPU, _ACCELERATOR
+    try:
+        yield
+    finally:
+        _CPU = own
+
+
 def traits(device: torch.device) -> Traits:
     return _CPU if device.type == "cpu" else _ACCELERATOR

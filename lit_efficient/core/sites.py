@@ -58,6 +58,24 @@ def caller(frame: FrameType | None) -> FrameType | None:
     return None
 
 
+def users_line(frame: FrameType | None, *, only_directly: bool = False) -> Site | None:
+    """The innermost line of the stack that is not a library's; ``only_directly``, with none but torch's within it."""
+    for each, _ in traceback.walk_stack(frame):
+        name = each.f_globals.get("__name__", "")
+        if not is_library(name):
+            return Site.of(each)
+        is_handed_on = each.f_code.co_name.startswith(("__torch_", "_noted")) or name.partition(".")[0] == "torch"
+        if only_directly and not is_handed_on:
+            break
+    return None
+
+
+def users_line_in(error: BaseException) -> Site | None:
+    lines = reversed(list(traceback.walk_tb(error.__traceback__)))
+    own = (Site(at.f_code.co_filename, line) for at, line in lines if not is_library(at.f_globals.get("__name__")))
+    return next(own, None)
+
+
 def names_behind(error: BaseException) -> set[str]:
     """If the user's code has raised ``error`` itself: the names in the conditions that led there, and under them."""
     frames = list(traceback.walk_tb(error.__traceback__))

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from lit_efficient.core import private
 from lit_efficient.core.attach import Attachments
+from lit_efficient.core.devices import is_synchronous
 
 _LARGE_TABLE = 2**20
 
@@ -84,7 +85,7 @@ def shared(
     embeddings: list[nn.Embedding], device: torch.device, listener: Listener | None = None
 ) -> Iterator[Workspace]:
     """An accelerator's allocator keeps freed blocks anyway, and sparse gradients would make it wait for the host."""
-    is_cpu = device.type == "cpu"
+    is_cpu = is_synchronous(device)
     with Attachments() as attachments:
         attachments.callback(
             _shared.reset, _shared.set(workspace := Workspace(keeps_scratch=is_cpu, listener=listener))

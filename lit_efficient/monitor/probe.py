@@ -14,8 +14,8 @@ from lit_efficient.core import tree
 from lit_efficient.core.sharding import is_shard, lockstep_of
 from lit_efficient.monitor.counting import Size
 from lit_efficient.trials import trial
-from lit_efficient.trials.budget import Footprint
 from lit_efficient.trials.flops import FlopCounter
+from lit_efficient.trials.footprint import Footprint
 from lit_efficient.trials.meter import StepMeter, bytes_of
 from lit_efficient.trials.optimizer_trial import state_tensors
 

@@ -9,7 +9,6 @@ from functools import partial, reduce
 import torch
 
 from lit_efficient.core.errors import MemoryLimitError
-from lit_efficient.core.sizes import show
 from lit_efficient.core.technique import Technique
 from lit_efficient.planner import optimizers
 from lit_efficient.planner.cache import Timed, TimingCache
@@ -28,7 +27,8 @@ from lit_efficient.techniques.checkpointing.callback import ActivationCheckpoint
 from lit_efficient.techniques.compiling.callback import Compile
 from lit_efficient.techniques.loss.callback import ChunkedLoss
 from lit_efficient.techniques.optim.callback import LeanOptimizer
-from lit_efficient.trials.budget import Footprint, Remedies
+from lit_efficient.trials.budget import Remedies
+from lit_efficient.trials.footprint import Footprint
 from lit_efficient.trials.trial import CommunicatesError
 
 _ROWS_OF_A_CHECK = 3
@@ -292,7 +292,7 @@ class Planning:
                 remedies[name] = (f"taking `{kind.__name__}` out of `exclude`", 0.6 * need.activations)
         if permissions.lean_optimizers and permissions.is_free(LeanOptimizer):
             saving = 0 if permissions.allows(LEAN_OPTIMIZER) else runner.saving(permissions.lean_optimizers[-1])
-            remedies["optimizer"] = (f"`allow: [{LEAN_OPTIMIZER}]`, which frees up to {show(saving)}", saving)
+            remedies["optimizer"] = (f"`allow: [{LEAN_OPTIMIZER}]`", saving)
         elif runner.run.trainer.ckpt_path is not None:  # only AdamW's state can be converted, and only to 8 bits
             remedy = "listing `LeanOptimizer` with `name: adamw_8bit`, which converts the checkpoint's state"
             remedies["optimizer"] = (remedy, 0 if runner.optimizer else max(0, runner.saving("adamw_8bit")))

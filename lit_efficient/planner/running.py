@@ -15,7 +15,7 @@ from lit_efficient.core.technique import Run
 from lit_efficient.planner import optimizers
 from lit_efficient.planner.cache import TimingCache
 from lit_efficient.planner.fitting import Fitter
-from lit_efficient.planner.overlay import overlay
+from lit_efficient.planner.overlay import as_yaml, overlay
 from lit_efficient.planner.permissions import MIXED_PRECISION, Permissions
 from lit_efficient.planner.planning import Findings, Planning
 from lit_efficient.planner.search import Candidate
@@ -46,7 +46,7 @@ class PlannedError(BaseException):
     candidates: list[Candidate]
     chosen: Switches
     batch_rows: int
-    overlay: str
+    overlay: dict[str, Any]
 
 
 class RunningPlan:
@@ -213,7 +213,7 @@ class RunningPlan:
     def _sizing(self) -> list[tuple[str, str]]:
         return [] if self._loop is None else self._loop.report.rows()
 
-    def _overlay(self) -> str:
+    def _overlay(self) -> dict[str, Any]:
         assert self._loop is not None
         limit = self._loop.planner.budget.limit.most
         return overlay(self.run, self.acting, self.permissions, limit, self._inexact_size)
@@ -226,7 +226,7 @@ class RunningPlan:
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)
             self._file = self._file or Path(folder, free_name(str(folder), "plan", ".yaml"))
-            self._file.write_text(self._overlay(), encoding="utf-8")
+            self._file.write_text(as_yaml(self._overlay()), encoding="utf-8")
         except OSError as error:
             self._file = None
             log.warn(f"The plan cannot be saved with the logs ({log.summary(error)}). Checkpoints still hold it.")

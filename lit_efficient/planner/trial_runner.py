@@ -13,8 +13,8 @@ from lit_efficient.step.planner import StepPlanner
 from lit_efficient.step.sampling import first_samples, longest_rows
 from lit_efficient.step.slicing import SlicedMemory
 from lit_efficient.techniques.compiling.callback import Compile
-from lit_efficient.trials.budget import Footprint
 from lit_efficient.trials.estimator import MemoryEstimator, Sample
+from lit_efficient.trials.footprint import Footprint
 from lit_efficient.trials.steps import Failure, Step, StepTrials, attempt
 
 # On a CPU a step's time goes by its tokens, so of a whole batch a share with about this many multiplications is timed.

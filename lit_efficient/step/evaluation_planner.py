@@ -22,7 +22,8 @@ from lit_efficient.step.sampling import MOST_SAMPLE_ROWS, longest_rows, sample_s
 from lit_efficient.step.sizing import Sizer
 from lit_efficient.step.slicing import Slicer
 from lit_efficient.step.weighting import ByHook
-from lit_efficient.trials.budget import Budget, Footprint
+from lit_efficient.trials.budget import Budget
+from lit_efficient.trials.footprint import Footprint
 from lit_efficient.trials.steps import Failure, Step, StepTrials
 from lit_efficient.trials.trial import CommunicatesError
 

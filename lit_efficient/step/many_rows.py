@@ -54,7 +54,7 @@ def _forward(check: GradientCheck, known: set[Any], with_graph: bool, sample: La
     meter = MemoryMeter(check.module.device, None, check.module.parameters())
 
     def watched(step: Step, batch: Any) -> None:
-        seeds = ((each, 0) for each in _rows_in(batch, sample))
+        seeds = ((each, 0) for each in rows_in(batch, sample))
         with torch.set_grad_enabled(with_graph), meter, watching_rows(seeds, may_divide=may_divide) as mixing:
             try:
                 step(batch)
@@ -68,7 +68,7 @@ def _forward(check: GradientCheck, known: set[Any], with_graph: bool, sample: La
     return _Pass(f"it takes another way for more rows, at {new[0][0]}" if new else None, max(1, meter.peak))
 
 
-def _rows_in(batch: Any, sample: Layout) -> list[Tensor]:
+def rows_in(batch: Any, sample: Layout) -> list[Tensor]:
     if isinstance(sample, RowLayout):
         return [tree.get(batch, path) for path in sample.rows.tensors]
     return [each for each in tree.tensors(batch) if each.shape[:1] == (sample.count,)]

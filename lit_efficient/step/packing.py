@@ -54,6 +54,10 @@ class Packer(ABC):
         """``None`` if this batch has too little padding, or none that a check has cleared."""
 
     @abstractmethod
+    def unchecked(self, layout: "Layout") -> Packing | None:
+        """What a check would try first. For estimates only."""
+
+    @abstractmethod
     def after_setback(self, tripped: str | None, new_values: frozenset[Hashable]) -> None:
         """The guard has stopped a batch, which will run unpacked; or it has logged what no check has compared."""
 

@@ -25,7 +25,8 @@ from lit_efficient.step.sizing import Sizer
 from lit_efficient.step.slicing import Slicer
 from lit_efficient.step.splitting import Splitting
 from lit_efficient.step.weighting import as_lightning
-from lit_efficient.trials.budget import Budget, Footprint
+from lit_efficient.trials.budget import Budget
+from lit_efficient.trials.footprint import Footprint
 from lit_efficient.trials.steps import Failure, Step, StepTrials
 from lit_efficient.trials.trial import CommunicatesError
 

@@ -1,22 +1,23 @@
 """The memory of a run by category, against its limit."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-import yaml
 from lightning.pytorch import LightningModule, Trainer
 from torch.nn.parallel import DistributedDataParallel
 
 from lit_efficient.core import tree
 from lit_efficient.core.devices import may_have_another_cause
 from lit_efficient.core.errors import MemoryLimitError
-from lit_efficient.core.sharding import Sharding, gathered_bytes, lockstep_of
+from lit_efficient.core.sharding import Sharding, lockstep_of
 from lit_efficient.core.sizes import show
+from lit_efficient.core.snippets import entry, trainer_yaml
 from lit_efficient.core.technique import Technique, callbacks_of
 from lit_efficient.core.workspace import large_embeddings
 from lit_efficient.trials.attributes import Holdings
+from lit_efficient.trials.footprint import Footprint, sharded, with_adapters
 from lit_efficient.trials.gradients import sketch_bytes, with_dense_gradients
 from lit_efficient.trials.limits import Limit, find_limit
 from lit_efficient.trials.meter import bytes_of
@@ -26,27 +27,6 @@ from lit_efficient.trials.steps import Measurement
 
 Remedies = dict[str, tuple[str, float]]
 """By name: what to do, and roughly the bytes that it would save."""
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """Bytes at the peak of a step."""
-
-    weights: float = 0
-    gradients: float = 0
-    optimizer: float = 0
-    activations: float = 0
-    other: float = 0
-    """The batch, and on CUDA whatever else the process keeps there."""
-
-    @property
-    def total(self) -> float:
-        return self.weights + self.gradients + self.optimizer + self.activations + self.other
-
-    def __str__(self) -> str:
-        names = {"optimizer": "optimizer state", "other": "batch and other"}
-        parts = ", ".join(f"{names.get(name, name)} {show(size)}" for name, size in vars(self).items())
-        return f"{show(self.total)} ({parts})"
 
 
 class Budget:
@@ -60,7 +40,7 @@ class Budget:
         self._device = trainer.strategy.root_device
         wrapper = trainer.strategy.model
         self._has_buckets = isinstance(wrapper, DistributedDataParallel)
-        self._copies = copies_of_gradients + self._has_buckets
+        self.copies_of_gradients = copies_of_gradients + self._has_buckets
         self._limit: Limit | None = None
         self._fixed = Footprint()
         self._optimizer_step = 0
@@ -84,7 +64,7 @@ class Budget:
         if self._limit is None:
             held = self.held_now()
             trained = bytes_of(with_dense_gradients(self._module), self._device)
-            self._fixed = replace(held, gradients=trained * self._copies if self._trainer.optimizers else 0)
+            self._fixed = replace(held, gradients=trained * self.copies_of_gradients if self._trainer.optimizers else 0)
             self._limit = find_limit(self.asked, self._device, int(held.total), self._trainer.num_devices)
         return self._limit
 
@@ -137,7 +117,7 @@ class Budget:
         held = self.held_now()
         if self._device.type == "cuda":  # the allocator has counted every batch
             return replace(held, other=held.other + self.batch_bytes)
-        buckets = self.fixed.gradients / self._copies if self._has_buckets else 0
+        buckets = self.fixed.gradients / self.copies_of_gradients if self._has_buckets else 0
         other = held.other + self.batch_bytes + bytes_of(tree.leaves(batch).values(), self._device)
         return replace(held, gradients=held.gradients + buckets, other=other)
 
@@ -154,7 +134,9 @@ class Budget:
         self._fixed = replace(self._fixed, other=self.held_now().other)
         if measurement.optimizer is not None:
             (state, self._optimizer_step), self.knows_optimizer = measurement.optimizer, True
-            self._fixed = replace(self._fixed, gradients=measurement.gradients * self._copies, optimizer=state)
+            self._fixed = replace(
+                self._fixed, gradients=measurement.gradients * self.copies_of_gradients, optimizer=state
+            )
 
     def spare(self) -> float:
         """The bytes that a trial could take now, whatever the user's limit. CUDA's allocator keeps to that anyway."""
@@ -166,20 +148,22 @@ class Budget:
 
     def expect_buckets(self) -> None:
         """Leave room for DDP's copy of the gradients, for a later run. Before anything is measured."""
-        self._copies += 1
+        self.copies_of_gradients += 1
 
     def expect_earlier_gradients(self) -> bool:
         """Leave room for those of earlier batches beside a batch's own. Says whether that is news."""
-        if self._copies > 1 + self._has_buckets:
+        if self.copies_of_gradients > 1 + self._has_buckets:
             return False
-        self._fixed = replace(self._fixed, gradients=self._fixed.gradients * (self._copies + 1) / self._copies)
-        self._copies += 1
+        self._fixed = replace(
+            self._fixed, gradients=self._fixed.gradients * (self.copies_of_gradients + 1) / self.copies_of_gradients
+        )
+        self.copies_of_gradients += 1
         return True
 
     def expect_optimizer(self, state: float) -> None:
         """A guess at the bytes of state and gradients, until the optimizer has been measured."""
         _ = self.limit
-        gradients = bytes_of(with_dense_gradients(self._module), self._device) * self._copies
+        gradients = bytes_of(with_dense_gradients(self._module), self._device) * self.copies_of_gradients
         self._fixed, self._optimizer_step = replace(self._fixed, gradients=gradients, optimizer=state), 0
         self.knows_optimizer = False
 
@@ -211,52 +195,49 @@ class Budget:
         savings = dict((self._remedies(need, is_known=failure is None) | (remedies or {})).values())
         ranked = sorted((remedy for remedy in savings if savings[remedy]), key=savings.__getitem__, reverse=True)
         enough = [remedy for remedy in ranked if failure is None and savings[remedy] >= gap]
-        advice = ["Each of these should close the gap:", *enough] if enough else ["These would help:", *ranked]
+        advice = ["Each of these should close the gap:" if enough else "These would help:"]
+        advice += [f"{each}: about {show(min(savings[each], need.total))} less" for each in enough or ranked]
         text = f"{facts} " + "\n  - ".join(advice)
         text += self._with_zero(need)
         if self.limit.is_users and failure is None:
             text += f"\nOr set a `memory_limit` of {show(1.05 * need.total)} or more."
-        return MemoryLimitError(text)
+        return MemoryLimitError(f"{text}\n`lightning estimate` gives the figures of several together.")
 
     def _with_zero(self, need: Footprint) -> str:
         """The config of the lowest stage that fits, if the run has ranks to share its state out over."""
-        ranks, copies = self._trainer.world_size, max(1, self._copies)
+        ranks, copies = self._trainer.world_size, max(1, self.copies_of_gradients)
         if ranks == 1 or isinstance(self._trainer.strategy, Sharding) or not self._trainer.optimizers:
             return ""
-        first = replace(need, optimizer=need.optimizer / ranks)
-        gathered, trained = gathered_bytes(self._module), need.gradients / copies
-        second = replace(
-            first, weights=need.weights * (1 + 1 / ranks), gradients=trained / ranks + min(trained, gathered)
-        )
-        third = replace(second, weights=need.weights / ranks + gathered)
-        fitting = (each for each in enumerate((first, second, third), 1) if each[1].total <= self.limit.usable)
+        stages = {stage: sharded(need, self._module, stage, 1 / ranks, copies) for stage in (1, 2, 3)}
+        fitting = (each for each in stages.items() if each[1].total <= self.limit.usable)
         stage, shared = next(fitting, (None, need))
         if stage is None or need.total <= self.limit.most or not self._module.automatic_optimization:
             return ""
-        limit = {"init_args": {"memory_limit": self.asked}} if self.has_asked_limit else {}
-        strategy = {"class_path": "lit_efficient.ZeroStrategy", "init_args": {"stage": stage}}
-        config = {"strategy": strategy, "callbacks+": [{"class_path": "lit_efficient.MicroBatching", **limit}]}
-        text = yaml.safe_dump({"trainer": config}, sort_keys=False)
+        batching = entry("MicroBatching", {"memory_limit": self.asked} if self.has_asked_limit else None)
+        text = trainer_yaml({"strategy": entry("ZeroStrategy", {"stage": stage}), "callbacks+": [batching]})
         return f"\nShared out over the {ranks} devices, it needs about {show(shared.total)} on each:\n\n{text}"
 
     def _remedies(self, need: Footprint, *, is_known: bool) -> Remedies:
         in_use = {type(callback).__name__ for callback in callbacks_of(self._trainer)}
         activations = need.activations if is_known else need.total  # a real failure's are unknown, and the likely cause
         has_logits = "ChunkedLoss" not in in_use and bool(large_embeddings(self._module))
-        in_16_bits, trained = "16" in str(self._trainer.precision), need.gradients + need.optimizer
+        in_16_bits = "16" in str(self._trainer.precision)
         checkpointing = 0.3 if "ActivationCheckpointing" in in_use else 0.7
         batch = 0.9 * need.other * (need.other > 0.1 * need.total)
         mixed = 0.4 * activations * (not in_16_bits)
+
+        def saved_by_adapters(*, quantized: bool) -> float:
+            if not (need.gradients or quantized) or ("LoRA" in in_use and not quantized):
+                return 0
+            return max(0, need.total - with_adapters(need, self._module, quantized=quantized).total)
+
         return {
             "checkpointing": ("`ActivationCheckpointing` with `policy: full`", checkpointing * activations),
             "loss": ("`ChunkedLoss`", 0.4 * activations * has_logits),
-            "rows": ("shorter rows or smaller images", 0.5 * activations),
+            "rows": ("rows half as long, or images of half the area", 0.5 * activations),
             "precision": ("mixed precision (`AutoPrecision`), which changes the numbers", mixed),
-            "optimizer": (
-                "`LeanOptimizer` with `name: adamw_8bit`, or `adafactor` for even less",
-                0.75 * need.optimizer,
-            ),
-            "adapters": ("`LoRA`, or freezing layers", 0.95 * trained),
-            "model": ("a smaller or quantized model", 0.7 * (need.weights + trained)),
+            "optimizer": ("`LeanOptimizer` with `name: adamw_8bit`", 0.74 * need.optimizer),
+            "adapters": ("`LoRA`, which trains only adapters", saved_by_adapters(quantized=False)),
+            "quantized": ("QLoRA, which is `LoRA` with `quantize: nf4`", saved_by_adapters(quantized=True)),
             "batch": ("a smaller batch in the loader, with `accumulate_grad_batches`", batch),
         }

@@ -76,8 +76,12 @@ def find_limit(asked: int | None, device: torch.device, held: int, processes: in
     usable = held + int(_USABLE_SHARE_OF_FREE * free)
     if asked is None or asked > held + free:
         return Limit(held + free, usable, is_users=False)
+    return Limit(asked, min(asked_limit(asked, device).usable, usable), is_users=True)
+
+
+def asked_limit(asked: int, device: torch.device) -> Limit:
     share = _USABLE_SHARE_OF_LIMIT.get(device.type, _USABLE_SHARE_OF_LIMIT["cuda"])
-    return Limit(asked, min(int(share * asked), usable), is_users=True)
+    return Limit(asked, int(share * asked), is_users=True)
 
 
 def usable_cpus() -> int:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from lit_efficient.core import private
+from lit_efficient.core.devices import is_synchronous
 from lit_efficient.trials.scratch import hidden_copies
 
 STOPPED = "out of memory: the trial went over the limit"
@@ -150,7 +151,7 @@ class MemoryMeter(private.DispatchMode):
         result = func(*args, **kwargs)
         results = result if isinstance(result, list | tuple) else [result]
         self._count(func, results, [*args, *kwargs.values()], has_out="out" in kwargs)
-        if self._device.type == "cpu":
+        if is_synchronous(self._device):
             self._note_scratch(hidden_copies(func.name(), args, results))
         self._stop_above(max(0, self._largest - self._leeway))
         return result

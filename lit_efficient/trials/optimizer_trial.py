@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lit_efficient.core import private
 from lit_efficient.trials.attributes import Holdings
+from lit_efficient.trials.fake import is_fake
 
 
 def trained_weights(optimizer: Optimizer) -> list[Tensor]:
@@ -48,6 +49,7 @@ def step_taken_back(optimizer: Optimizer) -> Iterator[None]:
 @contextmanager
 def _values_restored(tensors: list[Tensor]) -> Iterator[None]:
     """The copies go to a temporary file: on a CPU, memory is the very thing that is being measured."""
+    tensors = [tensor for tensor in tensors if not is_fake(tensor)]
     datas = [tensor.data for tensor in tensors]
     with tempfile.TemporaryFile() as file:
         for data in datas:

@@ -18,7 +18,7 @@ import lit_efficient
 from lit_efficient import DataPreloading, EfficiencyMonitor
 from lit_efficient.monitor import advice, timeline
 from lit_efficient.monitor.tally import Tally
-from lit_efficient.trials.budget import Footprint
+from lit_efficient.trials.footprint import Footprint
 from tests.cli.conftest import command  # noqa: F401
 from tests.monitor.watched import watched
 from tests.support import models

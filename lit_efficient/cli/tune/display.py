@@ -1,8 +1,6 @@
 """What ``tune`` prints: the candidates as a table and as a plot in text, and the plan."""
 
-import shlex
 import string
-from pathlib import Path
 
 from lit_efficient.core import log
 from lit_efficient.core.sizes import show
@@ -41,11 +39,6 @@ def plot(points: dict[str, tuple[float, float]]) -> str:
     lines = [f" {top if not index else '':>{len(top)}} |{''.join(line)}".rstrip() for index, line in enumerate(grid)]
     axis = [f" {'0':>{len(top)}} +{'-' * _WIDTH}", f"{'peak memory':^{_WIDTH - 6 + len(top)}}{show(most_bytes):>9}"]
     return "\n".join(["", " samples a second", *lines, *axis])
-
-
-def next_step(program: str, settings: list[str], file: Path) -> str:
-    command = shlex.join(["fit", *settings, "--config", str(file)])
-    return log.printable(f"The plan is in {file}. To train with it:\n  {program} {command}")
 
 
 def _speed(samples: float) -> str:

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import fake_tensor
 from torch.autograd.graph import Node
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 DispatchMode = TorchDispatchMode
 
@@ -223,3 +226,42 @@ def cpu_attention(*args: Any, **kwargs: Any) -> Any:
 
 def cpu_attention_backward(*args: Any, **kwargs: Any) -> Any:
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(*args, **kwargs)
+
+
+def only_changes_form(operator: Any) -> bool:
+    """Whether it makes a view, or changes a tensor's shape in place."""
+    return operator.is_view or torch.Tag.inplace_view in operator.tags
+
+
+def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    given = named_arguments(operator, args, kwargs)
+    return [given.get(each.name) for each in operator._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+def returns_of(operator: Any) -> list[Any]:
+    return operator._schema.returns
+
+
+NEEDS_VALUES = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+)
+
+
+def call_on_fake_tensors(operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
+    """The result and the operands, as torch's own fake tensors. Raises one of ``NEEDS_VALUES``."""
+    mode, operands = _fake_mode(), []
+
+    def fake(tensor: Tensor) -> Tensor:
+        operands.append(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu"))
+        return operands[-1]
+
+    with mode:
+        args, kwargs = tree_map_only(Tensor, fake, (args, kwargs))
+        return operator(*args, **kwargs), operands
+
+
+@cache
+def _fake_mode() -> Any:
+    return fake_tensor.FakeTensorMode()

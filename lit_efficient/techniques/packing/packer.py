@@ -125,6 +125,12 @@ class SequencePacker(Packer):
             slack,
         )
 
+    def unchecked(self, layout: Layout) -> RowPacking | None:
+        padding = self._padding_of(layout)
+        if padding is None or not isinstance(layout, RowLayout):
+            return None
+        return RowPacking(self._stack, padding.spans(layout.profile), self.ways, self._habits, Outcomes(), Way.PACKED)
+
     def after_setback(self, tripped: str | None, new_values: frozenset[Hashable]) -> None:
         if tripped is not None:
             self._after_trip(tripped)
@@ -195,9 +201,8 @@ class SequencePacker(Packer):
         """Blocks step down from one packed row until the step is the plain one. Says why, if it never is."""
         while True:
             outcomes = Outcomes()
-            packing = RowPacking(
-                self._stack, padding.spans(sample.profile), self.ways, self._habits, outcomes, Way.PACKED
-            )
+            spans = padding.spans(sample.profile)
+            packing = RowPacking(self._stack, spans, self.ways, self._habits, outcomes, Way.PACKED)
             sample.packing = packing
             found = check.replay(sample)
             if isinstance(found, Failure) and found.out_of_memory:

@@ -10,7 +10,8 @@ from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.errors import MemoryLimitError
 from lit_efficient.core.technique import Run
 from lit_efficient.step.layout import LayoutReader, OpaqueLayout
-from lit_efficient.trials.budget import Budget, Footprint
+from lit_efficient.trials.budget import Budget
+from lit_efficient.trials.footprint import Footprint
 from lit_efficient.trials.memory_model import MemoryModel
 from lit_efficient.trials.meter import Shape
 from lit_efficient.trials.peek import Peek

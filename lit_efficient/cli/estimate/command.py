@@ -1,0 +1,137 @@
+"""Builds the module on fake tensors, prints what each means would need, and writes the first that fits."""
+
+import logging
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+from jsonargparse import Namespace
+
+from lit_efficient.cli import one_batch
+from lit_efficient.cli.estimate import display, pretrained
+from lit_efficient.core.attach import Attachments
+from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.order import Stage
+from lit_efficient.core.sizes import memory_amount
+from lit_efficient.core.snippets import entry
+from lit_efficient.core.technique import Technique
+from lit_efficient.planner import overlay
+from lit_efficient.planner.estimate import Estimated, Estimating, Means, Row
+from lit_efficient.techniques.lora.callback import LoRA
+from lit_efficient.techniques.micro_batching import MicroBatching
+from lit_efficient.techniques.optim.callback import LeanOptimizer
+from lit_efficient.techniques.optim.recipes import FUSED
+from lit_efficient.techniques.precision.plugin import WatchfulPrecision
+from lit_efficient.trials import limits
+from lit_efficient.trials.fake import FakeTensors
+
+_DESCRIPTION = "Say how much memory training takes, plain and with each means, without a GPU and without the weights."
+_NEED_A_REAL_RUN = (Stage.COMPILE, Stage.SCALING, Stage.DATA)
+_ADAPTERS: dict[str, dict[str, Any]] = {"LoRA": {}, "QLoRA": {"quantize": "nf4"}}
+
+
+def run(program: str, subcommand: str, arguments: list[str]) -> None:
+    output = "write the first choice that fits, as a config to add"
+    options, settings = one_batch.parse(f"{program} {subcommand}", arguments, _DESCRIPTION, output)
+    with Attachments() as attachments:
+        _silence(attachments)
+        pretrained.skip_weights(attachments)
+        fakes = attachments.enter_context(FakeTensors())
+        command = _EstimatingCommand.build(program, settings, fakes, None)
+        given = options.memory_limit or command.memory_limit
+        limit = _limit(given, for_gpu=command.for_gpu)
+        if options.output is not None and limit is None:
+            raise SettingsError("--output writes the first choice that fits, so it needs a --memory-limit.")
+        estimate = command.run_until(Estimated)
+        own = [row for row in estimate.rows if row.means.offloaded_stage is None]
+        rows = [*own, *_with_adapters(program, settings, fakes, command, own), *estimate.rows[len(own) :]]
+    fitting = (row for row in rows if limit and row.need and not row.why_not and row.need.total <= limit.usable)
+    chosen = next(fitting, None)
+    print(display.describe(rows, chosen, limit, estimate.batch, list(fakes.guessed), for_gpu=command.for_gpu))
+    if options.output is not None:
+        if chosen is None:
+            raise SettingsError(f"nothing fits, so {options.output} was not written.")
+        text = overlay.as_yaml(_overlay(chosen.means, given, command.adapters))
+        one_batch.write_overlay(text, options.output, program, settings, force=options.force)
+
+
+class _EstimatingCommand(one_batch.OneBatchCommand):
+    def __init__(self, program: str, arguments: list[str], fakes: FakeTensors, row: Row | None) -> None:
+        self._fakes, self._row = fakes, row
+        super().__init__(program, arguments)
+        self.checkpoint_path = None
+
+    def adjust(self, settings: Namespace) -> None:
+        strategy, accelerator = settings["strategy"], settings["accelerator"]
+        self.for_gpu = torch.cuda.is_available() if accelerator == "auto" else "cpu" not in str(accelerator).lower()
+        listed = [each for each in settings["callbacks"] if getattr(each, "_stage", None) not in _NEED_A_REAL_RUN]
+        given = (getattr(each, "memory_limit", None) for each in (strategy, *listed))
+        self.memory_limit = next((each for each in given if each is not None), None)
+        own = next((each for each in listed if isinstance(each, LoRA)), None)
+        self.adapters = own and {name: value for name, value in vars(own).items() if name[0] != "_"}
+        if self._row is not None:
+            listed = [each for each in listed if each is not own]
+            listed.append(LoRA(**(self.adapters or {}) | (self._row.means.adapters or {})))
+        exclude, for_ddp = getattr(strategy, "exclude", ()), one_batch.is_ddp(settings)
+        listed.append(Estimating(self._fakes, exclude, self._row, for_gpu=self.for_gpu, for_ddp=for_ddp))
+        plugins = settings["plugins"] if isinstance(settings["plugins"], list) else [settings["plugins"]]
+        if self.for_gpu and any(isinstance(each, WatchfulPrecision) for each in plugins):
+            settings["plugins"], settings["precision"] = None, "bf16-mixed"
+        settings.update(Namespace(callbacks=listed, strategy="auto", accelerator="cpu", devices=1))
+
+
+def _with_adapters(
+    program: str, settings: list[str], fakes: FakeTensors, first: _EstimatingCommand, rows: list[Row]
+) -> list[Row]:
+    """Their small state is not worth rounding to 8 bits."""
+    means = next(row.means for row in reversed(rows) if not (row.why_not or row.means.switches.optimizer))
+    found, fused = [], any(row.means.fused for row in rows)
+    for name, arguments in _ADAPTERS.items():
+        if first.adapters is not None and (first.adapters["quantize"] or not arguments):
+            continue
+        row = Row(name, replace(means, fused=fused, adapters=arguments))
+        try:
+            command = _EstimatingCommand.build(program, settings, fakes, row)
+            with Attachments() as attachments:
+                if (data := first.datamodule) is not None:  # it is prepared already
+                    command.datamodule = data
+                    for hook in ("prepare_data", "setup"):
+                        attachments.set(data, hook, lambda *args, **kwargs: None)
+                found += command.run_until(Estimated).rows
+        except SettingsError as error:
+            found.append(replace(row, why_not=str(error).partition(". ")[0]))
+    return found
+
+
+def _limit(given: object, *, for_gpu: bool) -> limits.Limit | None:
+    if (amount := memory_amount("--memory-limit", given)) is None:
+        return None
+    device = torch.device("cuda" if for_gpu else "cpu")
+    if amount.is_share and for_gpu and not torch.cuda.is_available():
+        raise SettingsError(f"{given} of which card? Give --memory-limit as a size, such as 24GiB.")
+    return limits.asked_limit(amount.bytes_of(limits.total_memory(device) if amount.is_share else 0), device)
+
+
+def _overlay(means: Means, limit: object, adapters: dict[str, Any] | None) -> dict[str, Any]:
+    if means == Means():
+        return {}
+    switches, settings = means.switches, dict[str, Any]()
+    entries: dict[type[Technique], dict[str, Any]] = switches.arguments()
+    if means.adapters is not None:
+        entries[LoRA] = (adapters or {}) | means.adapters
+    if switches.optimizer or (means.fused and means.offloaded_stage is None):
+        entries[LeanOptimizer] = {"name": switches.optimizer or FUSED}
+    if switches.mixed:
+        settings["precision"] = "bf16-mixed"
+    if means.offloaded_stage is not None:
+        settings["strategy"] = entry("ZeroStrategy", {"stage": means.offloaded_stage, "offload": True})
+    entries[MicroBatching] = {"memory_limit": limit}
+    return settings | overlay.callbacks(entries)
+
+
+def _silence(attachments: Attachments) -> None:
+    """Lightning would describe this machine and each run, which are beside the point."""
+    attachments.enter_context(warnings.catch_warnings(action="ignore"))
+    attachments.callback(logging.disable, logging.root.manager.disable)
+    logging.disable(logging.WARNING)

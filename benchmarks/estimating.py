@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 from torch.utils.data import DataLoader
 
@@ -16,6 +17,7 @@ from benchmarks.workloads import WORKLOADS
 from benchmarks.workloads.base import Workload
 from lit_efficient import GradientCaching, LeanOptimizer, LoRA, MicroBatching, SequencePacking
 from lit_efficient.planner.estimate import SLICES, Estimated, Estimating, Means, Row
+from lit_efficient.techniques.precision.hardware import inspect_hardware
 from lit_efficient.trials.fake import FakeTensors
 
 
@@ -28,17 +30,22 @@ class SecondStep(Callback):
 
 
 def fit(workload: Workload, device: str, precision: str, callbacks: list[Callback]) -> None:
+    def collate(rows: list[Any]) -> dict[str, torch.Tensor]:
+        return {name: each.clone() for name, each in workload.collate(rows).items()}  # the meter does not see NumPy's
+
     (batch,) = workload.batches(1)
-    loader = DataLoader(workload.dataset([batch, batch]), len(batch), collate_fn=workload.collate)
+    loader = DataLoader(workload.dataset([batch, batch]), len(batch), collate_fn=collate)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     trainer = Trainer(accelerator=device, devices=1, precision=precision, max_epochs=1, callbacks=callbacks, **quiet)
     trainer.fit(LanguageModel(workload.build_model()), loader)
 
 
 def estimates(workload: Workload, device: str, precision: str) -> Iterator[Row]:
+    too_slow = ["mixed_precision"] * (inspect_hardware(torch.device(device)).mode == "32-true")
+
     def rows(row: Row | None, *callbacks: Callback) -> list[Row]:
         with FakeTensors() as fakes:
-            estimating = Estimating(fakes, (), row, for_gpu=device == "cuda", for_ddp=False)
+            estimating = Estimating(fakes, too_slow, row, for_gpu=device == "cuda", for_ddp=False)
             try:
                 fit(workload, "cpu", precision, [*callbacks, estimating])
             except Estimated as estimated:

@@ -65,6 +65,11 @@ def _few_objects_to_collect():
 
 
 @pytest.fixture(autouse=True)
+def _with_details(caplog):
+    caplog.set_level(logging.DEBUG, "lit_efficient")
+
+
+@pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
 

@@ -1,6 +1,6 @@
 """Read a config file as people really save it, or say which line is wrong."""
 
-import codecs
+import json
 import re
 from collections.abc import Iterator
 
@@ -12,11 +12,6 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-# UTF-32's marks start with UTF-16's, so they come first.
-_ENCODINGS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
 # Commenting out every line under one of these leaves a null where a mapping or a list belongs.
 _OPTIONAL_SECTIONS = {"trainer", "model", "init_args", "dict_kwargs"}
 
@@ -46,12 +41,14 @@ def clean_yaml(content: bytes) -> str | None:
 
 
 def _decode(content: bytes) -> str:
-    encoding = next((name for marks, name in _ENCODINGS.items() if content.startswith(marks)), "utf-8")
+    encoding = json.detect_encoding(content)
     try:
         text = content.decode(encoding)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise SettingsError(f"line {line}: not {encoding.upper()} text. Save the file as UTF-8.") from None
+        raise SettingsError(
+            f"line {line}: not {encoding.upper().removesuffix('-SIG')} text. Save the file as UTF-8."
+        ) from None
     if "\0" in text:
         raise SettingsError("not UTF-8 text. Save the file as UTF-8.")
     return re.sub(r"\r+\n|\r", "\n", text.lstrip("\ufeff"))

@@ -1,4 +1,4 @@
-"""What the library tells the user: log lines, warnings, and the table at the start of a run."""
+"""What the library tells the user: log lines, warnings and tables."""
 
 import io
 import logging
@@ -10,11 +10,12 @@ from typing import Any
 
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
 from rich import box
+from rich.bar import Bar
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-_UNWRAPPED_WIDTH = 1000
+_NARROWEST, _WIDTH, _UNWRAPPED_WIDTH = 40, 100, 1000
 _warned: dict[Any, Any] = {}
 
 
@@ -49,6 +50,11 @@ def info(message: str) -> None:
 
 
 @rank_zero_only
+def detail(message: str) -> None:
+    _logger.debug(printable(message))
+
+
+@rank_zero_only
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     warn_on_every_rank(message, category)
 
@@ -58,18 +64,17 @@ def warn_on_every_rank(message: str, category: type[Warning] = UserWarning) -> N
     warnings.warn_explicit(printable(message), category, "lit_efficient", 0, __name__, _warned)
 
 
-def rows_of(technique: object, lines: Iterable[tuple[str, str]]) -> list[tuple[str, str, str]]:
-    """A technique's (subject, outcome) lines as rows of the table, with its name on the first."""
-    return [("" if index else type(technique).__name__, *line) for index, line in enumerate(lines)]
+def width() -> int:
+    return min(_WIDTH, max(_NARROWEST, shutil.get_terminal_size().columns)) if sys.stderr.isatty() else _WIDTH
 
 
-def table(rows: Iterable[Sequence[str]], header: Sequence[str] = ("lit_efficient", "what", "outcome")) -> str:
-    """Lay out rows, by default of (technique, subject, outcome); only a terminal gets wrapped lines."""
+def table(rows: Iterable[Sequence[str | Bar]], header: Sequence[str], *, wraps: bool = True) -> str:
     columns = (Column(Text(printable(name)), overflow="fold") for name in header)
     layout = Table(*columns, box=box.SIMPLE_HEAD, safe_box=True, show_edge=False)
     for row in rows:
-        layout.add_row(*(Text(printable(cell)) for cell in row))
-    width = shutil.get_terminal_size().columns if sys.stderr.isatty() else _UNWRAPPED_WIDTH
+        layout.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))
     page = io.StringIO()
-    Console(file=page, width=width, color_system=None, force_jupyter=False).print(layout)
+    Console(file=page, width=width() if wraps else _UNWRAPPED_WIDTH, color_system=None, force_jupyter=False).print(
+        layout
+    )
     return "\n" + "\n".join(line.rstrip() for line in page.getvalue().splitlines())

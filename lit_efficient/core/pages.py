@@ -4,68 +4,42 @@ import base64
 import io
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from html import escape
 from typing import Any
 
+import jinja2
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
+from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.extras import require
-from lit_efficient.core.log import printable
-
-_STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 70rem; margin: 2rem auto;
-  padding: 0 1rem; overflow-wrap: anywhere }
-h1 { font-size: 1.5rem; margin-bottom: .2rem } h2 { font-size: 1.1rem; margin: 1.2rem 0 .4rem }
-.grid { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(26rem, 100%), 1fr)); gap: 0 1.5rem }
-@media (min-width: 64rem) { .facts { grid-template-columns: 3fr 5fr 2.7fr } }
-table { border-collapse: collapse; width: 100% } img { width: 100%; margin-top: 1rem }
-th, td { text-align: left; vertical-align: top; padding: .15rem .6rem .15rem 0; border-bottom: 1px solid #e3e7ec;
-  overflow-wrap: break-word }
-pre { background: #f3f5f8; padding: .6rem; overflow-x: auto; font-size: 13px; margin: 1.2rem 0 0 }
-p { margin: .3rem 0 }
-"""
+from lit_efficient.core.log import printable, warn
 
 
-@dataclass(frozen=True)
-class Html:
-    """Markup. Every plain string that goes into it is escaped."""
-
-    markup: str
-
-
-def tag(name: str, *content: "Html | str", css_class: str = "") -> Html:
-    inside = "".join(part.markup if isinstance(part, Html) else escape(printable(part)) for part in content)
-    opening = f'{name} class="{css_class}"' if css_class else name
-    return Html(f"<{opening}>{inside}</{name}>")
+def page(title: str, **parts: Any) -> str:
+    """A document that needs no other file, and may load or run nothing. ``page.html`` shows which parts it takes."""
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, finalize=_printable)
+    return templates.get_template("page.html").render(title=title, **parts)
 
 
-def html_table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> Html:
-    lines = [tag("tr", *(tag("th", cell) for cell in header))] if header else []
-    return tag("table", *lines, *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
-
-
-def page(title: str, *body: Html) -> str:
-    """A document that needs no other file, and may load or run nothing."""
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; """
-        """style-src 'unsafe-inline'">"""
-        f"{tag('title', title).markup}<style>{_STYLE}</style></head>{tag('body', tag('h1', title), *body).markup}"
-        "</html>\n"
-    )
+def _printable(value: object) -> object:
+    return printable(value) if type(value) is str else value
 
 
 class Plots:
-    """Draws with matplotlib, apart from ``pyplot`` and the user's own settings. Raises if it is not installed."""
+    """Draws with matplotlib, apart from ``pyplot`` and the user's own settings."""
 
-    def __init__(self, needed_by: str) -> None:
-        self._figure = require("matplotlib.figure", needed_by=needed_by).Figure
-        self._style = require("matplotlib.style", needed_by=needed_by)
-        self.images: list[Html] = []
+    def __init__(self, draw: Callable[["Plots"], None], needed_by: str) -> None:
+        self.images: list[tuple[str, str]] = []
+        self.notes: list[str] = []
+        try:
+            self._figure = require("matplotlib.figure", needed_by=needed_by).Figure
+            self._style = require("matplotlib.style", needed_by=needed_by)
+        except SettingsError as missing:
+            warn(str(missing))
+            self.notes.append(str(missing))
+        else:
+            draw(self)
 
     @contextmanager
     def axes(self, title: str, x_label: str, y_label: str = "") -> Iterator[Any]:
@@ -78,8 +52,7 @@ class Plots:
             axes.spines.right.set_visible(False)
             yield axes
             figure.savefig(svg := io.BytesIO(), format="svg")
-        source = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
-        self.images.append(Html(f'<img alt="{escape(printable(title))}" src="{source}">'))
+        self.images.append((title, base64.b64encode(svg.getvalue()).decode()))
 
 
 def free_name(folder: str, stem: str, suffix: str = "") -> str:

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, SingleDeviceXLAStrategy
 from typing_extensions import override
 
-from lit_efficient.core import bases, log, packages
+from lit_efficient.core import bases, log, packages, report
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import NoEffectWarning, SettingsError
 from lit_efficient.core.lineage import lineage_of
@@ -19,7 +19,7 @@ from lit_efficient.core.sharding import Sharding
 from lit_efficient.core.sizes import MemoryAmount
 
 Report = Callable[[], Iterable[tuple[str, str]]]
-"""Gives a technique's (subject, outcome) rows of the table, once the first batch has run."""
+"""Gives a technique's (subject, outcome) rows of the report, once the first batch has run."""
 
 AnyTechnique = TypeVar("AnyTechnique", bound="Technique")
 
@@ -67,7 +67,7 @@ class Technique(bases.Callback):
         raise NotImplementedError
 
     def _warn_no_effect(self, reason: str) -> None:
-        # A default of the strategy was not asked for, so its row in the table is enough.
+        # A default of the strategy was not asked for, so its row in the report is enough.
         if self._origin != "strategy":
             log.warn(f"{type(self).__name__} has no effect: {reason}.", NoEffectWarning)
 
@@ -212,19 +212,19 @@ class Run:
             self._reports[technique] = technique._apply(self)
 
     def report(self) -> None:
-        """Log the table, the first time only."""
+        """The first time only."""
         if self.has_reported:
             return
         self.has_reported = True
         strategy, plugin = self.trainer.strategy, self.trainer.precision_plugin
-        rows = log.rows_of(strategy, strategy.rows()) if isinstance(strategy, Sharding) else []
-        rows += log.rows_of(plugin, getattr(plugin, "_table_rows", list)())
+        rows = report.of(strategy, strategy.rows()) if isinstance(strategy, Sharding) else []
+        rows += report.of(plugin, getattr(plugin, "_table_rows", list)())
         for technique in self.techniques:
             lines = list(self._reports[technique]())
             if type(technique) in self._repeated:
                 lines.append(("settings", "listed more than once; the last entry is used"))
-            rows += log.rows_of(technique, lines)
-        log.info(log.table(rows))
+            rows += report.of(technique, lines)
+        report.tell(rows, self.trainer)
 
 
 def is_served(strategy: object) -> bool:

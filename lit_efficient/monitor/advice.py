@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,16 +10,20 @@ from torch.utils.data import IterableDataset
 
 from lit_efficient.core import tree
 from lit_efficient.core.blocks import find_blocks
-from lit_efficient.core.pages import duration
 from lit_efficient.core.sizes import show
+from lit_efficient.core.snippets import entry, trainer_yaml
 from lit_efficient.core.technique import Run, is_served, logging_interval
 from lit_efficient.monitor.summary import Summary
+from lit_efficient.planner.findings import Findings
+from lit_efficient.planner.permissions import MIXED_PRECISION, WORKERS
+from lit_efficient.planner.search import SECONDS_TO_COMPILE
+from lit_efficient.planner.switches import SWITCHED
 from lit_efficient.trials import limits
 
 _SHOWN = 3
-_NOTABLE = 0.1
+_NOTABLE, _WORTH_DOING = 0.1, 0.03
+_SHORT_OF_MEMORY = 0.5
 _MANY_CLASSES = 2048
-_LONG_RUN_SECONDS = 600
 # Rough shares of the compute that a change saves. They only order the advice.
 _SAVED_BY_16_BITS, _SAVED_BY_COMPILING, _SAVED_BY_LARGER_BATCHES = 0.6, 0.15, 0.3
 _CHANGES_NUMBERS = "This changes the numbers"
@@ -28,10 +33,14 @@ _CHANGES_NUMBERS = "This changes the numbers"
 class Advice:
     change: str
     evidence: str
-    yaml: str
-    """Empty for a change that only the user's code can make."""
+    settings: dict[str, Any]
+    """The Trainer's; none for a change that only the user's code can make."""
     gain: float
     """A guess at the share of the run's time, or of scarce memory, that it saves."""
+
+    @property
+    def yaml(self) -> str:
+        return trainer_yaml(self.settings).rstrip() if self.settings else ""
 
 
 def advise(summary: Summary, run: Run) -> list[Advice]:
@@ -42,7 +51,7 @@ def advise(summary: Summary, run: Run) -> list[Advice]:
     best: dict[str, Advice] = {}
     for advice in sorted(found, key=lambda advice: -advice.gain):
         best.setdefault(advice.change, advice)
-    return list(best.values())[:_SHOWN]
+    return [advice for advice in best.values() if advice.gain >= _WORTH_DOING][:_SHOWN]
 
 
 class _Adviser:
@@ -52,7 +61,8 @@ class _Adviser:
         self._in_use = {kind.__name__: each for each in run.techniques for kind in type(each).__mro__}
         self._compute = summary.tally.share("forward", "backward")
         self._peak = summary.metrics.get("peak_memory_bytes", 0)
-        self._fullness = self._peak / limits.total_memory(self._device)
+        self._fullness = self._peak / (limits.asked_bytes(run) or limits.total_memory(self._device))
+        self._findings: Findings | None = run.services.get(Findings)
         self._has_blocks = bool(find_blocks("blocks", None, run.module))
 
     def for_time(self) -> Iterator[Advice]:
@@ -65,14 +75,14 @@ class _Adviser:
             yield from self._add("SequencePacking", evidence, padding * self._compute)
         if (share := tally.share("optimizer")) > _NOTABLE / 10 and self._has_unfused_adam():
             evidence = f"The optimizer takes {share:.0%} of a step, and has a fused kernel."
-            yield from self._add("LeanOptimizer", evidence, share / 2, "name: fused")
+            yield from self._add("LeanOptimizer", evidence, share / 2, name="fused")
         if (share := summary.validation_seconds / summary.seconds) > 2 * _NOTABLE and (rarer := self._rarer_checks()):
             evidence = f"Validation takes {share:.0%} of the run. Whatever watches its metrics will see fewer."
-            yield Advice("Validate half as often", evidence, f"trainer:\n  {rarer}", share / 2)
+            yield Advice("Validate half as often", evidence, rarer, share / 2)
         every = logging_interval(self._trainer)
         if (share := tally.share("other")) > 2 * _NOTABLE and self._trainer.loggers and 0 < every < 50:
             evidence = f"{share:.0%} of a step goes to logging, callbacks and the progress bar."
-            yield Advice("Log less often", evidence, "trainer:\n  log_every_n_steps: 50", share / 4)
+            yield Advice("Log less often", evidence, {"log_every_n_steps": 50}, share / 4)
 
     def _for_waiting(self, wait: float) -> Advice:
         evidence = f"The step waits for data {wait:.0%} of the time"
@@ -82,46 +92,48 @@ class _Adviser:
                 ". Only your code can split an IterableDataset: share its samples out by `get_worker_info()`, and "
                 "raise the loader's `num_workers`."
             )
-            return Advice("Workers of your own", evidence, "", wait)
+            return Advice("Workers of your own", evidence, {}, wait)
         if "DataPreloading" not in self._in_use:
             return _callback("DataPreloading", f"{evidence}.", wait)
         if not getattr(self._in_use["DataPreloading"], "_is_asked", True):
-            strategy = "trainer:\n  strategy:\n    class_path: lit_efficient.EfficientStrategy\n    init_args:\n"
-            return Advice("Workers", f"{evidence}.", f"{strategy}      allow: [workers]", wait)
+            return Advice("Workers", f"{evidence}.", self._allowing(WORKERS), wait)
         evidence += (
             ", even with DataPreloading; its lines above say what held it back. More workers than CPUs help if loading "
             "waits for storage. Otherwise it has to be made cheaper."
         )
         workers = 2 * max(limits.usable_cpus(), getattr(self._in_use["DataPreloading"], "_most_workers", 0))
-        return replace(
-            _callback("DataPreloading", evidence, wait / 2, f"num_workers: {workers}"), change="More workers"
-        )
+        return replace(_callback("DataPreloading", evidence, wait / 2, num_workers=workers), change="More workers")
 
     def for_arithmetic(self) -> Iterator[Advice]:
         summary, on_gpu = self._summary, self._device.type == "cuda"
         computing = f"Forward and backward take {self._compute:.0%} of a step"
-        if on_gpu and self._trainer.precision == "32-true":
+        speeds = self._findings.speeds if self._findings else {}
+        for permission, speed in speeds.items():
+            evidence = f"Forward and backward ran {speed:.1f}× as fast in the planner's trial. {_CHANGES_NUMBERS}."
+            yield Advice(
+                f"allow: [{permission}]", evidence, self._allowing(permission), self._compute * (1 - 1 / speed)
+            )
+        if on_gpu and self._trainer.precision == "32-true" and MIXED_PRECISION not in speeds:
             evidence = f"{computing}, in 32 bits. {_CHANGES_NUMBERS}."
-            yaml = "trainer:\n  precision: null\n  plugins+:\n    - class_path: lit_efficient.AutoPrecision"
-            yield Advice("AutoPrecision", evidence, yaml, _SAVED_BY_16_BITS * self._compute)
-        if self._compute > _NOTABLE and not summary.has_compiled:
-            is_long = summary.seconds > _LONG_RUN_SECONDS
-            evidence = f"{computing}, uncompiled."
-            evidence += "" if is_long else f" Compiling pays only in runs far longer than {duration(summary.seconds)}."
-            gain = _SAVED_BY_COMPILING * self._compute * (1 if is_long else 0.01)
-            yield from self._add("Compile", evidence, gain, "" if self._has_blocks else "scope: model")
+            settings = {"precision": None, "plugins+": [entry("AutoPrecision")]}
+            yield Advice("AutoPrecision", evidence, settings, _SAVED_BY_16_BITS * self._compute)
+        if not summary.has_compiled:
+            gain = _SAVED_BY_COMPILING * self._compute - SECONDS_TO_COMPILE / summary.seconds
+            yield from self._add(
+                "Compile", f"{computing}, uncompiled.", gain, **{} if self._has_blocks else {"scope": "model"}
+            )
         if on_gpu and (mfu := summary.metrics.get("mfu", 1)) < _NOTABLE and self._fullness < 0.25:
             evidence = (
                 f"The device does {mfu:.1%} of the FLOPs that it could, and is {self._fullness:.0%} full. "
                 "This changes the batch that the optimizer sees."
             )
-            yield from self._add("BatchScaling", evidence, _SAVED_BY_LARGER_BATCHES * self._compute, "goal: fastest")
+            yield from self._add("BatchScaling", evidence, _SAVED_BY_LARGER_BATCHES * self._compute, goal="fastest")
 
     def for_memory(self) -> Iterator[Advice]:
-        if not self._peak:
+        if self._fullness < _SHORT_OF_MEMORY:
             return
         summary, memory = self._summary, self._summary.memory
-        weight = (_NOTABLE / 2 + self._fullness) / self._peak  # memory matters as it runs short
+        weight = self._fullness / self._peak
 
         def of_peak(size: float) -> str:
             return f"{show(size)} of the peak of {show(self._peak)}"
@@ -143,15 +155,21 @@ class _Adviser:
             yield from self._add("MicroBatching", evidence, weight * memory.activations / 3)
         if memory.optimizer > 0.25 * self._peak and self._could_have_8_bits():
             evidence = f"Optimizer state takes {of_peak(memory.optimizer)}; 8 bits need a quarter. {_CHANGES_NUMBERS}."
-            yield _callback("LeanOptimizer", evidence, weight * 0.7 * memory.optimizer, "name: adamw_8bit")
+            yield _callback("LeanOptimizer", evidence, weight * 0.7 * memory.optimizer, name="adamw_8bit")
         is_pretrained = any(getattr(layer, "name_or_path", "") for layer in self._module.modules())
         if is_pretrained and (training := memory.gradients + memory.optimizer) > 0.5 * self._peak:
             evidence = f"Gradients and optimizer state take {of_peak(training)}. This trains only small adapters."
             yield from self._add("LoRA", evidence, weight * training / 2)
 
-    def _add(self, name: str, evidence: str, gain: float, arguments: str = "") -> Iterator[Advice]:
-        if name not in self._in_use and is_served(self._trainer.strategy):
-            yield _callback(name, evidence, gain, arguments)
+    def _add(self, name: str, evidence: str, gain: float, /, **arguments: Any) -> Iterator[Advice]:
+        """The planner has weighed its own techniques already."""
+        is_planned = self._findings is not None and name in (kind.__name__ for kind in SWITCHED)
+        if name not in self._in_use and not is_planned and is_served(self._trainer.strategy):
+            yield _callback(name, evidence, gain, **arguments)
+
+    def _allowing(self, permission: str) -> dict[str, Any]:
+        allow = [*getattr(self._trainer.strategy, "allow", ()), permission]
+        return {"strategy": entry("EfficientStrategy", {"allow": allow})}
 
     def _could_have_8_bits(self) -> bool:
         trainer = self._trainer
@@ -163,14 +181,14 @@ class _Adviser:
         adams = [each for each in self._trainer.optimizers if type(each) in (torch.optim.Adam, torch.optim.AdamW)]
         return any(each.defaults["fused"] is each.defaults["foreach"] is None for each in adams)
 
-    def _rarer_checks(self) -> str | None:
+    def _rarer_checks(self) -> dict[str, Any]:
         trainer = self._trainer
         interval, epochs = trainer.val_check_interval, trainer.check_val_every_n_epoch
         if isinstance(interval, float) and interval < 1:
-            return f"val_check_interval: {min(1.0, 2 * interval)}"
+            return {"val_check_interval": min(1.0, 2 * interval)}
         if isinstance(interval, int) and (epochs is None or 2 * interval <= trainer.num_training_batches):
-            return f"val_check_interval: {2 * interval}"
-        return f"check_val_every_n_epoch: {2 * epochs}" if epochs and 2 * epochs <= trainer.current_epoch else None
+            return {"val_check_interval": 2 * interval}
+        return {"check_val_every_n_epoch": 2 * epochs} if epochs and 2 * epochs <= trainer.current_epoch else {}
 
 
 def _is_adamw(optimizer: torch.optim.Optimizer) -> bool:
@@ -180,6 +198,5 @@ def _is_adamw(optimizer: torch.optim.Optimizer) -> bool:
     return is_plain and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
 
 
-def _callback(name: str, evidence: str, gain: float, arguments: str = "") -> Advice:
-    yaml = f"trainer:\n  callbacks+:\n    - class_path: lit_efficient.{name}"
-    return Advice(name, evidence, yaml + (f"\n      init_args: {{{arguments}}}" if arguments else ""), gain)
+def _callback(kind: str, evidence: str, gain: float, **arguments: Any) -> Advice:
+    return Advice(kind, evidence, {"callbacks+": [entry(kind, arguments)]}, gain)

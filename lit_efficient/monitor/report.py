@@ -1,12 +1,12 @@
 """The table at the end of a run, and its page."""
 
+from functools import partial
+
 from lit_efficient.core import log, pages
-from lit_efficient.core.errors import SettingsError
-from lit_efficient.core.pages import Html, tag
 from lit_efficient.monitor.advice import Advice
 from lit_efficient.monitor.summary import Summary
 
-_NO_ADVICE = "Nothing that was measured calls for a change."
+_NO_ADVICE = "Nothing is worth changing."
 
 
 def as_text(summary: Summary, advice: list[Advice]) -> str:
@@ -24,29 +24,13 @@ def as_text(summary: Summary, advice: list[Advice]) -> str:
 
 
 def as_page(summary: Summary, advice: list[Advice]) -> str:
-    tables = [
-        tag("div", tag("h2", title.capitalize()), pages.html_table(rows)) for title, rows in summary.sections().items()
-    ]
-    return pages.page(
-        f"Efficiency of {summary.name}",
-        tag("p", summary.setting),
-        tag("div", *tables, css_class="grid facts"),
-        tag("div", *_plots(summary), css_class="grid"),
-        *[_change(number, each) for number, each in enumerate(advice, 1)] or [tag("p", _NO_ADVICE)],
-    )
+    plots = pages.Plots(partial(_draw, summary), "Plotting the report")
+    notes = [summary.setting, *plots.notes, *[_NO_ADVICE] * (not advice)]
+    title = f"Efficiency of {summary.name}"
+    return pages.page(title, notes=notes, sections=summary.sections(), plots=plots.images, advice=advice)
 
 
-def _change(number: int, advice: Advice) -> Html:
-    reason = tag("div", tag("h2", f"{number}. {advice.change}"), tag("p", advice.evidence))
-    return tag("div", reason, advice.yaml and tag("pre", advice.yaml), css_class="grid")
-
-
-def _plots(summary: Summary) -> list[Html]:
-    try:
-        plots = pages.Plots("Plotting the report")
-    except SettingsError as missing:
-        log.warn(str(missing))
-        return [tag("p", str(missing))]
+def _draw(summary: Summary, plots: pages.Plots) -> None:
     timed = [point for point in summary.points if point.seconds]
     with plots.axes("Throughput", "seconds", "samples a second, on one device") as axes:
         axes.plot([point.end for point in timed], [point.samples / point.seconds for point in timed], ".-", ms=2)
@@ -60,4 +44,3 @@ def _plots(summary: Summary) -> list[Html]:
             axes.bar_label(axes.barh(list(parts), list(parts.values())), fmt=pages.figure, padding=2)
             axes.invert_yaxis()
             axes.margins(x=0.12)
-    return plots.images

@@ -14,6 +14,7 @@ import torch
 
 from lit_efficient.core import tree
 from lit_efficient.core.technique import Run
+from lit_efficient.planner.gain import Comparison
 from lit_efficient.planner.switches import Switches
 from lit_efficient.step.layout import Layout
 
@@ -31,6 +32,7 @@ class Timed:
     """The run's length. A much longer run has time to try more."""
     width: int
     """Of the first batch's sequences, which shuffling changes."""
+    comparison: Comparison
 
     def suits(self, batches: float, width: int) -> bool:
         return batches <= _MOST_GROWTH * self.batches and 1 / _MOST_GROWTH <= width / self.width <= _MOST_GROWTH
@@ -49,7 +51,9 @@ class TimingCache:
             if self._file is not None and self._file.stat().st_size <= _LARGEST_FILE:
                 stored = json.loads(self._file.read_bytes())
                 if stored["digest"] == self._digest(stored["timed"]):
-                    return Timed(**stored["timed"] | {"setup": Switches(**stored["timed"]["setup"])})
+                    timed = stored["timed"]
+                    parts = {"setup": Switches(**timed["setup"]), "comparison": Comparison(**timed["comparison"])}
+                    return Timed(**timed | parts)
         return None
 
     def write(self, timed: Timed) -> None:

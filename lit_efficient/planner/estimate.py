@@ -21,7 +21,7 @@ from lit_efficient.core.order import Stage
 from lit_efficient.core.sites import users_line_in
 from lit_efficient.core.technique import Report, Run, Technique, callbacks_of, is_covered
 from lit_efficient.planner import optimizers
-from lit_efficient.planner.permissions import Permissions
+from lit_efficient.planner.permissions import MIXED_PRECISION, Permissions
 from lit_efficient.planner.switchboard import Switchboard
 from lit_efficient.planner.switches import Switches
 from lit_efficient.step.layout import Layout, OpaqueLayout
@@ -125,7 +125,8 @@ class Estimating(Technique):
         has_rnn = any(isinstance(layer, nn.RNNBase) for layer in run.module.modules())
         with self._fakes.in_step(), Attachments() as attachments:
             attachments.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-            torch.backends.mkldnn.enabled &= not has_rnn
+            if has_rnn:
+                torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
             with _naming_the_line():
                 estimator = _Estimator(run, self._fakes, self._permissions, self._board, batch, self._for_gpu)
             rows = estimator.rows() if self._row is None else [estimator.row(self._row.name, self._row.means)]
@@ -181,7 +182,10 @@ class _Estimator:
         unsliced = self._best
         if layout.count > 1 and not may_split and planner.fitter.slicer is not None:
             self._switch(f"caching in {min(SLICES, layout.count)} slices", None, sliced=True)
-        if "16" not in str(run.trainer.precision) and all(each.itemsize == 4 for each in run.module.parameters()):
+        is_in_32_bits = run.trainer.precision == "32-true" and all(
+            each.itemsize == 4 for each in run.module.parameters()
+        )
+        if is_in_32_bits and MIXED_PRECISION not in permissions.exclude:
             self._switch("mixed precision", None, mixed=True)
         if permissions.is_free(LeanOptimizer) and "adamw_8bit" in optimizers.lean_choices(run):
             self._switch("8-bit state", None, optimizer="adamw_8bit")

@@ -3,19 +3,20 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial, reduce
 
 import torch
 
 from lit_efficient.core.errors import MemoryLimitError
-from lit_efficient.core.technique import Technique
 from lit_efficient.planner import optimizers
 from lit_efficient.planner.cache import Timed, TimingCache
 from lit_efficient.planner.confirming import Confirmer, confirm_compiled
+from lit_efficient.planner.findings import Findings
 from lit_efficient.planner.fitting import Fitter
+from lit_efficient.planner.gain import compare_with_plain
 from lit_efficient.planner.permissions import LEAN_OPTIMIZER, MIXED_PRECISION, Permissions
-from lit_efficient.planner.search import COPIES_OF_LOGITS, Candidate, Search
+from lit_efficient.planner.search import COPIES_OF_LOGITS, Search
 from lit_efficient.planner.switches import Switches
 from lit_efficient.planner.time_budget import TimeBudget
 from lit_efficient.planner.trial_runner import TrialError, TrialRunner
@@ -34,16 +35,6 @@ from lit_efficient.trials.trial import CommunicatesError
 _ROWS_OF_A_CHECK = 3
 
 
-@dataclass
-class Findings:
-    """What planning has learnt, beside the setup."""
-
-    dropped: dict[type[Technique], str] = field(default_factory=dict)
-    candidates: list[Candidate] = field(default_factory=list)
-    notes: dict[str, str] = field(default_factory=dict)
-    how: str = "the cheapest that fits"
-
-
 class Planning:
     def __init__(
         self,
@@ -56,7 +47,7 @@ class Planning:
         self._runner, self._permissions, self._time_budget, self._findings = runner, permissions, time_budget, findings
         self._fitter, self._cache = Fitter(runner, permissions.free, findings.dropped), cache
         self._checked_with_packing: Switches | None = None
-        self._has_timed = False
+        self._has_timed, self._update = False, 0.0
 
     def plan(self, first: Switches, stored: Switches | None) -> Switches:
         """Raises ``TrialError`` if not even plain steps can be tried. All ranks call this together."""
@@ -98,8 +89,9 @@ class Planning:
             return stored
         self._time_budget.show("finding what fits")
         batches, setup = self._time_budget.batches, self._confirmed(self._fastest(self._fit(first)), first)
+        comparison = self._findings.comparison = compare_with_plain(runner, setup, self._time_budget, self._update)
         if self._has_timed:
-            self._cache.write(Timed(setup, runner.trials.draws, batches, runner.layout.width or 1))
+            self._cache.write(Timed(setup, runner.trials.draws, batches, runner.layout.width or 1, comparison))
         return setup
 
     def _remembered(self, first: Switches) -> Switches | None:
@@ -122,7 +114,7 @@ class Planning:
                 confirmation = confirm_compiled(runner, setup)
                 self._findings.notes["Compile"] = "not used: " * confirmation.is_refuted + confirmation.outcome
                 setup, runner.budget.for_graphs = eager if confirmation.is_refuted else setup, confirmation.more_bytes
-            self._findings.how = "as an earlier run has timed it"
+            self._findings.how, self._findings.comparison = "as an earlier run has timed it", timed.comparison
             self._note_idle_loss(eager)
             return setup
         return None
@@ -234,7 +226,7 @@ class Planning:
             if len(search.candidates) > 1:
                 self._findings.how = f"the fastest of {len(search.candidates)}"
             self._findings.how += ", with no time for more" * search.is_cut_short
-            self._has_timed = bool(search.candidates)
+            self._has_timed, self._update, self._findings.speeds = bool(search.candidates), search.update, search.speeds
         return setup
 
     def _confirmed(self, setup: Switches, first: Switches) -> Switches:

@@ -11,13 +11,15 @@ from torch import nn
 from lit_efficient.core import log, tree
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.pages import free_name
+from lit_efficient.core.report import Checked, Gain, GivenUp, Row, folder_of
 from lit_efficient.core.technique import Run
 from lit_efficient.planner import optimizers
 from lit_efficient.planner.cache import TimingCache
+from lit_efficient.planner.findings import Findings
 from lit_efficient.planner.fitting import Fitter
 from lit_efficient.planner.overlay import as_yaml, overlay
 from lit_efficient.planner.permissions import MIXED_PRECISION, Permissions
-from lit_efficient.planner.planning import Findings, Planning
+from lit_efficient.planner.planning import Planning
 from lit_efficient.planner.search import Candidate
 from lit_efficient.planner.switchboard import Switchboard
 from lit_efficient.planner.switches import Switches
@@ -52,7 +54,7 @@ class PlannedError(BaseException):
 class RunningPlan:
     def __init__(self, run: Run, permissions: Permissions, only_plans: bool) -> None:
         self.run, self.permissions, self._only_plans = run, permissions, only_plans
-        self.findings = Findings()
+        self.findings = run.services[Findings] = Findings()
         self._why_unplanned: str | None = "no batch has come"
         self._loop: TrainingLoop | None = None
         self._inexact_size: int | None = None
@@ -60,7 +62,6 @@ class RunningPlan:
         self._stored = run.restored.get(_STORED_AS, {})
         self._is_due = True
         self._shapes: set[tuple[torch.Size, ...]] = set()
-        self._folder: str | None = None
         self._file: Path | None = None
         self._setting: list[Any] = []
         plugin = None
@@ -96,12 +97,15 @@ class RunningPlan:
     def rows(self) -> list[tuple[str, str]]:
         findings, permissions = self.findings, self.permissions
         if self._why_unplanned is not None:
-            return [("plan", f"not planned: {self._why_unplanned}")]
-        rows = [("plan", f"{self.acting}: {findings.how}"), *findings.notes.items()]
+            return [GivenUp("plan", f"not planned: {self._why_unplanned}")]
+        rows: list[tuple[str, str]] = [("plan", f"{self.acting}: {findings.how}"), *map(_note, findings.notes.items())]
         is_shown = {type(technique) for technique in self.run.techniques}
-        rows += [(kind.__name__, f"not used: {why}") for kind, why in findings.dropped.items() if kind not in is_shown]
+        dropped = {kind.__name__: why for kind, why in findings.dropped.items() if kind not in is_shown}
+        rows += [(Row if why.startswith("no ") else GivenUp)(name, f"not used: {why}") for name, why in dropped.items()]
         if permissions.allows(MIXED_PRECISION) and not permissions.could_mix:
-            rows.append((MIXED_PRECISION, f"not used: {permissions.why_not_mixed}"))
+            rows.append(GivenUp(MIXED_PRECISION, f"not used: {permissions.why_not_mixed}"))
+        assert self._loop is not None
+        rows += [findings.gain(self.run, self._loop.report), findings.next_step(self.setup, permissions, self.run)]
         return rows + [("saved as", str(self._file))] * (self._file is not None)
 
     @property
@@ -119,10 +123,7 @@ class RunningPlan:
                 self._save()
         if not self._is_due or any(map(nn.parameter.is_lazy, self.run.module.parameters())):
             return
-        self._is_due, trainer = False, self.run.trainer
-        folder = trainer.log_dir  # which all ranks have to ask for together
-        is_logging = trainer.is_global_zero and trainer.logger is not None and trainer.logger.log_dir is not None
-        self._folder = folder if is_logging else None
+        self._is_due = False
         self._why_unplanned = self._plan(batch, batch_index)
         if self._only_plans:
             if self._why_unplanned is not None:
@@ -211,7 +212,7 @@ class RunningPlan:
         return setup != before
 
     def _sizing(self) -> list[tuple[str, str]]:
-        return [] if self._loop is None else self._loop.report.rows()
+        return [row for row in self._loop.report.rows() if not isinstance(row, Gain)] if self._loop else []
 
     def _overlay(self) -> dict[str, Any]:
         assert self._loop is not None
@@ -220,16 +221,21 @@ class RunningPlan:
 
     def _save(self) -> None:
         self.run.stored[_STORED_AS] = {"setting": self._setting, "setup": asdict(self.setup)}
-        folder = self._folder
-        if folder is None or "://" in str(folder) or self._why_unplanned is not None:
+        folder = folder_of(self.run.trainer)
+        if folder is None or self._why_unplanned is not None:
             return
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)
-            self._file = self._file or Path(folder, free_name(str(folder), "plan", ".yaml"))
+            self._file = self._file or Path(folder, free_name(folder, "plan", ".yaml"))
             self._file.write_text(as_yaml(self._overlay()), encoding="utf-8")
         except OSError as error:
             self._file = None
             log.warn(f"The plan cannot be saved with the logs ({log.summary(error)}). Checkpoints still hold it.")
+
+
+def _note(row: tuple[str, str]) -> tuple[str, str]:
+    kind = Checked if row[0] == "gradient" else GivenUp if row[1].startswith("not ") else Row
+    return kind(*row)
 
 
 def _no_step(batch: Any) -> None:

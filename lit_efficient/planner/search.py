@@ -21,7 +21,7 @@ from lit_efficient.techniques.checkpointing.callback import ActivationCheckpoint
 from lit_efficient.techniques.compiling.callback import Compile
 from lit_efficient.techniques.loss.callback import ChunkedLoss
 
-_CLEAR_GAIN = 1.05
+CLEAR_GAIN = 1.05
 # A lean optimizer changes the numbers, and its update, which is not timed, is slower.
 _GAIN_FOR_A_LEAN_OPTIMIZER = 1.15
 _NOISE_OF_TWO_ROUNDS = 0.12
@@ -49,11 +49,12 @@ class Search:
         self.candidates: dict[Switches, Candidate] = {}
         self.gains: dict[str, str] = {}
         """What each entry that is missing from ``allow`` would give."""
+        self.speeds: dict[str, float] = {}
         self.notes: dict[str, str] = {}
         self.is_cut_short = False
         self._best, self._rows, self._seconds_per_timing = Switches(), 1, 0.0
         self._relative: dict[Switches, float] = {}
-        self._update = 0.0
+        self.update = 0.0
 
     def fastest(self, first: Switches, rows: int) -> Switches:
         """``first`` fits a micro-batch of ``rows`` rows, the fewest that can run."""
@@ -66,8 +67,8 @@ class Search:
         except TrialError:
             return first
         if self._time_budget.covers(_TIMINGS_WORTH_AN_UPDATE * self._seconds_per_timing):
-            self._update = self._runner.seconds_of_an_update(first)
-            self.candidates[first].seconds += self._update
+            self.update = self._runner.seconds_of_an_update(first)
+            self.candidates[first].seconds += self.update
         self._try_switches()
         self._try_more_checkpointing()
         self._try_lean_optimizer()
@@ -97,8 +98,8 @@ class Search:
         if not self._time_budget.covers(_SECONDS_TO_BENCHMARK):
             return setup
         gain = ours / min(runner.seconds(rival) for _ in range(_FEWEST_ROUNDS))
-        self.notes["cuDNN's benchmark mode"] = f"{'not used: ' * (gain <= _CLEAR_GAIN)}{gain:.2f}× as fast"
-        return rival if gain > _CLEAR_GAIN else setup
+        self.notes["cuDNN's benchmark mode"] = f"{'not used: ' * (gain <= CLEAR_GAIN)}{gain:.2f}× as fast"
+        return rival if gain > CLEAR_GAIN else setup
 
     def _try_switches(self) -> None:
         if self._best.channels_last:
@@ -136,13 +137,14 @@ class Search:
             margin = _GAIN_FOR_A_LEAN_OPTIMIZER if may_win else math.inf
             gain = self._compare(replace(self._relaxed, optimizer=choices[0]), self._rows, margin)
         if not is_allowed:
+            self.speeds |= {LEAN_OPTIMIZER: gain} if gain else {}
             self.gains[LEAN_OPTIMIZER] = f"would free {frees}{'' if gain is None else f', and {_speed(gain)}'}"
 
     def _try_mixed_precision(self) -> None:
         if self._permissions.could_mix and not self._permissions.allows(MIXED_PRECISION):
             gain = self._compare(replace(self._relaxed, mixed=True), self._rows, math.inf)
             if gain is not None:
-                self.gains[MIXED_PRECISION] = f"would {_speed(gain)}"
+                self.gains[MIXED_PRECISION], self.speeds[MIXED_PRECISION] = f"would {_speed(gain)}", gain
 
     def _try_compiler(self, name: str, rival: Switches, seconds_for_a_kind: float) -> None:
         runner, fitter, time_budget = self._runner, self._fitter, self._time_budget
@@ -162,7 +164,7 @@ class Search:
                 self.notes[name] = f"not used: {confirmation.outcome}"
                 return
             cost, run_seconds = time_budget.spent - start, time_budget.batches * time_budget.step_seconds
-            gain = self._duel(rival, max(_CLEAR_GAIN, 1 / max(1e-9, 1 - cost / run_seconds)))
+            gain = self._duel(rival, max(CLEAR_GAIN, 1 / max(1e-9, 1 - cost / run_seconds)))
             if gain is not None:
                 self.candidates[rival].peak += confirmation.more_bytes - runner.budget.for_graphs
                 verdict = "" if self._best == rival else "not used: "
@@ -186,7 +188,7 @@ class Search:
 
     def _challenge(self, setup: Switches, *, rows: int | None = None, new: type[Technique] | None = None) -> bool:
         before = self._best
-        self._compare(setup, rows or self._rows, _CLEAR_GAIN, new)
+        self._compare(setup, rows or self._rows, CLEAR_GAIN, new)
         self._rows = rows if rows and self._best != before else self._rows
         return self._best != before
 
@@ -240,7 +242,7 @@ class Search:
 
     def _time(self, setup: Switches) -> float:
         start = self._time_budget.spent
-        seconds = self._runner.seconds(setup) + self._update
+        seconds = self._runner.seconds(setup) + self.update
         self._seconds_per_timing = self._time_budget.spent - start
         known = Candidate(setup, self._runner.peak(setup).total, len(self._runner.micro_batches(setup)), seconds)
         known.seconds = min(seconds, self.candidates.get(setup, known).seconds)
@@ -249,4 +251,4 @@ class Search:
 
 
 def _speed(gain: float) -> str:
-    return f"run {gain:.1f}× as fast" if gain > _CLEAR_GAIN else "run no faster"
+    return f"run {gain:.1f}× as fast" if gain > CLEAR_GAIN else "run no faster"

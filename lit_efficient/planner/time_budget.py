@@ -14,7 +14,7 @@ _SHARE_OF_A_RUN = 0.1
 _SHORT_RUN = 100
 _BATCHES_OF_A_STREAM = 200
 _FEWEST_BATCHES = 40
-_QUIET_SECONDS = 2.0
+_QUIET_SECONDS, _SECONDS_BETWEEN_LINES = 3.0, 15.0
 
 
 class TimeBudget:
@@ -30,7 +30,7 @@ class TimeBudget:
         self._batches = batches if self.knows_length else _BATCHES_OF_A_STREAM
         self.is_unlimited = is_unlimited
         self.step_seconds = 0.0
-        self._start = time.perf_counter()
+        self._start, self._quiet_until = time.perf_counter(), _QUIET_SECONDS
 
     @property
     def spent(self) -> float:
@@ -56,5 +56,6 @@ class TimeBudget:
 
     def show(self, doing: str) -> None:
         """A plan that is made in a moment needs no progress."""
-        if self.is_unlimited or self.spent > _QUIET_SECONDS:
+        if self.is_unlimited or self.spent > self._quiet_until:
+            self._quiet_until = self.spent + _SECONDS_BETWEEN_LINES
             log.info(f"Planning, {self.spent:.0f} s: {doing}")

@@ -297,8 +297,8 @@ class StepPlanner:
                 estimator.measure(largest, self._trials(step))
             groups, is_known = self._divide(layout, step) if len(groups) > 1 else groups, True
         is_sliced = estimator.peak(largest.shape) > self.fitter.peak(layout, groups[0]) and len(groups) == 1
-        peak = f"{'at least' if is_sliced else 'peak' if is_known else 'at most'} {self.need(layout, groups)}"
-        self.report.set_row("memory", f"{peak} of {self.budget.limit}")
+        bound = "at least" if is_sliced else "peak" if is_known else "at most"
+        self.report.set_memory(self.need(layout, groups), self.budget.limit, bound)
         return groups
 
     def _does_not_fit(self, layout: Layout, need: Footprint, failure: str | None = None) -> MemoryLimitError:

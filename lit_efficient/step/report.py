@@ -1,12 +1,16 @@
-"""Tells the user how batches are run: the rows of the table, later changes, and warnings."""
+"""Tells the user how batches are run: the rows of the report, later changes, and warnings."""
 
 from lit_efficient.core import log, private
+from lit_efficient.core.report import Applied, Checked, Gain, GivenUp
+from lit_efficient.core.sizes import show
 from lit_efficient.core.technique import Run, Technique
 from lit_efficient.step.layout import Layout, OpaqueLayout
 from lit_efficient.step.plan import Plan
 from lit_efficient.step.sizing import Sizer
 from lit_efficient.step.slicing import Slicer
 from lit_efficient.step.splitting import Splitting
+from lit_efficient.trials.footprint import Footprint
+from lit_efficient.trials.limits import Limit
 
 
 class Notices:
@@ -35,10 +39,12 @@ class RunReport(Notices):
         self._run, self._owner, self._splitting, self._sizer = run, owner, splitting, sizer
         self._name = type(owner).__name__
         self._rows: dict[str, str] = {}
+        self.peak: float | None = None
+        self._limit: Limit | None = None
+        self._is_measured = False
         self._rows_in_step = self._shortages = self._first_rows = 0
 
     def rows(self) -> list[tuple[str, str]]:
-        """The table's."""
         rows, trainer = self._findings(), self._run.trainer
         self._topics.update(map(_without_figures, rows))
         batches, ranks = trainer.accumulate_grad_batches, trainer.world_size
@@ -47,10 +53,27 @@ class RunReport(Notices):
         elif batches > 1 or ranks > 1:
             total = f" of {self._first_rows * batches} rows" * (self._first_rows > 0)
             rows.append(
-                ("optimizer step", f"{batches} batch(es) on each of {ranks} rank(s), weighted as one batch{total}")
+                Applied(
+                    "optimizer step", f"{batches} batch(es) on each of {ranks} rank(s), weighted as one batch{total}"
+                )
             )
+        if self._sizer is None:
+            return rows
         first = sorted(self._rows.items(), key=lambda row: row[0] != "first batch")
-        return rows if self._sizer is None else first + rows
+        return [*(Applied(*row) if "micro-batches" in row[1] else row for row in first), *rows, self.gain()]
+
+    def gain(self) -> Gain:
+        if self.peak is None or self._limit is None:
+            return Gain("", f"the first batch ran as {self._rows.get('first batch', 'it came')}")
+        limit = f"{'a limit of ' * self._limit.is_users}{show(self._limit.most)}{' free' * (not self._limit.is_users)}"
+        return Gain(
+            f"memory {'measured' if self._is_measured else 'estimated'} in trials",
+            f"the first batch takes {show(self.peak)} of {limit}",
+        )
+
+    def set_memory(self, need: Footprint, limit: Limit, bound: str) -> None:
+        self.peak, self._limit, self._is_measured = need.total, limit, bound == "peak"
+        self.set_row("memory", f"{bound} {need} of {limit}")
 
     def set_first_rows(self, of_each_rank: list[int]) -> None:
         self._first_rows = sum(of_each_rank)
@@ -143,12 +166,14 @@ class RunReport(Notices):
         cost = "; batches stay whole, and what does not fit is recomputed, for up to a forward pass" * is_whole
         if not splitting.is_exact:
             verdict = "cannot be split exactly" if splitting.is_inexact else "not checked"
-            return [("loss", f"{verdict}: {splitting.doubt()}{cost}")]
+            return [GivenUp("loss", f"{verdict}: {splitting.doubt()}{cost}")]
         precision = "" if result.full_precision else f", within the noise of {self._run.trainer.precision}"
-        rows = [("loss", f"{splitting.rule}; gradient error {result.error:.1e} on {result.sample}{precision}")]
+        rows: list[tuple[str, str]] = [
+            Checked("loss", f"{splitting.rule}; gradient error {result.error:.1e} on {result.sample}{precision}")
+        ]
         if self._sizer is not None and (reason := splitting.plainness.reason) is not None:
             cost = cost if splitting.plainness.refusal else cost.replace("batches", "such batches")
-            rows.append(("step", f"cannot be split exactly: {reason}{cost}"))
+            rows.append(GivenUp("step", f"cannot be split exactly: {reason}{cost}"))
         return rows
 
     def _warn_of_split(self, splitting: Splitting) -> None:

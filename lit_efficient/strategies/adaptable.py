@@ -45,7 +45,8 @@ def _blank(kind: type, base: type) -> Any:
 def register(kind: type[Strategy], name: str, description: str) -> None:
     """Have both packages take the class and its name."""
     packages.standalone(Strategy).register(kind)
+    kind.__abstractmethods__ = frozenset()  # each instance gets them from its base, which a config's parser cannot know
     for base in packages.both(kind._first_base):  # type: ignore[attr-defined]
-        packages.rebased(kind, base)  # a config's short name is looked for among the subclasses
+        _blank(kind, base)  # a config's short name is looked for among the subclasses
     for registry in (StrategyRegistry, pytorch_lightning.strategies.StrategyRegistry):
         registry.register(name, kind, description=description, override=True)

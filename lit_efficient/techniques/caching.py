@@ -18,6 +18,7 @@ from lit_efficient.core.errors import size_or_auto
 from lit_efficient.core.interception import Forward, handlers_of, intercept
 from lit_efficient.core.order import Stage
 from lit_efficient.core.recomputation.forward_state import Arguments
+from lit_efficient.core.report import Applied
 from lit_efficient.core.sharding import lockstep_of
 from lit_efficient.core.technique import STEPS, Report, Run, Technique
 from lit_efficient.slicing.cuts import MixesError, row_cuts
@@ -73,7 +74,8 @@ class GradientCaching(Technique):
         for name, outcome in (slicer.sliced | slicer.passed_over).items():
             groups.setdefault(outcome, {})[name] = slicer.module.get_submodule(name)
         rows = [(describe(group) if len(group) > 1 else next(iter(group)), text) for text, group in groups.items()]
-        return [*rows, ("slices", f"error {slicer.error:.1e} against their rows together")]
+        shown = (Applied(*row) if row[1] in slicer.sliced.values() else row for row in rows)
+        return [*shown, ("slices", f"error {slicer.error:.1e} against their rows together")]
 
     def _nothing(self, reason: str) -> list[tuple[str, str]]:
         self._warn_no_effect(reason)

@@ -16,6 +16,7 @@ from lit_efficient.core.blocks import Layers, describe
 from lit_efficient.core.errors import RedoError
 from lit_efficient.core.interception import Forward, intercept
 from lit_efficient.core.order import Stage
+from lit_efficient.core.report import Applied
 from lit_efficient.core.sharding import lockstep_of
 from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.step.check import Replay
@@ -63,7 +64,7 @@ class ChannelsLast(Technique):
         if (obstacle := steps.obstacle or (None if steps.has_acted else "no 2-D or 3-D convolution ran")) is not None:
             self._warn_no_effect(obstacle)
             return [("layout", f"unchanged: {obstacle}")]
-        return [(describe(steps.layers), "; ".join(["channels-last", *filter(None, [steps.checked])]))]
+        return [Applied(describe(steps.layers), "; ".join(["channels-last", *filter(None, [steps.checked])]))]
 
 
 class _Steps:

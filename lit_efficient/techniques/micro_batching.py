@@ -9,6 +9,7 @@ from typing_extensions import override
 from lit_efficient.core import aligned_sizes, log
 from lit_efficient.core.errors import SettingsError, one_of, positive_int, size_or_auto
 from lit_efficient.core.order import Stage
+from lit_efficient.core.report import GivenUp
 from lit_efficient.core.sharding import lockstep_of
 from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.technique import Report, Run, Technique
@@ -91,7 +92,7 @@ class MicroBatching(Technique):
         if obstacle is not None:
             if limit is not None:
                 log.warn(f"MicroBatching cannot keep to `memory_limit`: {obstacle}.")
-            return lambda: [("batches", f"whole: {obstacle}")]
+            return lambda: [GivenUp("batches", f"whole: {obstacle}")]
         _refuse_repeated_closures(self, run)
         weight_by = self._agreed_weighting(run) if run.module.automatic_optimization else None
         loop = TrainingLoop(run, self, weight_by, sizer, limit)

@@ -6,6 +6,7 @@ run. Their storage maps an empty file and reads as zeros. The batch stays real, 
 
 import sys
 import tempfile
+import traceback
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -93,8 +94,10 @@ class FakeTensors(private.DispatchMode):
         kwargs = kwargs or {}
         if private.only_changes_form(func):
             return self._reformed(func, args, kwargs)
-        given = list(_tensors((args, kwargs)))
+        given = _tensors((args, kwargs))
         has_fakes = any(map(is_fake, given))
+        if func is _aten.empty_like.default and args[0].is_meta and str(kwargs.get("device")) == "cpu":
+            return self._make(_Form.of(func(*args, **kwargs | {"device": "meta"})))  # a weight that is about to load
         if not has_fakes and (not all(map(_is_dense, given)) or (given and not self._in_step)):
             return func(*args, **kwargs)
         if func is _aten._local_scalar_dense.default:
@@ -106,7 +109,7 @@ class FakeTensors(private.DispatchMode):
         if has_fakes and func is _aten.index.Tensor:
             args = args[0], [each for index in args[1] for each in _positions(index)]
         forms = self._results(func, args, kwargs, given)
-        if isinstance(forms, Exception) and has_fakes and not _has_real_indices(given):
+        if isinstance(forms, Exception) and has_fakes and not (_has_real_indices(given) or _is_for_a_metric()):
             raise cannot_run(users_line(sys._getframe()), f"the result of {func} depends on computed values")
         if isinstance(forms, Exception) or self._is_worth_computing(forms, given, has_fakes):
             result = func(*args, **kwargs)
@@ -117,7 +120,9 @@ class FakeTensors(private.DispatchMode):
         made: list[_Form] = []
         _mapped(made.append, forms, _Form)
         if has_fakes:  # indices have to agree with each other, as a router's do
-            is_small = all(each.nbytes <= _LARGEST_REAL_FLOATS for each in (*made, *given))
+            is_small = all(
+                each.nbytes <= _LARGEST_REAL_FLOATS for each in (*made, *map(_Form.of, filter(_is_dense, given)))
+            )
             return not made or (is_small and not any(each.dtype.is_floating_point for each in made))
         most = _LARGEST_REAL if not self._in_step else _LARGEST_REAL_FLOATS if given else _LARGEST_UNMAPPED
         return all(each.nbytes <= (most if _holds_values(each.dtype) else _LARGEST_REAL) for each in made)
@@ -142,10 +147,10 @@ class FakeTensors(private.DispatchMode):
 
     def _written(self, func: Any, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> Any:
         targets = private.written_arguments(func, args, kwargs)
-        written = list(_tensors(targets))
+        written = _tensors(targets)
         if "out" in kwargs and not written[0].numel():
             (form, *_) = map(_Form.of, _tensors(private.call_on_fake_tensors(func, args, kwargs)[0]))
-            written[0].set_(self._make(form))
+            written[0].set_(self._make(form))  # type: ignore[call-overload]
         elif all(each.nbytes <= _LARGEST_REAL_FLOATS for each in given if _is_dense(each)) and not any(
             each.is_floating_point() for each in written
         ):
@@ -176,7 +181,7 @@ class FakeTensors(private.DispatchMode):
 
     def _make(self, form: _Form) -> Tensor:
         if form.nbytes > _LARGEST_UNMAPPED:
-            storage = torch.UntypedStorage.from_file(self._file, True, form.nbytes)
+            storage: Any = torch.UntypedStorage.from_file(self._file, True, form.nbytes)
         else:
             storage = torch.zeros(form.nbytes, dtype=torch.uint8).untyped_storage()
         return _marked(torch.empty(0, dtype=form.dtype).set_(storage, 0, form.shape, form.stride))
@@ -203,6 +208,13 @@ def _has_real_indices(given: list[Tensor]) -> bool:
     """Then those decide the shape, as the lengths of a packed sequence do."""
     indices = [each for each in given if not each.is_floating_point()]
     return bool(indices) and not any(map(is_fake, indices))
+
+
+def _is_for_a_metric() -> bool:
+    """Metrics check their inputs' values, and take little memory whatever those are."""
+    return any(
+        frame.f_globals.get("__name__", "").startswith("torchmetrics") for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def _positions(index: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -38,8 +38,8 @@ def with_adapters(need: Footprint, module: nn.Module, *, quantized: bool) -> Foo
     """``LoRA`` at its defaults, with AdamW's state."""
     holders = find_blocks("", None, module).values() or [module]
     layers = {each for holder in holders for each in holder.modules()}
-    matrices = [each.weight for each in layers if isinstance(each, nn.Linear) or is_transposed(each)]
-    matrices = [each for each in matrices if isinstance(each, nn.Parameter) and not nn.parameter.is_lazy(each)]
+    weights = [each.weight for each in layers if isinstance(each, nn.Linear) or is_transposed(each)]
+    matrices = [each for each in weights if isinstance(each, nn.Parameter) and not nn.parameter.is_lazy(each)]
     adapters = 4 * _RANK * sum(sum(each.shape) for each in matrices)
     if not adapters:
         return need

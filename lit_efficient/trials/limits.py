@@ -55,11 +55,17 @@ def free_memory(device: torch.device, *, within_fraction: bool = True) -> int:
     return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in _container_limits())]))
 
 
-def keep_to_limits(run: Run) -> int | None:
-    """The smallest of the user's limits in bytes. CUDA's allocator refuses to reserve more until the run ends."""
+def asked_bytes(run: Run) -> int | None:
+    """The smallest of the user's limits."""
     device = run.trainer.strategy.root_device
-    sizes = (amount.bytes_of(total_memory(device) if amount.is_share else 0) for amount in run.memory_limits)
-    asked = min(sizes, default=None)
+    return min(
+        (each.bytes_of(total_memory(device) if each.is_share else 0) for each in run.memory_limits), default=None
+    )
+
+
+def keep_to_limits(run: Run) -> int | None:
+    """Gives ``asked_bytes``. CUDA's allocator refuses to reserve more until the run ends."""
+    asked, device = asked_bytes(run), run.trainer.strategy.root_device
     if asked is not None and device.type == "cuda":
         before = torch.cuda.get_per_process_memory_fraction(device)
         run.attachments.callback(torch.cuda.set_per_process_memory_fraction, before, device)

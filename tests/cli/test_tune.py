@@ -32,8 +32,7 @@ def test_tune_trains_nothing_and_its_overlay_replays_the_plan(deep, monkeypatch,
     before = set(Path().iterdir())
     out = deep.succeeds("tune", "--memory-limit", "2.6 MiB").out
     assert {path.name for path in set(Path().iterdir()) - before} - {"__pycache__"} == {"tuned.yaml"}
-    assert re.search(r"[A-Z] \* .*checkpointing .* MiB", out)
-    assert re.search(r"\| +A", out)
+    assert re.search(r"\* .*checkpointing .* MiB .*█", out)
     assert "lightning fit --config base.yaml --config tuned.yaml" in out
 
     deep.succeeds("fit")
@@ -71,7 +70,7 @@ def test_the_overlay_replays_under_ddp(deep, monkeypatch):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("self.automatic_optimization = False", "manual optimization"), ("self.loss = None", "not callable")],
+    [("self.automatic_optimization = False", "skips these rows"), ("self.loss = None", "not callable")],
 )
 def test_no_file_is_written_for_what_cannot_be_planned(command, line, message):
     project = Path("project.py")

@@ -42,7 +42,7 @@ def test_any_number_of_rows_gives_nearly_the_plain_gradient(rows, fit_float8, ca
 def test_the_products_are_in_float8(fit_float8):
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
         fit_float8(Task(stack(), class_loss), table_batches(1))
-    assert any("Float8" in str(event.input_dtypes) for event in profiler.events())
+    assert any("Float8" in str(event.dtypes()) for event in profiler.profiler.kineto_results.events())
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -1,5 +1,7 @@
 """Settings, refusals, and what the callbacks cost and leave behind."""
 
+from functools import partial
+
 import pytest
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -42,7 +44,7 @@ class Fetches(Task):
         return class_loss(self, next(dataloader_iter)[0])
 
 
-@pytest.mark.parametrize("callback", [MicroBatching, AveragedAccumulation])
+@pytest.mark.parametrize("callback", [partial(MicroBatching, size=2), AveragedAccumulation])
 @pytest.mark.parametrize(("kind", "message"), [(Manual, "manual optimization"), (Fetches, "dataloader_iter")])
 def test_modules_with_their_own_loop_are_refused(callback, kind, message):
     with pytest.raises(SettingsError, match=message):

@@ -97,7 +97,7 @@ def test_what_cannot_fit_is_refused_before_any_update():
     module = Gan()
     before = copy.deepcopy(module.state_dict())
     with pytest.raises(MemoryLimitError):
-        fit(module, tables(1), strategy=EfficientStrategy(memory_limit="0.5MiB"))
+        fit(module, tables(1, rows=8), strategy=EfficientStrategy(memory_limit="0.5MiB"))
     torch.testing.assert_close(module.state_dict(), before)
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.tuner import Tuner
 
 from lit_efficient import ChunkedLoss, EfficientStrategy, MicroBatching
@@ -88,9 +89,8 @@ def test_exclude(caplog):
 
 
 @pytest.mark.parametrize("options", [{"devices": 2}, {"num_nodes": 2}])
-def test_more_than_one_device_shows_the_ddp_way(options):
-    with pytest.raises(SettingsError, match=r"(?s)strategy: ddp.*lit_efficient.MicroBatching"):
-        Trainer(strategy="efficient", accelerator="cpu", **options)
+def test_on_more_than_one_device_it_is_ddp(options):
+    assert isinstance(Trainer(strategy="efficient", accelerator="cpu", **options).strategy, DDPStrategy)
 
 
 def attributes(module):

@@ -3,12 +3,15 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
+from lit_efficient import MicroBatching
 from lit_efficient.trials import timer
 from lit_efficient.trials.memory_model import MemoryModel
 from lit_efficient.trials.meter import MemoryMeter, Shape
 from tests.support.meters import peak_bytes
-from tests.support.models import GPT
+from tests.support.models import GPT, mlp, table_batches
+from tests.support.training import assert_same_gradients, fit
 
 CPU = torch.device("cpu")
 
@@ -81,3 +84,17 @@ def test_the_timer_waits_for_the_device():
     matrix = torch.randn(8192, 8192, device=device)
     timer.seconds(lambda: (matrix @ matrix @ matrix, done.record()), device)
     assert done.query()
+
+
+def test_flex_attention_runs_under_a_limit():
+    def step(task, batch):
+        hidden = task.net(batch[0])
+        with torch.no_grad():  # on a CPU it has no backward
+            heads = hidden.detach()[:, None, None].expand(-1, 1, 16, -1).repeat(1, 1, 1, 4)
+            teacher = flex_attention(heads, heads, heads)[:, 0, 0, :4]
+        return (hidden + teacher).square().mean()
+
+    module, batches = mlp(step), table_batches(1)
+    found = fit(module, batches, MicroBatching(memory_limit="1GiB"))
+    assert_same_gradients(found, fit(module, batches))
+    assert not found.messages

@@ -3,8 +3,7 @@
 from lit_efficient.cli.compare import goal as goals
 from lit_efficient.cli.compare.outcome import Outcome
 from lit_efficient.core import log, pages
-from lit_efficient.core.errors import SettingsError
-from lit_efficient.core.pages import Html, duration, figure, tag
+from lit_efficient.core.pages import duration, figure
 from lit_efficient.core.sizes import show
 
 _NONE = "-"
@@ -34,12 +33,8 @@ class Comparison:
 
     def as_page(self) -> str:
         header, rows = self._table()
-        return pages.page(
-            f"Variants of {next(iter(self._outcomes))}",
-            pages.html_table(rows, header),
-            *(tag("p", note) for note in self._notes),
-            tag("div", *self._plots(), css_class="grid"),
-        )
+        plots, title = pages.Plots(self._draw, "Plotting the comparison"), f"Variants of {next(iter(self._outcomes))}"
+        return pages.page(title, header=header, rows=rows, notes=self._notes + plots.notes, plots=plots.images)
 
     def _table(self) -> tuple[list[str], list[list[str]]]:
         """A column that no variant has is left out."""
@@ -71,12 +66,7 @@ class Comparison:
             "cost to base's best": None if seconds is None or price is None else figure(price * seconds / 3600),
         }
 
-    def _plots(self) -> list[Html]:
-        try:
-            plots = pages.Plots("Plotting the comparison")
-        except SettingsError as missing:
-            log.warn(str(missing))
-            return [tag("p", str(missing))]
+    def _draw(self, plots: pages.Plots) -> None:
         if self._goal is not None:
             self._plot_curves(plots, self._goal)
         names = [_short(name) for name in self._outcomes]
@@ -92,7 +82,6 @@ class Comparison:
                 axes.set_yticks(range(len(names)), names)
                 axes.invert_yaxis()
                 axes.margins(x=0.12)
-        return plots.images
 
     def _plot_curves(self, plots: pages.Plots, goal: goals.Goal) -> None:
         with plots.axes("Validation against wall time", "seconds", goal.metric) as axes:

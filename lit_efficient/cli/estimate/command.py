@@ -69,7 +69,7 @@ class _EstimatingCommand(one_batch.OneBatchCommand):
         given = (getattr(each, "memory_limit", None) for each in (strategy, *listed))
         self.memory_limit = next((each for each in given if each is not None), None)
         own = next((each for each in listed if isinstance(each, LoRA)), None)
-        self.adapters = own and {name: value for name, value in vars(own).items() if name[0] != "_"}
+        self.adapters = {name: value for name, value in vars(own).items() if name[0] != "_"} if own else None
         if self._row is not None:
             listed = [each for each in listed if each is not own]
             listed.append(LoRA(**(self.adapters or {}) | (self._row.means.adapters or {})))

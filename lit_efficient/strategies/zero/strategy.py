@@ -12,9 +12,10 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lit_efficient.core import log, private, sharding
+from lit_efficient.core import log, private, report, sharding
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import NoEffectWarning, SettingsError, one_of
+from lit_efficient.core.report import Applied
 from lit_efficient.core.technique import Technique, callbacks_of
 from lit_efficient.monitor.callback import EfficiencyMonitor
 from lit_efficient.strategies.adaptable import Adaptable, register
@@ -74,7 +75,12 @@ class ZeroStrategy(Adaptable, DDPStrategy, sharding.Sharding):
     def rows(self) -> list[tuple[str, str]]:
         assert self._engine is not None
         place = ", in host memory" if self.offload else ""
-        return [(_SHARDED[self.stage], f"shared out over {self.world_size} rank(s) by {self._engine.name}{place}")]
+        return [
+            Applied(
+                _SHARDED[self.stage],
+                f"stage {self.stage}, shared out over {self.world_size} rank(s) by {self._engine.name}{place}",
+            )
+        ]
 
     @override
     def updater_of(self, optimizer: Optimizer) -> Optimizer:
@@ -166,7 +172,7 @@ class ZeroStrategy(Adaptable, DDPStrategy, sharding.Sharding):
         if is_watched and self.lockstep is not None and self.root_device.type == "cpu":
             log.warn(f"On a CPU, EfficiencyMonitor's peak memory leaves out the buffers of {self.lockstep.name}.")
         if not any(isinstance(each, Technique) for each in callbacks_of(trainer)):  # else it is part of their table
-            log.info(log.table((type(self).__name__, *row) for row in self.rows()))
+            report.tell(report.of(self, self.rows()), trainer)
 
     def _stop(self) -> None:
         engine = self._engine

@@ -13,6 +13,7 @@ from lit_efficient.core.attention.choice import Chooser, Outcome, preferred
 from lit_efficient.core.attention.kernels import FLASH_ATTN
 from lit_efficient.core.errors import one_of
 from lit_efficient.core.order import Stage
+from lit_efficient.core.report import Applied, GivenUp
 from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.techniques.attention import direct, eager, multihead, router
 from lit_efficient.techniques.attention.handwritten import layers_with_softmax_attention
@@ -71,7 +72,9 @@ class FlashAttention(Technique):
 
     def _report(self, module: nn.Module, steps: "_Steps") -> list[tuple[str, str]]:
         entries = steps.router.journal.first_batch()
-        rows = [(subject, describe(outcome)) for subject, outcome in entries]
+        rows: list[tuple[str, str]] = [
+            (Applied if outcome.kernel else GivenUp)(subject, describe(outcome)) for subject, outcome in entries
+        ]
         rows += _hand_written_rows(steps, entries)
         settings = {str(private.attention_implementation(model)) for model in eager.transformers_models(module)}
         rows += [("transformers", f"left on its own `{name}`") for name in sorted(settings - {"None", "eager", "sdpa"})]

@@ -13,6 +13,7 @@ from lit_efficient.core.blocks import NONE_FOUND, Layers, describe, find_blocks,
 from lit_efficient.core.errors import NoEffectWarning, SettingsError, one_of
 from lit_efficient.core.order import Stage
 from lit_efficient.core.recomputation.store import Store, can_offload
+from lit_efficient.core.report import Applied, GivenUp
 from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.techniques.checkpointing.block import CheckpointedBlock, Kind
 
@@ -79,7 +80,9 @@ class ActivationCheckpointing(Technique):
         for block in blocks:
             by_reason.setdefault(block.why_unchanged, {})[block.name] = block.layer
         active = by_reason.pop(None, {})
-        rows = [(describe(group), f"unchanged: {reason}") for reason, group in by_reason.items()]
+        rows: list[tuple[str, str]] = [
+            GivenUp(describe(group), f"unchanged: {reason}") for reason, group in by_reason.items()
+        ]
         if not active:
             self._warn_no_effect(str(next(iter(by_reason))))
             return rows
@@ -94,7 +97,7 @@ class ActivationCheckpointing(Technique):
             reason = f"`offload` needs CUDA, and the model is on {store.device.type}"
             outcome += f"; not offloaded: {reason}"
             log.warn(f"ActivationCheckpointing recomputes, but offloads nothing: {reason}.", NoEffectWarning)
-        return [(describe(active), outcome), *rows]
+        return [Applied(describe(active), outcome), *rows]
 
     def _nothing(self, reason: str) -> list[tuple[str, str]]:
         self._warn_no_effect(reason)

@@ -13,6 +13,7 @@ from lit_efficient.core.blocks import NONE_FOUND, Layers, describe, find_blocks
 from lit_efficient.core.errors import SettingsError, one_of
 from lit_efficient.core.interception import checkpoints_whole_call
 from lit_efficient.core.order import Stage
+from lit_efficient.core.report import Applied, GivenUp
 from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.step.loops import Retrying
 from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
@@ -96,7 +97,7 @@ class Compile(Technique):
         compiled, eager = regions.outcomes()
         rows = [(describe(group), f"eager: {reason}") for reason, group in eager.items()]
         if compiler.failure is not None:
-            return [(self.scope, f"eager: the compiler failed ({compiler.failure})")]
+            return [GivenUp(self.scope, f"eager: the compiler failed ({compiler.failure})")]
         if not compiler.graphs:
             unfound = (
                 f"{NONE_FOUND}, or set `scope: model`"
@@ -106,13 +107,13 @@ class Compile(Technique):
             reason = "the compiler could capture no graph" if compiled else next(iter(eager), unfound)
             self._warn_no_effect(reason)
             return [(self.scope, f"eager: {reason}")]
-        rows.insert(0, (describe(compiled), f"{compiler.name}: {compiler.summary()} so far"))
+        rows.insert(0, Applied(describe(compiled), f"{compiler.name}: {compiler.summary()} so far"))
         rows += [("graph break", reason) for reason in compiler.break_reasons()]
         if cuda_graphs.are_asked(self.backend, self.mode):
             skips = private.skipped_cuda_graphs() - skips
             obstacle = compiler.why_not_captured or (None if device.type == "cuda" else "they need CUDA")
             outcome = f"on, apart from {skips} graph(s) that torch cannot capture" if skips else "on"
-            rows.append(("CUDA graphs", outcome if obstacle is None else f"not used: {obstacle}"))
+            rows.append(GivenUp("CUDA graphs", f"not used: {obstacle}") if obstacle else ("CUDA graphs", outcome))
         return rows
 
     @override

@@ -15,6 +15,7 @@ from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.host import own_hook
 from lit_efficient.core.order import Stage
+from lit_efficient.core.report import Applied, Row
 from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.techniques.data.iterator import PreloadingIterator
 from lit_efficient.techniques.data.transfer import Transfer
@@ -112,16 +113,16 @@ class _Loaders:
         started = [each.tuner.loader for each in self._joined.get("training", []) if each.has_started]
         if not started and not self._obstacles:
             self._leave("training", "its class iterates by itself, or this epoch began during `setup`")
-        rows = [("loader", f"unchanged: {obstacle}") for obstacle in self._obstacles]
+        rows: list[tuple[str, str]] = [("loader", f"unchanged: {obstacle}") for obstacle in self._obstacles]
         if started:
-            rows.append(("workers", self._describe_workers(started)))
+            rows.append((Applied if self._shared.is_asked else Row)("workers", self._describe_workers(started)))
         return [*rows, ("copies", self._describe_copies())]
 
     def _describe_workers(self, loaders: list[DataLoader[Any]]) -> str:
         if self._shared.num_workers is not None:
-            return str(self._shared.num_workers or "none added")
+            return f"{self._shared.num_workers} workers" if self._shared.num_workers else "none added"
         if self._shared.is_asked:
-            return "added if the next batches show that the step waits"
+            return "workers are added if the next batches show that the step waits"
         if any(loader.num_workers for loader in loaders):
             return "more from the next epoch, if the step waits and the batches stay the same"
         return "none without `allow: [workers]`; if the step waits, a later line says what they would gain"
@@ -152,7 +153,9 @@ class _Loaders:
 
     def _leave(self, role: str, obstacle: str) -> None:
         if role != "training":
-            log.info(f"DataPreloading: the {role} loader is left as it is: {obstacle}.")
+            (log.info if self._shared.is_asked else log.detail)(
+                f"DataPreloading: the {role} loader is left as it is: {obstacle}."
+            )
         elif obstacle not in self._obstacles:
             self._obstacles[obstacle] = None
             self._settings._warn_no_effect(f"the training loader is left as it is: {obstacle}")

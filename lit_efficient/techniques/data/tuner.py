@@ -149,4 +149,5 @@ class Tuner:
     def _say(self, outcome: str, topic: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
-            log.info(f"DataPreloading: the {self.name} {outcome}.")
+            is_news = self.settings.is_asked or topic != "keeps up"
+            (log.info if is_news else log.detail)(f"DataPreloading: the {self.name} {outcome}.")

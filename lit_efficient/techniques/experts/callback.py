@@ -12,6 +12,7 @@ from typing_extensions import override
 from lit_efficient.core import layers, log, packages, sharding
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.order import Stage
+from lit_efficient.core.report import Applied
 from lit_efficient.core.technique import Report, Run, Technique, callbacks_of
 from lit_efficient.techniques.experts import converting
 from lit_efficient.techniques.experts.balancing import Balancer
@@ -112,9 +113,9 @@ def _describe(module: LightningModule, mixture: Mixture) -> list[tuple[str, str]
     active = total - (mixture.experts - mixture.top_k) * each
     first, *others = map(holder_of, mixture.mlps)
     return [
-        (f"{first} and {len(others)} more" if others else first, str(mixture)),
+        Applied(f"{first} and {len(others)} more" if others else first, str(mixture)),
         ("parameters", f"{total:,}, of which {active:,} act on a token"),
-        ("checkpoints", "need lit_efficient to load: through this callback, or `EfficientMixin`"),
+        Applied("checkpoints", "checkpoints need lit_efficient to load: through this callback, or `EfficientMixin`"),
     ]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 
+from lit_efficient.core.report import Applied, GivenUp
 from lit_efficient.core.sizes import show
 from lit_efficient.techniques.lora.settings import Settings
 from lit_efficient.techniques.lora.stand_in import stand_ins
@@ -15,20 +16,22 @@ _MOST_KINDS = 8
 def rows(module: nn.Module, settings: Settings, passed_over: dict[str, str]) -> Iterator[tuple[str, str]]:
     adapters = adapters_of(module)
     matrices = {matrix for pair in adapters.values() for matrix in pair}
-    yield _kinds(adapters), f"adapters of rank {settings.rank}: {_count(matrices):,} parameters"
+    yield Applied(_kinds(adapters), f"adapters of rank {settings.rank}: {_count(matrices):,} parameters")
     others = {name: weight for name, weight in module.named_parameters() if weight not in matrices}
     trained = {name: weight for name, weight in others.items() if weight.requires_grad}
     if trained:
         owners = (name.replace(".base_layer.", ".").rpartition(".")[0] or name for name in trained)
         yield _kinds(owners), f"trained in full: {_count(trained.values()):,} parameters"
-    yield "everything else", "frozen; a new head has to be named in `also_train`"
+    yield Applied("everything else", "the rest is frozen; a new head has to be named in `also_train`")
     quantized = {layer: parts for _, layer in stand_ins(module) if "codes" in (parts := layer.parts())}
     if quantized:
         before = sum(layer.plain_shape.numel() * parts["scales"].itemsize for layer, parts in quantized.items())
         after = sum(parts["codes"].nbytes + parts["scales"].nbytes for parts in quantized.values())
-        yield f"{len(quantized)} frozen linear layer(s)", f"{settings.quantize}: {show(after)}, was {show(before)}"
+        yield Applied(
+            f"{len(quantized)} frozen linear layer(s)", f"{settings.quantize}: {show(after)}, was {show(before)}"
+        )
     for reason in dict.fromkeys(passed_over.values()):
-        yield _kinds(name for name in passed_over if passed_over[name] == reason), f"no adapter: {reason}"
+        yield GivenUp(_kinds(name for name in passed_over if passed_over[name] == reason), f"no adapter: {reason}")
 
 
 def _count(weights: Iterable[Tensor]) -> int:

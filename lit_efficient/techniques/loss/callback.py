@@ -13,6 +13,7 @@ from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import SettingsError, positive_int
 from lit_efficient.core.interception import intercept
 from lit_efficient.core.order import Stage
+from lit_efficient.core.report import Applied, GivenUp, Row
 from lit_efficient.core.technique import STEPS, Report, Run, Technique
 from lit_efficient.techniques.loss.lazy_head import LazyHead
 from lit_efficient.techniques.loss.lazy_logits import with_real_logits
@@ -85,18 +86,19 @@ class ChunkedLoss(Technique):
         }
 
     def _report(self, heads: list[LazyHead]) -> list[tuple[str, str]]:
-        rows = []
+        rows: list[tuple[str, str]] = []
         for head in (head for head in heads if head.reached_loss):
             checked = "" if head.error is None else f"; gradient error {head.error:.1e}"
             outcome = f"{head.layer.out_features:,} classes, {head.chunk_tokens:,} tokens at a time{checked}"
             if head.other_use is not None:
                 outcome += f"; the step's other use of the logits ({head.other_use}) needs them in full"
-            rows.append((head.name, outcome))
+            rows.append(Applied(head.name, outcome))
         if rows:
             return rows
         reason = "no linear layer with many classes was found" if not heads else _why_unused(heads[-1])
         self._warn_no_effect(reason)
-        return [("loss", f"unchanged: {reason}")]
+        is_event = any(head.obstacle or head.other_use for head in heads)
+        return [(GivenUp if is_event else Row)("chunked loss", f"unchanged: {reason}")]
 
 
 class _LazySteps:

@@ -13,6 +13,7 @@ from typing_extensions import override
 from lit_efficient.core import log, sharding
 from lit_efficient.core.errors import SettingsError, one_of
 from lit_efficient.core.order import Stage
+from lit_efficient.core.report import Applied
 from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.techniques.optim import guards, rates, resuming, swap
 from lit_efficient.techniques.optim.fused import fuse
@@ -71,7 +72,8 @@ class LeanOptimizer(Technique):
             self._warn_no_effect(f"{kind} gets sparse gradients, which {self.name!r} cannot take")
             return [(kind, "unchanged: it gets sparse gradients")]
         if self.name == FUSED:
-            rows = [(kind, fuse(sharding.updater_of(run.trainer, optimizer), run.attachments))]
+            outcome = fuse(sharding.updater_of(run.trainer, optimizer), run.attachments)
+            rows: list[tuple[str, str]] = [Applied(kind, f"fused {kind}") if outcome == FUSED else (kind, outcome)]
         else:
             rows = self._replace(optimizer, run)
         if run.trainer.ckpt_path is not None and not swap.has_sparse_gradients(optimizer, run.module):
@@ -91,7 +93,7 @@ class LeanOptimizer(Technique):
             rates.set_peak_rate(optimizer, _schedulers(optimizer, run), self._options["lr"])
         if type(optimizer) is torch.optim.AdamW:
             outcome += f"; {fuse(optimizer, run.attachments)}"
-        return [(kind, f"now {outcome}"), *cautions]
+        return [Applied(kind, f"now {outcome}"), *cautions]
 
     def _cautions(self, old: Optimizer) -> list[tuple[str, str]]:
         """Rows on settings that are kept, but mean something else now."""

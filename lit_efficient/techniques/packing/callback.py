@@ -7,6 +7,7 @@ from typing_extensions import override
 from lit_efficient.core import layers
 from lit_efficient.core.blocks import NONE_FOUND, Layers, describe, find_blocks
 from lit_efficient.core.order import Stage
+from lit_efficient.core.report import Applied, GivenUp
 from lit_efficient.core.sharding import lockstep_of
 from lit_efficient.core.technique import Report, Run
 from lit_efficient.step.loops import EvaluationLoop, TrainingLoop, own_loop, refuse_own_loops
@@ -77,7 +78,7 @@ class SequencePacking(Packs):
             return [("padding", "none worth removing so far")]
         subject = f"padding in {packer.padding.describe()}"
         if packer.obstacle is not None:
-            return self._nothing(packer.obstacle, subject)
+            return [GivenUp(*row) for row in self._nothing(packer.obstacle, subject)]
         ways = {name: way for (name, _), way in (packer.ways | outcomes.ways).items()}
         groups: dict[str, Layers] = {}
         for name, block in stack.blocks.items():
@@ -93,7 +94,7 @@ class SequencePacking(Packs):
             [(name, "not computed at padded positions") for name in packer.result.partly_equal] if packer.result else []
         )
         return [
-            (subject, f"{computed}{packer.result}"),
+            Applied(subject, f"{computed}{packer.result}"),
             *((describe(group), way) for way, group in groups.items()),
             *partly,
         ]

@@ -7,6 +7,7 @@ from lightning.pytorch import LightningModule
 from typing_extensions import override
 
 from lit_efficient.core.attach import Attachments
+from lit_efficient.core.report import Applied
 from lit_efficient.techniques.precision.hardware import Hardware
 from lit_efficient.techniques.precision.plugin import WatchfulPrecision
 from lit_efficient.techniques.precision.shared_copies import SharedCopies
@@ -36,4 +37,4 @@ class AutoPrecision(WatchfulPrecision):
     def _decide(self, hardware: Hardware, module: LightningModule, attachments: Attachments) -> list[tuple[str, str]]:
         self.precision = hardware.mode
         attachments.set(self, "_copies", SharedCopies(module))
-        return [("precision", f"{hardware.mode}: {hardware.name} {hardware.reason}")]
+        return [Applied("precision", f"{hardware.mode}: {hardware.name} {hardware.reason}")]

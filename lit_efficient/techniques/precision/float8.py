@@ -16,6 +16,7 @@ from lit_efficient.core import log, private
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import NoEffectWarning, SettingsError
 from lit_efficient.core.extras import require
+from lit_efficient.core.report import Applied
 from lit_efficient.core.technique import callbacks_of
 from lit_efficient.techniques.precision.hardware import Hardware
 from lit_efficient.techniques.precision.plugin import WatchfulPrecision
@@ -57,7 +58,9 @@ class Float8Precision(WatchfulPrecision):
         chosen = [layer for layer, obstacle in obstacles.items() if obstacle is None]
         for layer in chosen:
             attachments.set(layer, "forward", partial(product.linear, layer))
-        rows = [("linear layers", f"{len(chosen)} of {len(obstacles)} in {'emulated ' * self.emulate}float8")]
+        rows: list[tuple[str, str]] = [
+            Applied("linear layers", f"{len(chosen)} of {len(obstacles)} layers in {'emulated ' * self.emulate}float8")
+        ]
         if left := Counter(filter(None, obstacles.values())):
             rows.append(("left in bf16", "; ".join(f"{count}: {reason}" for reason, count in left.items())))
         if not chosen:
@@ -65,7 +68,7 @@ class Float8Precision(WatchfulPrecision):
                 "Float8Precision has no effect: no linear layer qualifies, so this is bf16-mixed.", NoEffectWarning
             )
         elif not self.emulate and not any(type(each).__name__ == "Compile" for each in callbacks_of(module.trainer)):
-            rows.append(("speed", "add `Compile`: uncompiled, the casts cost more than float8 saves"))
+            rows.append(Applied("speed", "add `Compile`: uncompiled, the casts cost more than float8 saves"))
         return rows
 
     @override

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lit_efficient.core import log, packages, tf32
+from lit_efficient.core import packages, report, tf32
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.bases import MixedPrecision
+from lit_efficient.core.report import Applied
 from lit_efficient.core.technique import Technique, callbacks_of
 from lit_efficient.techniques.optim import guards
 from lit_efficient.techniques.precision.copies import cost_of_copies
@@ -96,7 +97,7 @@ class WatchfulPrecision(MixedPrecision):
         if use is not None and not use.has_seen_graph:
             use.has_seen_graph = True
             if (cost := cost_of_copies(tensor, module)) is not None:
-                use.rows.append(("memory", cost))
+                use.rows.append(Applied("memory", cost))
             self._log_table_unless_a_technique_will(use.trainer)
         return super().pre_backward(tensor, module)
 
@@ -117,7 +118,7 @@ class WatchfulPrecision(MixedPrecision):
     def _log_table_unless_a_technique_will(self, trainer: Trainer) -> None:
         has_techniques = any(isinstance(each, Technique) for each in callbacks_of(trainer))
         if not (has_techniques and trainer.state.fn == TrainerFn.FITTING):
-            log.info(log.table(log.rows_of(self, self._table_rows())))
+            report.tell(report.of(self, self._table_rows()), trainer)
 
     def __repr__(self) -> str:
         return type(self).__name__  # Lightning's errors show it

@@ -12,6 +12,7 @@ from lit_efficient.core import aligned_sizes, log, packages, private
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import MemoryLimitError, one_of, positive_int
 from lit_efficient.core.order import Stage
+from lit_efficient.core.report import Applied
 from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.step.loops import EvaluationLoop, refuse_own_loops
@@ -121,7 +122,7 @@ class _Scaler:
                     "the checkpoint was trained without it, and another batch would shift its schedule"
                 )
             self._run.stored[_STORED_AS] = {"size": self._size}
-            return [("batch", f"{self._size} rows, from the checkpoint")]
+            return [Applied("batch", f"{self._size} rows, from the checkpoint")]
         before = peek.batch_size_of(self._peek.loader)
         assert before is not None
         trials = SizeTrials(self._run, self._peek, budget)
@@ -133,7 +134,9 @@ class _Scaler:
             self._set_up_optimizers(self._trainer)
         if size is None:
             return self._unchanged(reason)
-        rows = [("batch", f"{size} rows, was {before}: {reason}. The learning rate is unchanged")]
+        rows: list[tuple[str, str]] = [
+            Applied("batch", f"{size} rows, was {before}: {reason}. The learning rate is unchanged")
+        ]
         return rows + (
             [("memory", f"peak {trials.needs[size]} of {trials.budget.limit}")] if size in trials.needs else []
         )

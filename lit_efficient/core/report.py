@@ -1,0 +1,129 @@
+"""The report at the start of a run: one screen, and a file with all the rest."""
+
+import itertools
+import textwrap
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from lightning.pytorch import Trainer
+
+from lit_efficient.core import log
+from lit_efficient.core.pages import free_name
+
+_MOST_LINES, _MOST_LINES_OF_A_ROW = 12, 3
+_INDENT = 12
+
+
+class Row(NamedTuple):
+    """A plain pair goes to the file only. These classes put it on the screen too."""
+
+    subject: str
+    outcome: str
+
+
+class Gain(Row):
+    """The first line: how it is known, and what it is. The last technique that gives one has the most to say."""
+
+
+class Applied(Row): ...
+
+
+class GivenUp(Row): ...
+
+
+class Checked(Row): ...
+
+
+class NextStep(Row): ...
+
+
+Rows = Sequence[tuple[object, tuple[str, str]]]
+"""Each with the technique that it is of."""
+
+
+def of(technique: object, rows: Iterable[tuple[str, str]]) -> list[tuple[object, tuple[str, str]]]:
+    return [(technique, row) for row in rows]
+
+
+def folder_of(trainer: Trainer) -> str | None:
+    """Where this rank's files go, if the run keeps logs on a disk."""
+    logger = trainer.logger if trainer.is_global_zero else None
+    folder = logger and logger.log_dir
+    return str(folder) if folder and "://" not in str(folder) else None
+
+
+def tell(rows: Rows, trainer: Trainer) -> None:
+    groups = itertools.groupby(rows, key=lambda row: type(row[0]).__name__)
+    cells = [("" if at else name, *cells_of(row)) for name, own in groups for at, (_, row) in enumerate(own)]
+    details = log.table(cells, ("lit_efficient", "what", "outcome"), wraps=False)
+    log.detail(details)
+    log.info(_screen(rows, _saved(details, folder_of(trainer))))
+
+
+def cells_of(row: tuple[str, str]) -> tuple[str, str]:
+    if isinstance(row, Gain):
+        return "gain", row.outcome + f" ({row.subject})" * bool(row.subject)
+    return ("next", row.outcome) if isinstance(row, NextStep) else row
+
+
+def _saved(details: str, folder: str | None) -> str | None:
+    if folder is None:
+        return None
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        file = Path(folder, free_name(folder, "report", ".txt"))
+        file.write_text(details.lstrip("\n") + "\n", encoding="utf-8")
+    except OSError:  # a full disk must not cost the run
+        return None
+    return str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
+
+
+def _screen(rows: Rows, file: str | None) -> str:
+    def texts(kind: type[Row]) -> list[str]:
+        found = (row for _, row in rows if type(row) is kind)
+        return list(dict.fromkeys(f"{subject}: {outcome}" if subject else outcome for subject, outcome in found))
+
+    gain = next((row for _, row in reversed(rows) if isinstance(row, Gain)), Gain("", "what this run uses"))
+    sections = {
+        "basis": [gain.subject] * bool(gain.subject),
+        "applied": [
+            f"{type(technique).__name__}: {row.outcome}" for technique, row in rows if isinstance(row, Applied)
+        ],
+        "checked": texts(Checked)[-1:],
+        "given up": texts(GivenUp),
+        "next": texts(NextStep)[-1:],
+    }
+    head = textwrap.wrap(log.printable(f"lit_efficient: {gain.outcome}"), log.width(), subsequent_indent="  ")
+    tail = [f"  {'details':<{_INDENT - 2}}{file}"] * (file is not None)
+    body = _section_lines(sections, _MOST_LINES - len(head) - len(tail))
+    return "\n".join(["", *head, *body, *tail])
+
+
+def _section_lines(sections: dict[str, list[str]], most: int) -> list[str]:
+    """What was applied gives way first: to one line each, and then to the names alone."""
+    applied = sections["applied"]
+    names = [", ".join(dict.fromkeys(text.partition(":")[0] for text in applied))] * bool(applied)
+    for shown, each in ((applied, 2), (applied, 1), (names, 2)):
+        lines = [
+            line
+            for label, texts in (sections | {"applied": shown}).items()
+            for at, text in enumerate(texts)
+            for line in _wrapped("" if at else label, text, each if label == "applied" else _MOST_LINES_OF_A_ROW)
+        ]
+        if len(lines) <= most:
+            return lines
+    last = [line for text in sections["next"] for line in _wrapped("next", text, 1)]
+    return lines[: most - len(last)] + last
+
+
+def _wrapped(label: str, text: str, most: int) -> list[str]:
+    return textwrap.wrap(
+        log.printable(text),
+        log.width(),
+        initial_indent=f"  {label}".ljust(_INDENT),
+        subsequent_indent=" " * (_INDENT + 2),
+        max_lines=most,
+        placeholder=" …",
+        break_on_hyphens=False,
+    )

@@ -26,6 +26,7 @@ _MARK = "lit_efficient_is_fake"
 # In bytes. Masks and indices are worth computing, and floats are only inside a step.
 _LARGEST_UNMAPPED, _LARGEST_REAL_FLOATS, _LARGEST_REAL = 2**14, 2**21, 2**27
 _MOST_READS_OF_A_LINE = 20_000
+_UNKNOWN = object()
 _HOLD = {_aten.all.default, _aten.equal.default, _aten.allclose.default}
 
 
@@ -109,9 +110,9 @@ class FakeTensors(private.DispatchMode):
         if has_fakes and func is _aten.index.Tensor:
             args = args[0], [each for index in args[1] for each in _positions(index)]
         forms = self._results(func, args, kwargs, given)
-        if isinstance(forms, Exception) and has_fakes and not (_has_real_indices(given) or _is_for_a_metric()):
+        if forms is _UNKNOWN and has_fakes and not (_has_real_indices(given) or _is_for_a_metric()):
             raise cannot_run(users_line(sys._getframe()), f"the result of {func} depends on computed values")
-        if isinstance(forms, Exception) or self._is_worth_computing(forms, given, has_fakes):
+        if forms is _UNKNOWN or self._is_worth_computing(forms, given, has_fakes):
             result = func(*args, **kwargs)
             return _marked(result, apart_from=given) if has_fakes else result
         return _mapped(self._make, forms, _Form)
@@ -128,15 +129,15 @@ class FakeTensors(private.DispatchMode):
         return all(each.nbytes <= (most if _holds_values(each.dtype) else _LARGEST_REAL) for each in made)
 
     def _results(self, func: Any, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> Any:
-        """Their forms; nothing if they are sparse or share an operand's memory; an error if values decide."""
+        """Their forms; nothing if they are sparse or share an operand's memory; ``_UNKNOWN`` if values decide."""
         if not all(map(_is_dense, given)):
             return None
         key = func, repr(_mapped(_Form.of, (args, kwargs), Tensor))
         if key not in self._forms:
             try:
-                result, operands = private.call_on_fake_tensors(func, args, kwargs)
-            except private.NEEDS_VALUES as error:
-                return error
+                result, operands = _on_fakes(func, args, kwargs)
+            except private.NEEDS_VALUES:
+                return _UNKNOWN
             storages = {id(each.untyped_storage()) for each in operands}
             is_new = all(
                 each.layout == torch.strided and each.is_cpu and id(each.untyped_storage()) not in storages
@@ -149,7 +150,7 @@ class FakeTensors(private.DispatchMode):
         targets = private.written_arguments(func, args, kwargs)
         written = _tensors(targets)
         if "out" in kwargs and not written[0].numel():
-            (form, *_) = map(_Form.of, _tensors(private.call_on_fake_tensors(func, args, kwargs)[0]))
+            (form, *_) = map(_Form.of, _tensors(_on_fakes(func, args, kwargs)[0]))
             written[0].set_(self._make(form))  # type: ignore[call-overload]
         elif all(each.nbytes <= _LARGEST_REAL_FLOATS for each in given if _is_dense(each)) and not any(
             each.is_floating_point() for each in written
@@ -158,9 +159,7 @@ class FakeTensors(private.DispatchMode):
         _marked(written)
         returned = private.returns_of(func)
         if len(returned) > len(targets):  # such as BatchNorm's, with its statistics
-            return _mapped(
-                lambda each: self._make(_Form.of(each)), private.call_on_fake_tensors(func, args, kwargs)[0], Tensor
-            )
+            return _mapped(lambda each: self._make(_Form.of(each)), _on_fakes(func, args, kwargs)[0], Tensor)
         return tuple(targets[: len(returned)]) if len(returned) > 1 else targets[0] if returned else None
 
     def _reformed(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -192,6 +191,14 @@ def cannot_run(site: Site | None, reason: str) -> SettingsError:
         f"the step cannot run on fake tensors{f' at {site}' if site else ''}: {reason}. "
         "`lightning tune` measures with real ones."
     )
+
+
+def _on_fakes(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
+    """The result and the operands, as torch's own fake tensors."""
+    forms = _mapped(_Form.of, (args, kwargs), Tensor)
+    with private.fake_tensor_mode():
+        args, kwargs = _mapped(lambda form: torch.empty_strided(*form[:2], dtype=form.dtype), forms, _Form)
+        return func(*args, **kwargs), _tensors((args, kwargs))
 
 
 def _is_dense(tensor: Tensor) -> bool:

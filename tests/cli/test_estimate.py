@@ -137,7 +137,7 @@ def test_a_pretrained_model_needs_no_weights_no_memory_and_no_gpu(estimate):
     done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     rows, weights = peaks(done.stdout), 2 * (4 * 16384**2 + 3 * 16384 * 65536) + 2 * 32_000 * 16384
-    assert rows["plain training"][:3] == pytest.approx([2 * weights, 2 * weights, 4 * weights], rel=0.01)
+    assert rows["fused optimizer"][:3] == pytest.approx([2 * weights, 2 * weights, 4 * weights], rel=0.01)
     assert "The first that fits in 12.0 GiB: QLoRA. It changes the numbers." in done.stdout
 
 

@@ -11,7 +11,6 @@ from torch._subclasses import fake_tensor
 from torch.autograd.graph import Node
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
 DispatchMode = TorchDispatchMode
 
@@ -249,19 +248,7 @@ NEEDS_VALUES = (
 )
 
 
-def call_on_fake_tensors(operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
-    """The result and the operands, as torch's own fake tensors. Raises one of ``NEEDS_VALUES``."""
-    mode, operands = _fake_mode(), []
-
-    def fake(tensor: Tensor) -> Tensor:
-        operands.append(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu"))
-        return operands[-1]
-
-    with mode:
-        args, kwargs = tree_map_only(Tensor, fake, (args, kwargs))
-        return operator(*args, **kwargs), operands
-
-
 @cache
-def _fake_mode() -> Any:
+def fake_tensor_mode() -> Any:
+    """Inside, operators give shapes only, or raise one of ``NEEDS_VALUES``."""
     return fake_tensor.FakeTensorMode()

@@ -256,7 +256,7 @@ class _Estimator:
         budget.learn(found)
         # A trial works on a copy of its rows, where a run gives a whole batch itself.
         activations = max(0.0, float(found.timeline.sum(1).max()) - budget.batch_bytes * (count == layout.count))
-        need = budget.need(activations)
+        need = budget.need(max(activations, budget.batch_bytes))  # the next batch arrives before this one goes
         if self._run.accumulates and means == Means():  # Lightning keeps no batch's gradients apart
             need = replace(need, gradients=need.gradients - need.gradients / budget.copies_of_gradients)
         return need, activations

@@ -1,6 +1,6 @@
 """The memory that CPU kernels take and free inside one call, where a dispatch mode cannot see it.
 
-oneDNN copies operands into its blocked layout. These amounts were read off the profiler's allocator events.
+oneDNN copies operands into its blocked layout, and bitsandbytes works in 32 bits. These amounts were read off the profiler's allocator events.
 """
 
 from collections.abc import Sequence
@@ -30,6 +30,11 @@ def hidden_copies(name: str, args: Sequence[Any], results: Sequence[Any]) -> lis
         case "aten::mkldnn_rnn_layer" | "aten::mkldnn_rnn_layer_backward":
             workspace = args[-1] if name.endswith("backward") else results[-1]
             return [] if workspace is None else [(workspace, _SHARE_OF_RNN_WORKSPACE)]
+        case "bitsandbytes::optimizer_update_8bit_blockwise" | "bitsandbytes::optimizer_update_32bit":
+            weight, copies = args[2], 5 if "8bit" in name else 3
+            return [(weight, (copies + (weight.itemsize < 4)) * 4 / weight.itemsize)]
+        case "bitsandbytes::int8_vectorwise_dequant":
+            return [(results[0], 1)]
     return []
 
 

@@ -202,7 +202,7 @@ class StepTrials:
         before_backward: Callable[[Tensor], None] = lambda loss: None,
     ) -> Any:
         """Gives the loss, or what an evaluation step returns."""
-        embeddings = workspace.large_embeddings(self._module) if self.trains else []
+        embeddings = workspace.large_embeddings(self._module) if self.trains and not clears else []
         with workspace.shared(embeddings, self._device, meter) as space, make_batch() as batch:
             output = self._step(batch)
             if not self.trains:

@@ -23,6 +23,8 @@ SNIPPETS = [
 
 @pytest.mark.parametrize("snippet", SNIPPETS)
 def test_a_snippet_trains(snippet, command):
+    if "LoRA" in snippet:
+        pytest.importorskip("peft")
     Path("snippet.yaml").write_text(snippet.replace("my_model.", "project."))
     command.succeeds("fit", "--config", "snippet.yaml")
     assert torch.load(next(Path().rglob("*.ckpt")), weights_only=True)["global_step"] > 0

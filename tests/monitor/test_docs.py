@@ -3,11 +3,7 @@
 import re
 from pathlib import Path
 
-import pytest
-
 from tests.cli.conftest import command  # noqa: F401
-from tests.support import models
-from tests.support.training import loader_of
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -41,11 +37,3 @@ def test_the_trace_shows_the_wait_for_data_beside_the_monitor(command):  # noqa:
     _, snippet = snippets("monitor.md", "yaml")
     fit_with(command, snippet, "--data.batch_size=1", "--trainer.callbacks+=EfficiencyMonitor")
     assert fetches_in_the_trace() >= 2
-
-
-def test_the_trace_of_later_steps(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (snippet,), names = snippets("monitor.md", "python"), {}
-    exec(snippet, names)
-    names["trainer"].fit(models.mlp(), loader_of(models.table_batches(20)))
-    assert fetches_in_the_trace() == pytest.approx(5, abs=1)

@@ -22,7 +22,7 @@ from lit_efficient.cli.parser import Parser, shorten
 from lit_efficient.cli.resume import KeepChangedSettings
 from lit_efficient.core import packages
 from lit_efficient.core.errors import SettingsError, suggestion
-from lit_efficient.core.pages import free_name
+from lit_efficient.core.saving import free_name
 from lit_efficient.core.technique import Technique
 
 _COMMAND = ("lit_efficient.cli.", *(f"{name}." for name in packages.NAMES))

@@ -20,6 +20,6 @@ def power_of_two(size: int) -> int:
 
 
 def round_down(size: int, steps: tuple[int, ...]) -> int:
-    """The friendliest size that gives up no more than an eighth, else the largest that is friendly at all."""
+    """The best aligned size that gives up no more than an eighth, else the largest that is aligned at all."""
     choices = [power_of_two(size), *(size // step * step for step in steps)]
     return next((choice for choice in choices if choice >= 0.875 * size), max(choices))

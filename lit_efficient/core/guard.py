@@ -22,7 +22,7 @@ class Guard:
     def watch(self, flag: Tensor, reason: str) -> None:
         self._flags.append((read_later(flag), reason))
 
-    def verdict(self) -> str | None:
+    def why_tripped(self) -> str | None:
         return next((reason for read, reason in self._flags if read()), None)
 
     def note_guess(self, is_wrong: Tensor, retract: Callable[[], None]) -> None:

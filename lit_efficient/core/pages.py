@@ -2,7 +2,6 @@
 
 import base64
 import io
-import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.extras import require
 from lit_efficient.core.log import printable, warn
+from lit_efficient.core.saving import free_name
 
 
 def page(title: str, **parts: Any) -> str:
@@ -55,12 +55,6 @@ class Plots:
         self.images.append((title, base64.b64encode(svg.getvalue()).decode()))
 
 
-def free_name(folder: str, stem: str, suffix: str = "") -> str:
-    """``stem``, or ``stem-1`` and so on if that is taken in ``folder``, which may be remote."""
-    names = (f"{stem}-{number}{suffix}" if number else stem + suffix for number in itertools.count())
-    return next(name for name in names if not get_filesystem(folder).exists(f"{folder}/{name}"))
-
-
 def save(document: str, folder: str, stem: str) -> str:
     """Write a page beside any earlier one, and return its path."""
     files = get_filesystem(folder)
@@ -68,15 +62,3 @@ def save(document: str, folder: str, stem: str) -> str:
     path = f"{folder}/{free_name(folder, stem, '.html')}"
     files.pipe_file(path, document.encode())
     return path
-
-
-def duration(seconds: float) -> str:
-    for unit, size in (("h", 3600), ("min", 60), ("s", 1)):
-        if seconds >= (2 * size if size > 1 else 1):
-            return f"{seconds / size:.1f} {unit}"
-    return f"{figure(1000 * seconds)} ms"
-
-
-def figure(value: float) -> str:
-    """Three digits, or all of those before the point."""
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lightning.pytorch import Trainer
 
 from lit_efficient.core import log
-from lit_efficient.core.pages import free_name
+from lit_efficient.core.saving import free_name
 
 _MOST_LINES, _MOST_LINES_OF_A_ROW = 12, 3
 _INDENT = 12
@@ -50,7 +50,7 @@ def folder_of(trainer: Trainer) -> str | None:
     """Where this rank's files go, if the run keeps logs on a disk."""
     logger = trainer.logger if trainer.is_global_zero else None
     folder = logger and logger.log_dir
-    return str(folder) if folder and "://" not in str(folder) else None
+    return str(folder) if isinstance(folder, str | Path) and "://" not in str(folder) else None
 
 
 def tell(rows: Rows, trainer: Trainer) -> None:

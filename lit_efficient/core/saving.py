@@ -1,14 +1,16 @@
-"""Keeps the last checkpoint whole when a run is killed while it saves the next.
+"""Writes files so that none is lost: under a free name, and a checkpoint whole even if the run is killed.
 
 Lightning writes to the system's temporary folder and moves the file. Across two disks that move is a copy, straight
 over the old file.
 """
 
+import itertools
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
 
@@ -33,3 +35,9 @@ def _save_beside_and_rename(save: Callable[..., None], checkpoint: Any, path: An
     finally:
         if partial.is_file():
             partial.unlink()
+
+
+def free_name(folder: str, stem: str, suffix: str = "") -> str:
+    """``stem``, or ``stem-1`` and so on if that is taken in ``folder``, which may be remote."""
+    names = (f"{stem}-{number}{suffix}" if number else stem + suffix for number in itertools.count())
+    return next(name for name in names if not get_filesystem(folder).exists(f"{folder}/{name}"))

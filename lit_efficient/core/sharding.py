@@ -41,7 +41,7 @@ class Sharding(ABC):
 
     @abstractmethod
     def rows(self) -> list[tuple[str, str]]:
-        """Its (subject, outcome) rows of the table."""
+        """Its (subject, outcome) rows of the report."""
 
     @abstractmethod
     def updater_of(self, optimizer: Optimizer) -> Optimizer:

@@ -1,4 +1,4 @@
-"""Amounts of memory, as users write them and as messages show them."""
+"""Amounts of memory and time, as users write them and as messages show them."""
 
 import math
 import re
@@ -50,3 +50,15 @@ def show(size: float) -> str:
         if power
         else f"{size:.0f} B"
     )
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("h", 3600), ("min", 60), ("s", 1)):
+        if seconds >= (2 * size if size > 1 else 1):
+            return f"{seconds / size:.1f} {unit}"
+    return f"{figure(1000 * seconds)} ms"
+
+
+def figure(value: float) -> str:
+    """Three digits, or all of those before the point."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

@@ -3,6 +3,7 @@
 from functools import partial
 
 from lit_efficient.core import log, pages
+from lit_efficient.core.sizes import figure
 from lit_efficient.monitor.advice import Advice
 from lit_efficient.monitor.summary import Summary
 
@@ -41,6 +42,6 @@ def _draw(summary: Summary, plots: pages.Plots) -> None:
     mebibytes = {name: size / 2**20 for name, size in summary.memory_parts.items()}
     for title, unit, parts in (("Time", "seconds", summary.time_parts), ("Memory at the peak", "MiB", mebibytes)):
         with plots.axes(title, unit) as axes:
-            axes.bar_label(axes.barh(list(parts), list(parts.values())), fmt=pages.figure, padding=2)
+            axes.bar_label(axes.barh(list(parts), list(parts.values())), fmt=figure, padding=2)
             axes.invert_yaxis()
             axes.margins(x=0.12)

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from lit_efficient.core.pages import duration, figure
-from lit_efficient.core.sizes import show
+from lit_efficient.core.sizes import duration, figure, show
 from lit_efficient.monitor.history import Point
 from lit_efficient.monitor.tally import Tally
 from lit_efficient.monitor.timeline import TRAINING_PHASES

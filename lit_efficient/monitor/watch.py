@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lit_efficient.core import private
 from lit_efficient.core.order import Stage
-from lit_efficient.core.pages import figure
+from lit_efficient.core.sizes import figure
 from lit_efficient.core.technique import Run
 from lit_efficient.monitor import hardware
 from lit_efficient.monitor.counting import BatchCounter, Size

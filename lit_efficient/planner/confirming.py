@@ -44,11 +44,11 @@ class Confirmer:
         if self._reference is None:
             return Confirmation(False, "not compared: no plain step that fits gives a gradient")
         sample, expected = self._reference
-        self._runner.board.use(setup)
+        self._runner.slots.use(setup)
         found = self._check.replay(sample)
         if isinstance(found, Failure):
             return Confirmation(not found.out_of_memory, f"its check failed ({found.summary})")
-        self._runner.board.use(plain)
+        self._runner.slots.use(plain)
         result, width = (
             self._check.compare(found.gradient, expected),
             f" of {sample.width} columns" * bool(sample.width),
@@ -59,7 +59,7 @@ class Confirmer:
     def _plain_run(self, plain: Switches) -> tuple[Layout, Replay] | None:
         layout, splitting = self._runner.layout, self._runner.planner.splitting
         count = max(2, splitting.fewest_rows if splitting else 1)
-        self._runner.board.use(plain)
+        self._runner.slots.use(plain)
         for reach in (0.6, -0.2):  # short rows may have no labels
             for sample in shrinking(layout, unlike_rows(layout, count, reach), count):
                 packing, sample.packing = sample.packing, None
@@ -74,7 +74,7 @@ def confirm_compiled(runner: TrialRunner, compiled: Switches) -> Confirmation:
     trainer, eager = runner.run.trainer, compiled.without(Compile)
     device, outcomes, sample = trainer.strategy.root_device, {}, runner.timed_rows(eager)
     for setup in (eager, *[compiled] * (_CALLS_TO_A_REPLAY if compiled.graphs else 1)):
-        runner.board.use(setup)
+        runner.slots.use(setup)
         outcome = attempt(partial(runner.trials.gradient, sample.make, compiled=not setup.is_eager))
         if isinstance(outcome, Failure):
             return Confirmation(True, f"its trial failed ({outcome.summary})")
@@ -88,6 +88,6 @@ def confirm_compiled(runner: TrialRunner, compiled: Switches) -> Confirmation:
     more = max(0, int(growth * (kept - kept_eagerly))) + bytes_of_graphs(device) * compiled.graphs
     if runner.peak(eager).total - runner.budget.for_graphs + more > runner.budget.limit.usable:
         return Confirmation(True, f"it needs {show(more)} more, which does not fit")
-    if obstacle := runner.board.why_idle(Compile):
+    if obstacle := runner.slots.why_idle(Compile):
         return Confirmation(True, obstacle)
     return Confirmation(False, f"gradient error {error:.1e} against eager", more)

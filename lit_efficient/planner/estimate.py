@@ -22,7 +22,7 @@ from lit_efficient.core.sites import users_line_in
 from lit_efficient.core.technique import Report, Run, Technique, callbacks_of, is_covered
 from lit_efficient.planner import optimizers
 from lit_efficient.planner.permissions import MIXED_PRECISION, Permissions
-from lit_efficient.planner.switchboard import Switchboard
+from lit_efficient.planner.slots import TechniqueSlots
 from lit_efficient.planner.switches import Switches
 from lit_efficient.step.layout import Layout, OpaqueLayout
 from lit_efficient.step.loops import TrainingLoop, own_loop
@@ -105,7 +105,7 @@ class Estimating(Technique):
         if self._for_gpu:
             _act_as_a_gpu(run.attachments)
         self._permissions = Permissions(run, (), self._exclude)
-        self._board = Switchboard(run, self._permissions.free, Switches(), None)
+        self._slots = TechniqueSlots(run, self._permissions.free, Switches(), None)
 
     @override
     def _apply(self, run: Run) -> Report:
@@ -128,16 +128,16 @@ class Estimating(Technique):
             if has_rnn:
                 torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
             with _naming_the_line():
-                estimator = _Estimator(run, self._fakes, self._permissions, self._board, batch, self._for_gpu)
+                estimator = _Estimator(run, self._fakes, self._permissions, self._slots, batch, self._for_gpu)
             rows = estimator.rows() if self._row is None else [estimator.row(self._row.name, self._row.means)]
         raise Estimated(rows, estimator.describe_batch())
 
 
 class _Estimator:
     def __init__(
-        self, run: Run, fakes: FakeTensors, permissions: Permissions, board: Switchboard, batch: Any, for_gpu: bool
+        self, run: Run, fakes: FakeTensors, permissions: Permissions, slots: TechniqueSlots, batch: Any, for_gpu: bool
     ) -> None:
-        self._run, self._permissions, self._board, self._for_gpu = run, permissions, board, for_gpu
+        self._run, self._permissions, self._slots, self._for_gpu = run, permissions, slots, for_gpu
         loop = run.services[TrainingLoop]
         self._planner, self._step = loop.planner, loop.trial_step(*index_arguments(run.module.training_step))
         if any(map(nn.parameter.is_lazy, run.module.parameters())):
@@ -233,7 +233,7 @@ class _Estimator:
         run, sample = self._run, self._layout.sample(range(min(_ROWS_THAT_SHOW_MIXING, self._layout.count)))
         if self._planner.splitting is None or batch_norm_in(run.module) or self._layout.has_other_rows:
             return True
-        self._board.use(Switches())
+        self._slots.use(Switches())
         sample.packing = None
         with trial(run.trainer, run.module), watching_rows((each, 0) for each in rows_in(sample.batch, sample)) as seen:
             try:
@@ -244,7 +244,7 @@ class _Estimator:
 
     def _need(self, means: Means) -> tuple[Footprint, float]:
         planner, layout, budget = self._planner, self._layout, self._planner.budget
-        self._board.use(means.switches)
+        self._slots.use(means.switches)
         self._set_optimizer(means)
         layout.packing = planner.packer.unchecked(layout) if planner.packer and means.packed else None
         count = 1 if means.split else planner.fitter.sizer.asked_rows(layout)

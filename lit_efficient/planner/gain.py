@@ -38,21 +38,21 @@ def compare_with_plain(runner: TrialRunner, setup: Switches, time_budget: TimeBu
     except TrialError:
         return Comparison()
     finally:
-        runner.board.use(setup)
+        runner.slots.use(setup)
 
 
 def _timed(runner: TrialRunner, padded: Layout, setup: Switches, time_budget: TimeBudget, update: float) -> Comparison:
     plain, whole, estimator = Switches(optimizer=setup.optimizer), padded.shape(), MemoryEstimator(runner.budget)
     runner.times_a_share |= not runner.is_held_back(setup)
     rows = min(padded.count, max(2, math.ceil(padded.count * runner.timed_rows(setup).shape.tokens / whole.tokens)))
-    runner.board.use(plain)
+    runner.slots.use(plain)
     while estimator.measure(sample := padded.for_trial(range(rows)), runner.trials, runner.room(plain)) is not None:
         if not (rows := rows // 4):
             return Comparison()
     ours = theirs = math.inf
     for _ in range(_MOST_ROUNDS):
         start = time_budget.spent
-        runner.board.use(plain)
+        runner.slots.use(plain)
         seconds = attempt(partial(runner.trials.time, sample.make, alone=True))
         if isinstance(seconds, Failure):
             return Comparison()

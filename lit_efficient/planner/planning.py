@@ -144,7 +144,7 @@ class Planning:
             self._make_room_for_a_check(first, roomy)
             check, checks_all = planner.check(runner.step), self._has_room_for_a_plain_step(first)
             if checks_all:
-                check.as_plain = partial(runner.board.using, first.plain)
+                check.as_plain = partial(runner.slots.using, first.plain)
             planner.check_packing(layout, check)
             if layout.packing is not None:
                 self._checked_with_packing = first if checks_all else None
@@ -164,7 +164,7 @@ class Planning:
         runner, head = self._runner, self._fitter.head
         logits = 4 * _ROWS_OF_A_CHECK * (runner.layout.width or 1) * (head.out_features if head else 0)
         is_roomy = not runner.budget.has_asked_limit and COPIES_OF_LOGITS * logits < runner.room(first) / 4
-        return is_roomy and runner.board.setup == first and not (first.fraction or first.channels_last)
+        return is_roomy and runner.slots.setup == first and not (first.fraction or first.channels_last)
 
     def _make_room_for_a_check(self, first: Switches, roomy: Switches) -> None:
         runner, layout = self._runner, self._runner.layout

@@ -10,8 +10,8 @@ from torch import nn
 
 from lit_efficient.core import log, tree
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.core.pages import free_name
 from lit_efficient.core.report import Checked, Gain, GivenUp, Row, folder_of
+from lit_efficient.core.saving import free_name
 from lit_efficient.core.technique import Run
 from lit_efficient.planner import optimizers
 from lit_efficient.planner.cache import TimingCache
@@ -21,7 +21,7 @@ from lit_efficient.planner.overlay import as_yaml, overlay
 from lit_efficient.planner.permissions import MIXED_PRECISION, Permissions
 from lit_efficient.planner.planning import Planning
 from lit_efficient.planner.search import Candidate
-from lit_efficient.planner.switchboard import Switchboard
+from lit_efficient.planner.slots import TechniqueSlots
 from lit_efficient.planner.switches import Switches
 from lit_efficient.planner.time_budget import TimeBudget
 from lit_efficient.planner.trial_runner import TrialError, TrialRunner
@@ -74,11 +74,11 @@ class RunningPlan:
             (resumed := LeanOptimizer(name=lean))._origin = "strategy"
             run.replace(run.find(LeanOptimizer), resumed)
         first = Switches(chunked=ChunkedLoss in permissions.free, mixed=plugin is not None, optimizer=lean)
-        self._board = Switchboard(run, permissions.free, first, plugin)
+        self._slots = TechniqueSlots(run, permissions.free, first, plugin)
 
     @property
     def setup(self) -> Switches:
-        return self._board.setup
+        return self._slots.setup
 
     def attach(self, *, for_ddp: bool) -> None:
         loop = self.run.services.get(TrainingLoop)
@@ -118,7 +118,7 @@ class RunningPlan:
         if self.setup.cudnn_benchmark:
             self._shapes.add(tuple(each.shape for each in tree.tensors(batch) if not each.is_nested))
             if len(self._shapes) > _MOST_FIXED_SHAPES:  # cuDNN would time its kernels for each
-                self._board.use(replace(self.setup, cudnn_benchmark=False))
+                self._slots.use(replace(self.setup, cudnn_benchmark=False))
                 log.info(f"Planner, step {self.run.trainer.global_step}: shapes vary; now {self.acting}.")
                 self._save()
         if not self._is_due or any(map(nn.parameter.is_lazy, self.run.module.parameters())):
@@ -147,15 +147,15 @@ class RunningPlan:
         self._setting = self._setting_for(layout, loop.planner.budget.asked)
         is_known = self._stored.get("setting") == self._setting and not self._only_plans
         stored, self._rows = Switches.restored(self._stored["setup"]) if is_known else None, layout.count
-        runner = TrialRunner(self.run, loop.planner, self._board, layout, step)
+        runner = TrialRunner(self.run, loop.planner, self._slots, layout, step)
         try:
             cache = TimingCache(self.run, layout, self._setting)
             Planning(runner, self.permissions, time_budget, self.findings, cache).plan(first, stored)
         except (TrialError, CommunicatesError) as error:
-            self._board.use(replace(first, optimizer=runner.optimizer))
+            self._slots.use(replace(first, optimizer=runner.optimizer))
             self._setting = []  # a resumed run has no plan to reuse
             return f"trial steps fail ({error})"
-        self._board.close_unused()
+        self._slots.close_unused()
         time_budget.show("finding the micro-batches")
         plan = loop.planner.plan(layout, step, None)
         if (
@@ -192,7 +192,7 @@ class RunningPlan:
 
     def _tighten(self, layout: Layout, step: Step | None) -> bool:
         assert self._loop is not None
-        before, runner = self.setup, TrialRunner(self.run, self._loop.planner, self._board, layout, step or _no_step)
+        before, runner = self.setup, TrialRunner(self.run, self._loop.planner, self._slots, layout, step or _no_step)
         fitter = Fitter(runner, self.permissions.free, self.findings.dropped)
         if (setup := fitter.tighter(before)) == before:
             return False
@@ -204,8 +204,8 @@ class RunningPlan:
                 runner.hand_over(setup := fitter.fit(before, runner.fewest_rows))
             except TrialError:
                 setup = before
-        self._board.use(setup)
-        self._board.close_unused()
+        self._slots.use(setup)
+        self._slots.close_unused()
         if setup != before:
             log.info(f"Planner, step {self.run.trainer.global_step}: this batch needs more memory; now {self.acting}.")
             self._save()

@@ -167,8 +167,8 @@ class Search:
             gain = self._duel(rival, max(CLEAR_GAIN, 1 / max(1e-9, 1 - cost / run_seconds)))
             if gain is not None:
                 self.candidates[rival].peak += confirmation.more_bytes - runner.budget.for_graphs
-                verdict = "" if self._best == rival else "not used: "
-                self.notes[name] = f"{verdict}{gain:.2f}× as fast for {cost:.0f} s; {confirmation.outcome}"
+                outcome = "" if self._best == rival else "not used: "
+                self.notes[name] = f"{outcome}{gain:.2f}× as fast for {cost:.0f} s; {confirmation.outcome}"
             if self._best == rival:
                 runner.budget.for_graphs = confirmation.more_bytes
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from lit_efficient.core.technique import Run, Technique
 from lit_efficient.planner import optimizers
-from lit_efficient.planner.switchboard import Switchboard
+from lit_efficient.planner.slots import TechniqueSlots
 from lit_efficient.planner.switches import Switches
 from lit_efficient.step.layout import Layout
 from lit_efficient.step.planner import StepPlanner
@@ -29,11 +29,11 @@ class TrialError(Exception):
 class TrialRunner:
     """Every trial of memory is stopped at the room that the limit leaves, and only what fits is timed."""
 
-    def __init__(self, run: Run, planner: StepPlanner, board: Switchboard, layout: Layout, step: Step) -> None:
-        self.run, self.planner, self.board = run, planner, board
+    def __init__(self, run: Run, planner: StepPlanner, slots: TechniqueSlots, layout: Layout, step: Step) -> None:
+        self.run, self.planner, self.slots = run, planner, slots
         self.layout, self.step, self.budget = layout, step, planner.budget
         self.trials = StepTrials(run.trainer, run.module, step)
-        self.optimizer = board.setup.optimizer
+        self.optimizer = slots.setup.optimizer
         """The one that is really in place."""
         self.shortage: str | None = None
         """The last allocation that really failed."""
@@ -64,7 +64,7 @@ class TrialRunner:
         """The peak with the longest ``rows``; for 0, of a first sample. ``at_any_cost`` ignores the user's limit."""
         estimator, sample = self._estimator(setup, at_any_cost), self._longest(rows)
         if setup.sliced and rows:
-            self.board.use(setup)
+            self.slots.use(setup)
             most, check = self.budget.spare() if at_any_cost else None, self.planner.check(self.step)
             return self._footprint(
                 setup, self._sliced(setup).peak(self.layout, self.trials, check, self.room(setup), most)
@@ -72,7 +72,7 @@ class TrialRunner:
         if not estimator.has_measured or not rows:
             return self._footprint(setup, min(estimator.model.measured.values(), default=math.inf))
         if estimator.peak(sample.shape) > self.room(setup):
-            self.board.use(setup)
+            self.slots.use(setup)
         most = self.budget.spare() if at_any_cost else self.room(setup)
         return self._footprint(setup, estimator.sharpened(sample, self.trials, self.room(setup), most))
 
@@ -103,7 +103,7 @@ class TrialRunner:
         if self.planner.stays_whole or sizer is None:
             return (range(layout.count),)
         if by_memory and estimator.peak(layout.shape()) > self.room(setup):
-            self.board.use(setup)
+            self.slots.use(setup)
         room = self.room(setup) if by_memory else math.inf
         return sizer.divide(layout, estimator, room, self.fewest_rows, self.trials)
 
@@ -133,20 +133,20 @@ class TrialRunner:
     def seconds(self, setup: Switches, fewer: int = 0) -> float:
         """Of the batch's forward and backward, from those of its largest micro-batch."""
         sample, count = self.timed_rows(setup, fewer), len(self.micro_batches(setup))
-        if self.board.use(setup):  # a technique checks itself in its first step
+        if self.slots.use(setup):  # a technique checks itself in its first step
             self._time(next(first_samples(self.layout)), setup.without(Compile), alone=False)
         return self._time(sample, setup, alone=count == 1) * self.layout.shape().tokens / sample.shape.tokens
 
     def seconds_of_an_update(self, setup: Switches) -> float:
         """For each batch."""
-        self.board.use(setup)
+        self.slots.use(setup)
         outcome = attempt(partial(self.trials.time_optimizer, next(first_samples(self.layout)).make))
         return 0.0 if isinstance(outcome, Failure) else outcome / self.run.trainer.accumulate_grad_batches
 
     def hand_over(self, setup: Switches) -> None:
         """Switch to ``setup``, and give the step's planner what is known of its memory."""
         estimator = self._estimator(setup)
-        self.board.use(setup)
+        self.slots.use(setup)
         if not self.budget.knows_optimizer:
             self._start(setup, estimator, self.room(setup))
         if self.planner.measures and (estimator.has_measured or setup.sliced):
@@ -155,7 +155,7 @@ class TrialRunner:
 
     def take_over(self) -> None:
         """What the step's planner knows of the setup that is in place."""
-        fitter, key = self.planner.fitter, _for_memory(self.board.setup)
+        fitter, key = self.planner.fitter, _for_memory(self.slots.setup)
         if fitter.sliced is not None:
             self._in_slices[key] = fitter.sliced
 
@@ -180,11 +180,11 @@ class TrialRunner:
         return estimator
 
     def _start(self, setup: Switches, estimator: MemoryEstimator, most: float) -> None:
-        self.board.use(setup)
+        self.slots.use(setup)
         with_optimizer = not self.budget.knows_optimizer and setup.optimizer == self.optimizer and self.budget.room > 0
         failure = estimator.start(first_samples(self.layout), self.trials, most, with_optimizer=with_optimizer)
         if failure is None:
-            self._idle[_for_memory(setup)] = {kind: self.board.why_idle(kind) for kind in setup.arguments()}
+            self._idle[_for_memory(setup)] = {kind: self.slots.why_idle(kind) for kind in setup.arguments()}
         elif not failure.out_of_memory:
             raise TrialError(failure.summary)
         elif failure.is_real_shortage:

@@ -319,7 +319,7 @@ class GradientCheck:
                 replay.loss, replay.reading = loss.detach(), read_loss(loss)
                 replay.reading.scalings.clear()
                 trial.backward(loss, scale)
-            replay.tripped, replay.course = guard.verdict(), trace.course
+            replay.tripped, replay.course = guard.why_tripped(), trace.course
         if replay.loss is not None:
             gradients = sketch({name: weight.grad for name, weight in self.module.named_parameters()})
             replay.gradient = {name: values / scale for name, values in gradients.items()}

@@ -174,7 +174,7 @@ class StepExecutor:
                 work.backward(micro_batch, recording)
             if guard.has_guessed_wrong():
                 return Setback()
-            tripped = guard.verdict()
+            tripped = guard.why_tripped()
         setback = Setback(tripped=tripped, unchecked=unchecked, new_values=new_values, doubt=doubt)
         return None if setback == Setback() else setback
 

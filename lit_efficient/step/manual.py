@@ -143,7 +143,7 @@ class _Call:
             self._keep()
         if self._is_kept:
             backward(*args, **kwargs)
-            if (reason := self._guard.verdict()) is not None:
+            if (reason := self._guard.why_tripped()) is not None:
                 raise SettingsError(
                     f"SequencePacking cannot serve this step, as in a later backward {reason}. No optimizer has used "
                     "that gradient. Remove the callback, or give the strategy `exclude: [SequencePacking]`."
@@ -168,7 +168,7 @@ class _Call:
         if (packing := self._plan.packing) is not None:
             shown = (key for key in self._recording.keys if key.kind == "logged")
             new_values = frozenset({*shown, *self._trace.course} - packing.checked)
-            if (tripped := self._guard.verdict()) or new_values:
+            if (tripped := self._guard.why_tripped()) or new_values:
                 raise _UndoError(Setback(tripped=tripped, new_values=new_values))
         self._is_kept, ambient.can_be_undone[-1] = True, False
         self._recording.end_micro_batch(self._whole, {None: 1.0})

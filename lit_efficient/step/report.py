@@ -165,8 +165,8 @@ class RunReport(Notices):
         is_whole = self._sizer is not None and not self._sizer.has_consent
         cost = "; batches stay whole, and what does not fit is recomputed, for up to a forward pass" * is_whole
         if not splitting.is_exact:
-            verdict = "cannot be split exactly" if splitting.is_inexact else "not checked"
-            return [GivenUp("loss", f"{verdict}: {splitting.doubt()}{cost}")]
+            outcome = "cannot be split exactly" if splitting.is_inexact else "not checked"
+            return [GivenUp("loss", f"{outcome}: {splitting.doubt()}{cost}")]
         precision = "" if result.full_precision else f", within the noise of {self._run.trainer.precision}"
         rows: list[tuple[str, str]] = [
             Checked("loss", f"{splitting.rule}; gradient error {result.error:.1e} on {result.sample}{precision}")

@@ -1,6 +1,7 @@
 """The memory that CPU kernels take and free inside one call, where a dispatch mode cannot see it.
 
-oneDNN copies operands into its blocked layout, and bitsandbytes works in 32 bits. These amounts were read off the profiler's allocator events.
+oneDNN copies operands into its blocked layout, and bitsandbytes works in 32 bits.
+These amounts were read off the profiler's allocator events.
 """
 
 from collections.abc import Sequence

@@ -126,6 +126,7 @@ def trial(
             attachments.enter_context(torch.compiler.set_stance("force_eager"))
         attachments.set(trainer, "loggers", [_SilentLogger(logger) for logger in trainer.loggers])
         attachments.set(module, "log", _log_nothing)
+        attachments.set(module, "print", _log_nothing)
         attachments.set(trainer, "should_stop", trainer.should_stop)
         attachments.set(trainer.strategy, "model", module)  # past the DDP wrapper, which expects all ranks
         for weight in module.parameters():  # they may step an optimizer

@@ -169,3 +169,12 @@ def test_a_users_limit_on_cuda_has_one_margin(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda device, value=value: value)
     monkeypatch.setattr(limits, "total_memory", lambda device: 80e9)
     assert limits.find_limit(8 * 10**9, torch.device("cuda"), 9 * 10**8, 1) == limits.Limit(8e9, 7.36e9, is_users=True)
+
+
+def test_trials_print_nothing(capsys):
+    def step(task, batch):
+        task.print("a step")
+        return class_loss(task, batch)
+
+    fit(mlp(step), table_batches(2), strategy="efficient")
+    assert capsys.readouterr().out.count("a step") == 2

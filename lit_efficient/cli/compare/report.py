@@ -3,8 +3,7 @@
 from lit_efficient.cli.compare import goal as goals
 from lit_efficient.cli.compare.outcome import Outcome
 from lit_efficient.core import log, pages
-from lit_efficient.core.pages import duration, figure
-from lit_efficient.core.sizes import show
+from lit_efficient.core.sizes import duration, figure, show
 
 _NONE = "-"
 

@@ -6,7 +6,7 @@ from jsonargparse import Namespace
 
 from lit_efficient.cli import one_batch
 from lit_efficient.cli.tune import display
-from lit_efficient.core.pages import free_name
+from lit_efficient.core.saving import free_name
 from lit_efficient.planner.overlay import as_yaml
 from lit_efficient.planner.running import PlannedError
 from lit_efficient.strategies.efficient import EfficientStrategy

@@ -3,9 +3,8 @@
 from rich.bar import Bar
 
 from lit_efficient.core import log
-from lit_efficient.core.pages import figure
 from lit_efficient.core.report import cells_of
-from lit_efficient.core.sizes import show
+from lit_efficient.core.sizes import figure, show
 from lit_efficient.planner.running import PlannedError
 
 _HEADER = ("", "candidate (* chosen)", "micro-batches", "peak", "samples a second", "")

@@ -166,7 +166,7 @@ class Chooser:
         if is_small_mask or plan.queries.lengths.mean() < _SHORTEST_MEAN_SEQUENCE[call.query.device.type]:
             return None
         # Tiles have masks, and so on a GPU may need more repair than whole sequences.
-        return Way(Outcome(f"{name}, in pieces that need no full mask"), plan=plan, is_repaired=True)
+        return Way(Outcome(f"{name}, sequence by sequence with no full mask"), plan=plan, is_repaired=True)
 
 
 preferred: list[Chooser] = []

@@ -119,7 +119,7 @@ class LoRA(Technique):
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._watch is not None:
-            self._watch.give_verdict()
+            self._watch.refuse_unreached()
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

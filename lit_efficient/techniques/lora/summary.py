@@ -1,4 +1,4 @@
-"""LoRA's rows in the table at the start of a run."""
+"""LoRA's rows in the report at the start of a run."""
 
 from collections.abc import Iterable, Iterator
 

@@ -47,9 +47,9 @@ class GradientWatch:
         if len(self._reached) == len(self._adapters):
             self._stop_watching()
         elif self._steps >= _PATIENCE:
-            self.give_verdict()
+            self.refuse_unreached()
 
-    def give_verdict(self) -> None:
+    def refuse_unreached(self) -> None:
         idle = [name for name in self._adapters if name not in self._reached]
         if idle and self._steps:
             more = f" and {len(idle) - _MOST_NAMED} more" if len(idle) > _MOST_NAMED else ""

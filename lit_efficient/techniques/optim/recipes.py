@@ -42,7 +42,7 @@ class Order:
 @dataclass(frozen=True)
 class Recipe:
     build: Callable[[Order], tuple[Optimizer, str]]
-    """Gives an optimizer with its own default settings, and what the table says of it."""
+    """Gives an optimizer with its own default settings, and what the report says of it."""
     settings: tuple[str, ...]
     """What is taken from the user's groups where it means the same, or from ``options``."""
     other_options: tuple[str, ...] = ()

@@ -31,7 +31,7 @@ class WatchfulPrecision(MixedPrecision):
         self._use: _Use | None = None
 
     def _decide(self, hardware: Hardware, module: LightningModule, attachments: Attachments) -> list[tuple[str, str]]:
-        """Set ``precision``, attach what it needs, and return the (subject, outcome) rows of the table."""
+        """Set ``precision``, attach what it needs, and return the (subject, outcome) rows of the report."""
         raise NotImplementedError
 
     def _table_rows(self) -> list[tuple[str, str]]:

@@ -111,7 +111,7 @@ class _Scaler:
             set_up(trainer)
 
     def scale(self, budget: Budget) -> list[tuple[str, str]]:
-        """Returns the rows of the table."""
+        """Returns the rows of the report."""
         if peek.batch_size_of(self._loader) is None:
             return self._unchanged("the training data is not one DataLoader with a `batch_size`")
         if self._peek is None:

@@ -50,7 +50,7 @@ def test_same_gradients(card, everything_is_long, versions, others, options):
     found = compared(decoder(), [encoded(seed=0), encoded(seed=1, left=True)], *others(), **options)
     assert gpu.versions == set(versions)
     assert ("flash-attn 2" if versions else "SDPA flash") in found.text
-    assert versions or "in pieces that need no full mask" in found.text
+    assert versions or "sequence by sequence with no full mask" in found.text
     assert not found.no_effect
 
 
@@ -168,7 +168,7 @@ def test_a_recomputed_block_takes_the_same_way(card, everything_is_long, kind, v
         found = fit_and_read(module, text_batches(), FlashAttention())
     assert_same_gradients(found, expected)
     assert len(gpu.calls) == 12 * len(versions)
-    assert "variable-length" in found.text or "in pieces" in found.text
+    assert "variable-length" in found.text or "sequence by sequence" in found.text
 
 
 class CompilesBlocks(Callback):

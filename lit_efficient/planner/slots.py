@@ -90,7 +90,7 @@ class _Slot(Technique):
             self._applied.pop(key).close()
 
 
-class Switchboard:
+class TechniqueSlots:
     """``plugin`` is the run's precision plugin, if it is the planner's to switch."""
 
     def __init__(self, run: Run, kinds: list[type[Technique]], first: Switches, plugin: AutoPrecision | None) -> None:

@@ -15,7 +15,7 @@ from typing_extensions import override
 
 from lit_efficient.core import devices, log
 from lit_efficient.core.attach import Attachments
-from lit_efficient.core.blocks import NONE_FOUND, batch_norm_in, find_blocks
+from lit_efficient.core.blocks import NONE_FOUND, batch_norm_in, find_blocks, router_in
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.order import Stage
 from lit_efficient.core.sites import users_line_in
@@ -195,7 +195,7 @@ class _Estimator:
         try:
             return Row(name, means, *self._need(means))
         except Exception as error:
-            return Row(name, means, why_not=f"cannot be estimated ({log.summary(error)})")
+            return Row(name, means, why_not=log.summary(error))
 
     @property
     def _best(self) -> Row:
@@ -231,7 +231,14 @@ class _Estimator:
     def _mixes_rows(self) -> bool:
         """A run checks far more before it splits a batch, and takes gradient caching on any doubt."""
         run, sample = self._run, self._layout.sample(range(min(_ROWS_THAT_SHOW_MIXING, self._layout.count)))
-        if self._planner.splitting is None or batch_norm_in(run.module) or self._layout.has_other_rows:
+        if (
+            self._planner.splitting is None
+            or batch_norm_in(run.module)
+            or router_in(run.module)
+            or self._layout.has_other_rows
+        ):
+            return True
+        if any(getattr(getattr(each, "config", None), "output_router_logits", False) for each in run.module.modules()):
             return True
         self._slots.use(Switches())
         sample.packing = None

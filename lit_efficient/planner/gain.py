@@ -10,6 +10,7 @@ from lit_efficient.planner.time_budget import TimeBudget
 from lit_efficient.planner.trial_runner import TrialError, TrialRunner
 from lit_efficient.step.layout import Layout
 from lit_efficient.trials.estimator import MemoryEstimator
+from lit_efficient.trials.search import largest
 from lit_efficient.trials.steps import Failure, attempt
 
 _MOST_ROUNDS = 3
@@ -46,17 +47,20 @@ def _timed(runner: TrialRunner, padded: Layout, setup: Switches, time_budget: Ti
     runner.times_a_share |= not runner.is_held_back(setup)
     rows = min(padded.count, max(2, math.ceil(padded.count * runner.timed_rows(setup).shape.tokens / whole.tokens)))
     runner.slots.use(plain)
-    while estimator.measure(sample := padded.for_trial(range(rows)), runner.trials, runner.room(plain)) is not None:
-        if not (rows := rows // 4):
-            return Comparison()
-    ours = theirs = math.inf
-    for _ in range(_MOST_ROUNDS):
+    room, few = runner.room(plain), (padded.for_trial(range(min(count, rows))) for count in (2, 1))
+    if all(estimator.measure(sample, runner.trials, room) is not None for sample in few):
+        return Comparison()
+    rows = largest(1, rows, lambda count: estimator.peak(padded.shape(range(count))) <= room)
+    sample, ours, theirs = padded.for_trial(range(rows)), (time_budget.step_seconds or math.inf) - update, math.inf
+    for rounds in range(_MOST_ROUNDS):
         start = time_budget.spent
         runner.slots.use(plain)
         seconds = attempt(partial(runner.trials.time, sample.make, alone=True))
         if isinstance(seconds, Failure):
             return Comparison()
-        theirs, ours = min(theirs, seconds * padded.count / rows), min(ours, runner.seconds(setup))
-        if not time_budget.covers(time_budget.spent - start):
+        theirs = min(theirs, seconds * padded.count / rows)
+        if rounds or math.isinf(ours):  # the search has timed it once
+            ours = min(ours, runner.seconds(setup))
+        if not time_budget.covers(2 * (time_budget.spent - start)):
             break
     return Comparison((theirs + update) / (ours + update), runner.budget.need(estimator.peak(whole)).total, rows)

@@ -69,6 +69,7 @@ class Search:
         if self._time_budget.covers(_TIMINGS_WORTH_AN_UPDATE * self._seconds_per_timing):
             self.update = self._runner.seconds_of_an_update(first)
             self.candidates[first].seconds += self.update
+            self._time_budget.step_seconds += self.update
         self._try_switches()
         self._try_more_checkpointing()
         self._try_lean_optimizer()

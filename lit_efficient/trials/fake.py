@@ -198,6 +198,8 @@ def _on_fakes(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[T
     forms = _mapped(_Form.of, (args, kwargs), Tensor)
     with private.fake_tensor_mode():
         args, kwargs = _mapped(lambda form: torch.empty_strided(*form[:2], dtype=form.dtype), forms, _Form)
+        if func.name() == "aten::_grouped_mm":  # the CPU takes any floats, and the fake operator only bf16
+            return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype), []
         return func(*args, **kwargs), _tensors((args, kwargs))
 
 

@@ -54,7 +54,7 @@ def cached(module, batches, *callbacks, size=3, targets=None, tolerance=1e-5, **
 
 
 def sliced_layers(caplog):
-    return re.findall(r"  (\S+) +\d+ rows in slices", caplog.text)
+    return re.findall(r"  (\S*[^\s:]) +\d+ rows in slices", caplog.text)
 
 
 def bert(layers=2, dropout=0.0):

@@ -126,7 +126,7 @@ def test_a_run_whose_plan_swapped_the_optimizer_resumes(command, caplog):
     run = ("--model.width", "65536", "--trainer.strategy", strategy)
     Path("project.py").write_text(Path("project.py").read_text().replace("batch_size: int = 4", "batch_size: int = 1"))
     command.succeeds("fit", *run)
-    assert re.search("AdamW +now ", caplog.text)
+    assert re.search(r"AdamW\w* +now ", caplog.text)
     command.succeeds("fit", *run, "--ckpt_path", "saved/last.ckpt", "--trainer.max_epochs", "2")
     assert command.last_checkpoint()["global_step"] == 16
 

@@ -1,6 +1,5 @@
 """ActivationCheckpointing and Compile with each other, with the other techniques, and across runs."""
 
-import logging
 import re
 import subprocess
 import sys
@@ -121,7 +120,6 @@ def test_two_ranks_have_the_whole_batchs_gradient(tmp_path, pytestconfig):
 def test_from_yaml(tmp_path, monkeypatch, caplog):
     (tmp_path / "run.yaml").write_text(CONFIG)
     monkeypatch.setattr(sys, "argv", ["lightning", "--config", str(tmp_path / "run.yaml")])
-    caplog.set_level(logging.INFO, "lit_efficient")
     trainer = LightningCLI(LightningModule, run=False, save_config_callback=None).trainer
     trainer.fit(decoder(3), loader_of(text_batches()))
     assert re.search(r"2 × DecoderBlock in net.1 +full: .*\n.*3 × DecoderBlock in net.1 +eager: 1 graph", caplog.text)

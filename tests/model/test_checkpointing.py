@@ -180,7 +180,7 @@ def test_blocks_built_in_configure_model_or_at_their_first_call(caplog):
         def configure_model(self):
             self.net = Stack(Lazy)
 
-    with caplog.at_level(logging.INFO):
+    with caplog.at_level(logging.DEBUG, "lit_efficient"):
         found = fit(Late(None, class_loss), table_batches(), ActivationCheckpointing())
     assert_same_gradients(found, fit(Late(None, class_loss), table_batches()))
     assert "3 × Lazy in net.blocks" in caplog.text

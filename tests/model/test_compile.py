@@ -1,5 +1,4 @@
 import copy
-import logging
 from functools import partial
 
 import pytest
@@ -40,11 +39,6 @@ from tests.support.stacks import (
     stack,
 )
 from tests.support.training import Task, assert_same_gradients, fit, loader_of, make_trainer
-
-
-@pytest.fixture(autouse=True)
-def _log(caplog):
-    caplog.set_level(logging.INFO, "lit_efficient")
 
 
 def compare(module, batches, *callbacks, **options):

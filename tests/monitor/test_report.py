@@ -18,6 +18,7 @@ import lit_efficient
 from lit_efficient import DataPreloading, EfficiencyMonitor
 from lit_efficient.monitor import advice, timeline
 from lit_efficient.monitor.tally import Tally
+from lit_efficient.planner.findings import Findings
 from lit_efficient.trials.footprint import Footprint
 from tests.cli.conftest import command  # noqa: F401
 from tests.monitor.watched import watched
@@ -36,8 +37,10 @@ def test_a_run_ends_with_one_table_and_one_page_and_names_stay_text(tmp_path, ca
     watched(module, models.text_batches(4), settings={"report": True}, default_root_dir=tmp_path)
 
     (table,) = (message for message in caplog.messages if "measured" in message)
-    assert r"<script>alert(1)</script>[red]$x^{\x1b[2J" in table
-    for expected in ("data", "forward", "backward", "optimizer state", "activations", "48% of the tokens", "# 3. "):
+    assert "<script>alert(1)</script>[red]$x^{" in table
+    assert "\x1b" not in table
+    assert max(map(len, table.splitlines())) <= 100
+    for expected in ("data", "forward", "backward", "optimizer state", "activations", "48% of the tokens", "# 1. "):
         assert expected in table
     assert "# 4. " not in table
     page = (tmp_path / "efficiency-1.html").read_text()
@@ -68,7 +71,7 @@ def test_an_interrupted_run_gets_its_report(how, tmp_path, caplog, request):
 def test_without_matplotlib_the_page_has_its_tables_and_the_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     fit(models.mlp(), models.table_batches(1), EfficiencyMonitor(), default_root_dir=tmp_path)
-    assert re.search("samples a second.*pip install.*matplotlib", (tmp_path / "efficiency.html").read_text())
+    assert re.search("(?s)pip install.*matplotlib.*samples a second", (tmp_path / "efficiency.html").read_text())
 
 
 def test_a_page_that_cannot_be_written_does_not_fail_the_run(tmp_path):
@@ -85,12 +88,13 @@ def advise():
     record = watched(Task(net, models.token_loss, models.adamw), models.text_batches(3), max_epochs=2)
     calm = {"tally": Tally(forward=1, batches=1), "seconds": 1, "memory": Footprint(), "most_cells": 0}
 
-    def for_changes(metrics=None, techniques=(), device="cpu", **changes):
+    def for_changes(metrics=None, techniques=(), device="cpu", total=1.2e6, findings=None, **changes):
         summary = replace(record.summary, **calm | changes, metrics={"peak_memory_bytes": 1e6} | (metrics or {}))
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(record.trainer.strategy, "_root_device", torch.device(device))
-            patch.setattr(advice.limits, "total_memory", lambda _: 1e7)
+            patch.setattr(advice.limits, "total_memory", lambda _: total)
             run = SimpleNamespace(trainer=record.trainer, module=record.module, techniques=techniques)
+            run.memory_limits, run.services = [], {Findings: findings}
             return {each.change: each for each in advice.advise(summary, run)}
 
     return for_changes
@@ -117,8 +121,9 @@ FINDINGS = [
     ("ChunkedLoss", "4,096 classes", {"memory": Footprint(activations=9e5), "most_cells": 16}),
     ("FlashAttention", "scores", {"score_bytes": 5e5}),
     ("ActivationCheckpointing", "Activations", {"memory": Footprint(activations=9e5)}),
+    ("allow: [mixed_precision]", "1.8×", {"findings": Findings(speeds={"mixed_precision": 1.8})}),
     ("AutoPrecision", "32 bits", {"device": "cuda"}),
-    ("BatchScaling", "1.0%", {"device": "cuda", "metrics": {"mfu": 0.01}}),
+    ("BatchScaling", "1.0%", {"device": "cuda", "total": 1e7, "metrics": {"mfu": 0.01}}),
 ]
 
 
@@ -141,6 +146,11 @@ def test_the_largest_gain_comes_first_and_nothing_in_use_is_advised(advise):
     assert "SequencePacking" not in advise(**both, techniques=[lit_efficient.SequencePacking()])
 
 
+def test_what_is_not_worth_doing_is_not_advised(advise):
+    assert not advise(memory=Footprint(activations=9e5), total=1e9, seconds=100)
+    assert not advise(seconds=3600, findings=Findings())  # the planner has weighed compiling
+
+
 def test_a_slow_stream_is_not_sent_to_preloading(tmp_path, caplog, monkeypatch):
     now = [0.0]
 
@@ -160,9 +170,10 @@ def test_a_slow_stream_is_not_sent_to_preloading(tmp_path, caplog, monkeypatch):
 @pytest.mark.parametrize(
     ("amsgrad", "precision", "is_advised"), [(False, 32, True), (True, 32, False), (False, 64, False)]
 )
-def test_8_bits_are_advised_only_where_they_would_be_accepted(amsgrad, precision, is_advised, caplog):
+def test_8_bits_are_advised_only_where_they_would_be_accepted(amsgrad, precision, is_advised, caplog, monkeypatch):
     optimizer = partial(torch.optim.AdamW, amsgrad=amsgrad)
     module = Task(torch.nn.Linear(256, 256), lambda task, batch: task.net(batch).square().mean(), optimizer)
+    monkeypatch.setattr(advice.limits, "total_memory", lambda _: 1.5e6)
     watched(module, list(torch.randn(3, 2, 256)), lit_efficient.LeanOptimizer(), precision=precision)
     assert ("adamw_8bit" in caplog.text) == is_advised
 

@@ -58,7 +58,7 @@ def test_cpus(abilities, mode, reason, monkeypatch, caplog):
     record = fit(module := mlp(), table_batches(), plugins=AutoPrecision())
     assert record.trainer.precision == mode
     assert torch.equal(record.weights, fit(module, table_batches(), precision=mode).weights)
-    assert caplog.text.count(f"{mode}: this CPU {reason}") == 1
+    assert caplog.text.count(f"AutoPrecision: {mode}: this CPU {reason}") == 1
 
 
 def test_bf16_instructions_do_not_count_with_onednn_off(monkeypatch, caplog):

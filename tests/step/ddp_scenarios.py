@@ -259,6 +259,7 @@ def build(name):
 
 if __name__ == "__main__":
     rank, results = int(os.environ["RANK"]), {}
+    logging.getLogger("lit_efficient").setLevel(logging.DEBUG)
     logging.getLogger("lit_efficient").addHandler(told := BufferingHandler(1000))
     for name in sys.argv[2:] or SCENARIOS:
         print(name, file=sys.stderr)

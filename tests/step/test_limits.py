@@ -1,6 +1,5 @@
 """``memory_limit`` holds, by a meter that shares no code with the library's."""
 
-import logging
 import re
 
 import pytest
@@ -32,12 +31,6 @@ def image_batches(side=32, count=2):
 
 def growing_batches():
     return [ragged(32, 0), ragged(32, 1), ragged(128, 2), ragged(128, 3), ragged(32, 4)]
-
-
-@pytest.fixture
-def table(caplog):
-    caplog.set_level(logging.INFO, "lit_efficient")
-    return caplog
 
 
 @pytest.mark.parametrize("mebibytes", [4, 12, 40])
@@ -88,10 +81,10 @@ def test_gradients_under_a_limit():
     ],
     ids=["ragged", "even", "mlp", "images"],
 )
-def test_the_reported_peak_is_within_a_tenth_of_the_measured(build, batches, limit, table):
+def test_the_reported_peak_is_within_a_tenth_of_the_measured(build, batches, limit, caplog):
     # The search's own trials may be larger than the size that it then chooses.
     measured = peak_of_fit(build(), batches(), MicroBatching(size=10**6, memory_limit=limit))
-    predicted = float(re.search(r"peak ([\d.]+) MiB", table.text)[1]) * MIB
+    predicted = float(re.search(r"peak ([\d.]+) MiB", caplog.text)[1]) * MIB
     assert predicted == pytest.approx(measured, rel=0.1)
 
 

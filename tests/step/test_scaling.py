@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import logging
 import weakref
 
 import pytest
@@ -76,7 +75,6 @@ def test_it_stops_at_the_dataset_and_at_max_size(rows, max_size, expected):
 
 
 def test_an_endless_stream_stops_at_a_stated_cap_and_loses_no_sample(caplog):
-    caplog.set_level(logging.INFO, "lit_efficient")
     record = fit(mlp(), DataLoader(Stream(), 2), BatchScaling(), max_steps=2)
     assert "8192 rows, was 2: the cap for a stream" in caplog.text
     assert torch.cat([micro_batches[0][0][:, 0] for micro_batches in record.micro_batches]).tolist() == list(

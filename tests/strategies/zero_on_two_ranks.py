@@ -231,6 +231,7 @@ JOBS = [
 ]
 
 if __name__ == "__main__":
+    logging.getLogger("lit_efficient").setLevel(logging.DEBUG)
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     folder, results = Path(sys.argv[1]), {}
     for job, name, engine in JOBS:

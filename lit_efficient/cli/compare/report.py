@@ -1,5 +1,7 @@
 """The table of a comparison, and its page."""
 
+import sys
+
 from lit_efficient.cli.compare import goal as goals
 from lit_efficient.cli.compare.outcome import Outcome
 from lit_efficient.core import log, pages
@@ -28,7 +30,7 @@ class Comparison:
 
     def as_text(self) -> str:
         header, rows = self._table()
-        return "\n".join([log.table(rows, header), "", *map(log.printable, self._notes)])
+        return "\n".join([log.table(rows, header, wraps=sys.stdout.isatty()), "", *map(log.printable, self._notes)])
 
     def as_page(self) -> str:
         header, rows = self._table()

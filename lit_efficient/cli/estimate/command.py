@@ -134,4 +134,4 @@ def _silence(attachments: Attachments) -> None:
     """Lightning would describe this machine and each run, which are beside the point."""
     attachments.enter_context(warnings.catch_warnings(action="ignore"))
     attachments.callback(logging.disable, logging.root.manager.disable)
-    logging.disable(logging.WARNING)
+    logging.disable(logging.ERROR)

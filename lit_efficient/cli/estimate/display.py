@@ -16,7 +16,7 @@ def describe(
     lines += ["For a GPU, add --trainer.accelerator gpu."] * (not for_gpu)
     lines.append(log.table([_cells(row, chosen, limit, row is rows[0]) for row in rows if row.need], _HEADER))
     lines += ["", "A row with + adds to those above it that have saved anything. * changes the numbers."]
-    lines += [f"No {row.name}: {row.why_not}." for row in rows if row.need is None]
+    lines += [f"Left out: {row.name} ({row.why_not})." for row in rows if row.need is None]
     lines += [f"{site} branches on a computed value; the other way may take more." for site in guessed[:3]]
     if limit is not None and chosen is not None:
         numbers = "changes the numbers" if chosen.means.changes_numbers else "gives the same gradients"

@@ -1,5 +1,7 @@
 """What ``tune`` prints: the candidates, and the plan."""
 
+import sys
+
 from rich.bar import Bar
 
 from lit_efficient.core import log
@@ -25,4 +27,6 @@ def describe(plan: PlannedError) -> str:
         for each in plan.candidates
     ]
     outcomes = map(cells_of, plan.rows)
-    return "\n".join([*[log.table(rows, _HEADER)] * bool(rows), log.table(outcomes, ("what", "outcome"))])
+    return "\n".join(
+        [*[log.table(rows, _HEADER, wraps=sys.stdout.isatty())] * bool(rows), log.table(outcomes, ("what", "outcome"))]
+    )

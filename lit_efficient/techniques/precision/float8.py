@@ -59,7 +59,7 @@ class Float8Precision(WatchfulPrecision):
         for layer in chosen:
             attachments.set(layer, "forward", partial(product.linear, layer))
         rows: list[tuple[str, str]] = [
-            Applied("linear layers", f"{len(chosen)} of {len(obstacles)} layers in {'emulated ' * self.emulate}float8")
+            Applied("linear layers", f"{len(chosen)} of {len(obstacles)} in {'emulated ' * self.emulate}float8")
         ]
         if left := Counter(filter(None, obstacles.values())):
             rows.append(("left in bf16", "; ".join(f"{count}: {reason}" for reason, count in left.items())))

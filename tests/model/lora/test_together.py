@@ -41,7 +41,7 @@ OTHERS = {
 @pytest.mark.parametrize(("name", "quantize"), [("llama", None), ("llama", "nf4"), ("gpt", "int8")])
 def test_exact_techniques_stay_exact(name, quantize, other, accelerator, caplog):
     (module, batches), (callbacks, sign) = build(name, sgd), OTHERS[other]
-    with caplog.at_level(logging.INFO, "lit_efficient"):
+    with caplog.at_level(logging.DEBUG, "lit_efficient"):
         together = fit(module, batches, *callbacks(), LoRA(quantize=quantize), accelerator=accelerator)
     assert_same_gradients(together, fit(module, batches, LoRA(quantize=quantize), accelerator=accelerator))
     assert sign in caplog.text
@@ -52,7 +52,7 @@ def test_exact_techniques_stay_exact(name, quantize, other, accelerator, caplog)
 def test_the_efficient_strategy(quantize, accelerator, caplog):
     module, batches = build("llama", sgd)
     options = {"validation": batches, "accelerator": accelerator}
-    with caplog.at_level(logging.INFO, "lit_efficient"):
+    with caplog.at_level(logging.DEBUG, "lit_efficient"):
         efficient = fit(module, batches, LoRA(quantize=quantize), strategy="efficient", **options)
     assert_same_gradients(efficient, fit(module, batches, LoRA(quantize=quantize), **options))
     assert all(part in caplog.text for part in ("tokens at a time", "fused", "positions computed", "whole"))
@@ -61,7 +61,7 @@ def test_the_efficient_strategy(quantize, accelerator, caplog):
 def test_compiled_blocks_have_no_graph_break(accelerator, caplog):
     module, batches = build("llama", sgd)
     compile_ = Compile(backend="aot_eager" if accelerator == "cpu" else "inductor")
-    with caplog.at_level(logging.INFO, "lit_efficient"):
+    with caplog.at_level(logging.DEBUG, "lit_efficient"):
         compiled = fit(module, batches, LoRA(quantize="nf4"), compile_, accelerator=accelerator)
     assert_same_gradients(compiled, fit(module, batches, LoRA(quantize="nf4"), accelerator=accelerator))
     assert "graphs, 0 breaks" in caplog.text

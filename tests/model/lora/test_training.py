@@ -148,7 +148,7 @@ def test_after_fit_it_can_be_copied_pickled_and_fitted_again(quantize):
 
 def test_the_table_says_what_trains(caplog):
     module, batches = build("bert classifier")
-    with caplog.at_level(logging.INFO, "lit_efficient"):
+    with caplog.at_level(logging.DEBUG, "lit_efficient"):
         fit(module, batches, LoRA(targets=["query", "value"], also_train="classifier", quantize="nf4"))
     for part in ("4 layers: query, value", "rank 8: 1,024 parameters", "in full: 51", "12 frozen linear", "nf4: 2"):
         assert part in caplog.text
@@ -166,7 +166,7 @@ class Casting(nn.Linear):
 
 def test_a_linear_layer_that_computes_something_else_is_passed_over(caplog):
     module = Task(nn.Sequential(Doubling(6, 8), Casting(8, 4)), models.class_loss)
-    with caplog.at_level(logging.INFO, "lit_efficient"):
+    with caplog.at_level(logging.DEBUG, "lit_efficient"):
         assert adapted_layers(fit(module, models.table_batches(), LoRA()).module) == ["net.1"]
     assert "no adapter: Doubling has a forward of its own" in caplog.text
 

@@ -33,6 +33,7 @@ class Timed:
     width: int
     """Of the first batch's sequences, which shuffling changes."""
     comparison: Comparison
+    speeds: dict[str, float]
 
     def suits(self, batches: float, width: int) -> bool:
         return batches <= _MOST_GROWTH * self.batches and 1 / _MOST_GROWTH <= width / self.width <= _MOST_GROWTH

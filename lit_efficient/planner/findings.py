@@ -19,6 +19,7 @@ class Findings:
     candidates: list[Candidate] = field(default_factory=list)
     notes: dict[str, str] = field(default_factory=dict)
     how: str = "the cheapest that fits"
+    is_timed: bool = False
     speeds: dict[str, float] = field(default_factory=dict)
     """How many times as fast each entry that is missing from ``allow`` was timed to be."""
     comparison: Comparison = field(default_factory=Comparison)
@@ -27,6 +28,8 @@ class Findings:
         speed, plain_bytes, memory = self.comparison.speed, self.comparison.plain_bytes, step.gain()
         is_plain = all(each._origin == "strategy" or each._stage >= Stage.DATA for each in run.techniques)
         plain = "plain Lightning" if is_plain else "your callbacks alone"
+        if not self.comparison.plain_row_fits:
+            return Gain(memory.subject, f"{memory.outcome}; with {plain}, one row would not fit")
         if speed is None:
             return memory
         pace = "as fast as" if 1 / CLEAR_GAIN < speed < CLEAR_GAIN else f"{speed:.1f}× as fast as"
@@ -34,7 +37,9 @@ class Findings:
         basis = f"speed timed on {rows} row(s) and scaled up" if rows else "speed estimated from the padding, not timed"
         if step.peak is None:
             return Gain(basis, f"about {pace} {plain}")
-        size = f"in {show(step.peak)} instead of {show(plain_bytes)}" if plain_bytes else f"in {show(step.peak)}"
+        size = f"in {show(step.peak)}" + (
+            f" instead of {show(plain_bytes)}" if plain_bytes and plain_bytes > step.peak else ""
+        )
         return Gain(f"{basis}; {memory.subject}", f"about {pace} {plain}, {size}")
 
     def next_step(self, setup: Switches, permissions: Permissions, run: Run) -> NextStep:
@@ -50,7 +55,7 @@ class Findings:
             advice = "a higher `memory_limit` would spare the recomputation"
         elif is_held_back and permissions.lean_optimizers and not permissions.allows(LEAN_OPTIMIZER):
             advice = f"`allow: [{LEAN_OPTIMIZER}]` would leave more room; it changes the numbers"
-        elif not self.candidates:
+        elif not self.is_timed:
             advice = "`lightning tune` times the other candidates"
         else:
             advice = "none; nothing else that was tried is faster"

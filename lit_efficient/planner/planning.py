@@ -14,7 +14,7 @@ from lit_efficient.planner.cache import Timed, TimingCache
 from lit_efficient.planner.confirming import Confirmer, confirm_compiled
 from lit_efficient.planner.findings import Findings
 from lit_efficient.planner.fitting import Fitter
-from lit_efficient.planner.gain import compare_with_plain
+from lit_efficient.planner.gain import Comparer
 from lit_efficient.planner.permissions import LEAN_OPTIMIZER, MIXED_PRECISION, Permissions
 from lit_efficient.planner.search import COPIES_OF_LOGITS, Search
 from lit_efficient.planner.switches import Switches
@@ -47,7 +47,7 @@ class Planning:
         self._runner, self._permissions, self._time_budget, self._findings = runner, permissions, time_budget, findings
         self._fitter, self._cache = Fitter(runner, permissions.free, findings.dropped), cache
         self._checked_with_packing: Switches | None = None
-        self._has_timed, self._update = False, 0.0
+        self._update = 0.0
 
     def plan(self, first: Switches, stored: Switches | None) -> Switches:
         """Raises ``TrialError`` if not even plain steps can be tried. All ranks call this together."""
@@ -89,9 +89,14 @@ class Planning:
             return stored
         self._time_budget.show("finding what fits")
         batches, setup = self._time_budget.batches, self._confirmed(self._fastest(self._fit(first)), first)
-        comparison = self._findings.comparison = compare_with_plain(runner, setup, self._time_budget, self._update)
-        if self._has_timed:
-            self._cache.write(Timed(setup, runner.trials.draws, batches, runner.layout.width or 1, comparison))
+        findings, is_idle = self._findings, ChunkedLoss in self._findings.dropped
+        plain = Switches(chunked=setup.chunked and is_idle, optimizer=setup.optimizer)
+        findings.comparison = Comparer(runner, self._time_budget, findings.candidates, self._update).compare(
+            setup, plain
+        )
+        if findings.is_timed:
+            width = runner.layout.width or 1
+            self._cache.write(Timed(setup, runner.trials.draws, batches, width, findings.comparison, findings.speeds))
         return setup
 
     def _remembered(self, first: Switches) -> Switches | None:
@@ -115,6 +120,7 @@ class Planning:
                 self._findings.notes["Compile"] = "not used: " * confirmation.is_refuted + confirmation.outcome
                 setup, runner.budget.for_graphs = eager if confirmation.is_refuted else setup, confirmation.more_bytes
             self._findings.how, self._findings.comparison = "as an earlier run has timed it", timed.comparison
+            self._findings.is_timed, self._findings.speeds = True, timed.speeds
             self._note_idle_loss(eager)
             return setup
         return None
@@ -226,7 +232,8 @@ class Planning:
             if len(search.candidates) > 1:
                 self._findings.how = f"the fastest of {len(search.candidates)}"
             self._findings.how += ", with no time for more" * search.is_cut_short
-            self._has_timed, self._update, self._findings.speeds = bool(search.candidates), search.update, search.speeds
+            self._findings.is_timed, self._findings.speeds = bool(search.candidates), search.speeds
+            self._update = search.update
         return setup
 
     def _confirmed(self, setup: Switches, first: Switches) -> Switches:

@@ -69,7 +69,6 @@ class Search:
         if self._time_budget.covers(_TIMINGS_WORTH_AN_UPDATE * self._seconds_per_timing):
             self.update = self._runner.seconds_of_an_update(first)
             self.candidates[first].seconds += self.update
-            self._time_budget.step_seconds += self.update
         self._try_switches()
         self._try_more_checkpointing()
         self._try_lean_optimizer()
@@ -103,8 +102,8 @@ class Search:
         return rival if gain > CLEAR_GAIN else setup
 
     def _try_switches(self) -> None:
-        if self._best.channels_last:
-            self._challenge(self._relaxed.without(ChannelsLast))
+        if self._best.channels_last and self._challenge(self._relaxed.without(ChannelsLast)):
+            self.notes["ChannelsLast"] = "not used: the usual layout was faster"
         if self._best.attention:  # it was added for its memory, which more checkpointing may give at less cost
             with self._fitter.barring(FlashAttention):
                 self._challenge(self._relaxed.without(FlashAttention))

@@ -65,10 +65,10 @@ class RunReport(Notices):
     def gain(self) -> Gain:
         if self.peak is None or self._limit is None:
             return Gain("", f"the first batch ran as {self._rows.get('first batch', 'it came')}")
-        limit = f"{'a limit of ' * self._limit.is_users}{show(self._limit.most)}{' free' * (not self._limit.is_users)}"
+        limit = f"{show(self._limit.most)} {'allowed' if self._limit.is_users else 'free'}"
         return Gain(
             f"memory {'measured' if self._is_measured else 'estimated'} in trials",
-            f"the first batch takes {show(self.peak)} of {limit}",
+            f"trains in {show(self.peak)} of {limit}",
         )
 
     def set_memory(self, need: Footprint, limit: Limit, bound: str) -> None:

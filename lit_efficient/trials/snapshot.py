@@ -82,6 +82,9 @@ class Snapshot:
             written_by_steps.setdefault(self._module, WeakIdKeyDictionary())[tensor] = None
             self._copies[id(tensor)] = tensor, tensor.data, tensor.detach().clone()
 
+    def has_copy(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._copies
+
     def is_current(self) -> bool:
         """Whether it is as good as a new one, apart from the generators."""
         return not self._copies and self._holdings.is_current()

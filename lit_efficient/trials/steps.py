@@ -140,7 +140,7 @@ class StepTrials:
                     self._start_gradients()
                 result = self._run(make_batch, meter, clears=is_alone)
             self.draws |= generator_states(self._device) != generators
-            self.writes = self.writes or state.has_seen_writes
+            self.writes = self.writes or state.needs_watching
             for weight in weights:
                 if weight.grad is not None and not meter.was_reached(weight.grad):
                     weight.grad = None

@@ -66,6 +66,11 @@ class Trial(WriteWatch):
     def has_seen_writes(self) -> bool:
         return bool(self._copies)
 
+    @property
+    def needs_watching(self) -> bool:
+        """Whether it has written to what only the watch can put back. The snapshot has copies of small buffers."""
+        return not all(self.snapshot.has_copy(tensor) for tensor, _, _ in self._copies.values())
+
     def written_weights(self) -> dict[str, Tensor]:
         return {
             name: weight

@@ -74,3 +74,8 @@ def test_each_remedy_of_an_error_has_a_figure():
     remedies = re.findall(r"^  - (.*)", str(caught.value), re.MULTILINE)
     assert any("QLoRA" in remedy for remedy in remedies)
     assert all(re.search(r": about [\d.]+ [KM]?i?B less$", remedy) for remedy in remedies)
+
+
+def test_batch_norm_does_not_rule_out_compiling(caplog):
+    planned(with_batch_norm(), tables(16), steps=60)
+    assert "Compile: not tried: the run is too short" in screen(caplog)

@@ -163,12 +163,13 @@ class _Combine(torch.autograd.Function):
         differences = [other.sub_(first) for other in others]
         for difference, gate in zip(differences, gates[1:].to(outputs.dtype), strict=True):
             first.addcmul_(difference, gate[:, None])
-        return first
+        # torch 2.11's compiler loses the gradient of a result that was made in place.
+        return first.clone() if torch.compiler.is_compiling() else first
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         outputs, gates, probabilities, order, places, membership, balance = ctx.saved_tensors
-        by_row = gradient.index_select(0, order % torch.sym_max(1, gradient.shape[0]))
+        by_row = gradient.index_select(0, order % max(1, gradient.shape[0]))
         of_gates = (by_row * outputs).sum(-1, dtype=gates.dtype)[places]
         of_outputs = by_row * gates.flatten()[order, None].to(by_row.dtype)
         of_probabilities = None

@@ -12,6 +12,8 @@ from lit_efficient.planner.search import CLEAR_GAIN, Candidate
 from lit_efficient.planner.switches import Switches
 from lit_efficient.step.report import RunReport
 
+_NOTABLY_MORE = 1.2
+
 
 @dataclass
 class Findings:
@@ -38,7 +40,7 @@ class Findings:
         if step.peak is None:
             return Gain(basis, f"about {pace} {plain}")
         size = f"in {show(step.peak)}" + (
-            f" instead of {show(plain_bytes)}" if plain_bytes and plain_bytes > step.peak else ""
+            f" instead of {show(plain_bytes)}" if plain_bytes and plain_bytes > _NOTABLY_MORE * step.peak else ""
         )
         return Gain(f"{basis}; {memory.subject}", f"about {pace} {plain}, {size}")
 

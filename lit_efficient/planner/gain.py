@@ -64,7 +64,7 @@ class Comparer:
             if (failure := estimator.measure(padded.for_trial(range(count)), runner.trials, room)) is None:
                 break
         else:
-            return Comparison(plain_row_fits=not failure.out_of_memory)
+            return Comparison(plain_row_fits=not (failure and failure.out_of_memory))
         most = min(padded.count, max(2, math.ceil(share * padded.count)))
         rows = largest(1, most, lambda count: estimator.peak(padded.shape(range(count))) <= room)
         speed = self._speed(setup, plain, padded.for_trial(range(rows)))

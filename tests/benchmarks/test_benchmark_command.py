@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import profiling
+from benchmarks import plot, profiling
 from benchmarks.command import main
 
 
@@ -57,3 +57,12 @@ def test_the_gpu_script_says_when_there_is_no_device(tmp_path):
 def test_the_profile_lists_a_steps_operators(capsys):
     profiling.main(["--scale", "tiny", "--steps", "1"])
     assert "aten::mm" in capsys.readouterr().out
+
+
+def test_the_plot_shows_each_speed(tmp_path):
+    results = [
+        {"contender": name, "speedup": {"median": speed}} for name, speed in (("stock:8", 1), ("efficient", 3.94))
+    ]
+    (tmp_path / "lm.json").write_text(json.dumps({"workload": "ragged-lm", "results": results}))
+    plot.main([str(tmp_path / "lm.json"), "--output", str(tmp_path / "speed.svg")])
+    assert "3.9×" in (tmp_path / "speed.svg").read_text(encoding="utf-8")

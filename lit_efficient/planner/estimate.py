@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lit_efficient.core import devices, log
+from lit_efficient.core import devices, log, private
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.blocks import NONE_FOUND, batch_norm_in, find_blocks, router_in
 from lit_efficient.core.errors import SettingsError
@@ -185,7 +185,8 @@ class _Estimator:
         is_in_32_bits = run.trainer.precision == "32-true" and all(
             each.itemsize == 4 for each in run.module.parameters()
         )
-        if is_in_32_bits and MIXED_PRECISION not in permissions.exclude:
+        is_free = MIXED_PRECISION not in permissions.exclude and not private.has_users_precision_plugin(run.trainer)
+        if is_in_32_bits and is_free:
             self._switch("mixed precision", None, mixed=True)
         if permissions.is_free(LeanOptimizer) and "adamw_8bit" in optimizers.lean_choices(run):
             self._switch("8-bit state", None, optimizer="adamw_8bit")

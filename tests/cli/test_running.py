@@ -90,29 +90,21 @@ def test_the_saved_config_never_overwrites_a_file(command):
 
 
 @pytest.mark.parametrize(
-    "program",
-    [[SCRIPTS / "lightning"], [SCRIPTS / "lit-efficient"], [sys.executable, "-m", "lit_efficient"]],
-    ids=["lightning", "lit-efficient", "module"],
+    ("program", "strategy"),
+    [([SCRIPTS / "lit-efficient"], "ddp"), ([sys.executable, "-m", "lit_efficient"], "zero")],
+    ids=["script", "module"],
 )
-def test_ddp_relaunches_the_command(command, program):
-    arguments = ["fit", "--config=base.yaml", "--trainer.strategy=ddp", "--trainer.devices=2"]
+def test_several_ranks_relaunch_the_command(command, program, strategy):
+    arguments = ["fit", "--config=base.yaml", f"--trainer.strategy={strategy}", "--trainer.devices=2"]
     environment = {name: value for name, value in os.environ.items() if name != "MASTER_PORT"}
     done = subprocess.run([*program, *arguments], capture_output=True, text=True, timeout=180, env=environment)
     assert done.returncode == 0, done.stderr
     assert Path("fit-1.txt").exists()
+    assert ("shared out over 2 rank(s)" in done.stderr) == (strategy == "zero")
+    assert command.last_checkpoint()["state_dict"]["layers.0.weight"].shape == (4, 3)
     assert command.last_checkpoint()["global_step"] == 1
 
 
 def test_importing_the_library_leaves_the_command_alone():
     code = "import sys, lit_efficient; sys.exit(bool({'jsonargparse', 'lit_efficient.cli'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
-def test_the_zero_strategy_has_a_short_name(command):
-    Path("more.yaml").write_text("trainer:\n  strategy: zero\n  devices: 2")
-    os.environ.pop("MASTER_PORT", None)
-    arguments = [sys.executable, "-m", "lit_efficient", "fit", "--config=base.yaml", "--config=more.yaml"]
-    done = subprocess.run(arguments, capture_output=True, text=True, timeout=180)
-    assert done.returncode == 0, done.stderr
-    assert "shared out over 2 rank(s)" in done.stdout + done.stderr
-    assert command.last_checkpoint()["state_dict"]["layers.0.weight"].shape == (4, 3)

@@ -31,7 +31,7 @@ def test_it_opens_with_the_timed_gain_and_leaves_details_to_a_file(caplog, tmp_p
     task = deep()
     for block in task.net[1]:
         next(each for each in block.children() if isinstance(each, nn.Sequential)).append(TakesItsPositions())
-    batches = [text_batch([64, 16, 16, 32], seed) for seed in range(2)]
+    batches = [text_batch([128, 32, 32, 64] * 2, seed) for seed in range(2)]
     planned(task, batches, steps=60, logger=CSVLogger(tmp_path))
     shown = screen(caplog)
     assert re.match(r"lit_efficient: about 2.0× as fast as plain Lightning, in [\d.]+ MiB instead of [\d.]+ MiB", shown)

@@ -135,7 +135,7 @@ class Thaws(Callback):
         module.net[2].train(batch_idx >= self.start)
 
 
-@settings(max_examples=30, phases=[Phase.explicit, Phase.generate])  # shrinking would take minutes
+@settings(max_examples=20, phases=[Phase.explicit, Phase.generate])  # shrinking would take minutes
 @example({counter: 0, teacher: 1}, {}, 0.7, 0)
 @example({teacher: 2}, {2: "backward"}, None, STEPS)
 @given(

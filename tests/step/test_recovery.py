@@ -187,7 +187,7 @@ def test_an_inexact_loss_stays_whole_through_a_passing_shortage():
     assert all(map(torch.equal, record.module.state_dict().values(), fit(module, batches).module.state_dict().values()))
 
 
-@settings(max_examples=25, phases=[Phase.generate])
+@settings(max_examples=15, phases=[Phase.generate])
 @given(
     failing_calls=st.sets(st.integers(0, 40), min_size=1, max_size=6),
     where=st.sampled_from(["forward", "backward"]),

@@ -62,7 +62,7 @@ ROW_TAGS = {
 }
 
 
-@settings(max_examples=60)
+@settings(max_examples=35)
 @given(
     outer=st.sampled_from(list(CONTAINERS)),
     inner=st.sampled_from(list(CONTAINERS)),

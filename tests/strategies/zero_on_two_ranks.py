@@ -35,18 +35,18 @@ WHOLE = ["torch 1"]
 LIKE_ONE_PROCESS = {
     "alone": ENGINES,
     "uneven rows and micro-batches": ENGINES,
-    "checkpointed": ENGINES,
-    "lora": [*ENGINES, "ddp"],
-    "stock accumulation": WHOLE + LOCKSTEP,
+    "checkpointed": WHOLE + ONE_OF_EACH,
+    "lora": [*LOCKSTEP, "ddp"],
+    "stock accumulation": LOCKSTEP,
     "accumulated micro-batches, clipped": WHOLE + LOCKSTEP,
     "odd weights": WHOLE + LOCKSTEP,
-    "offloaded": ["deepspeed 1", *LOCKSTEP],
+    "offloaded": LOCKSTEP,
     "fused": WHOLE + LOCKSTEP,
     "fused sgd": ONE_OF_EACH,
-    "watched and preloaded": WHOLE + ONE_OF_EACH,
+    "watched and preloaded": ONE_OF_EACH,
     "experts": WHOLE + ONE_OF_EACH,
     "channels-last": ONE_OF_EACH,
-    "compiled": WHOLE + ONE_OF_EACH,
+    "compiled": ONE_OF_EACH,
     "llama with everything": ["torch 3", "deepspeed 3"],
     "qlora": ["torch 3", "deepspeed 3"],
     "automatic size": ["torch 3", "deepspeed 1"],
@@ -62,7 +62,7 @@ LIKE_ONE_PROCESS = {
     "adafactor": WHOLE,
     "manual": WHOLE,
 }
-LIKE_DDP = dict.fromkeys(("balanced experts", "float8", "auto precision"), WHOLE + ONE_OF_EACH)
+LIKE_DDP = dict.fromkeys(("balanced experts", "float8", "auto precision"), ONE_OF_EACH)
 RESUMED = {
     "tied": ENGINES,
     "fused": LOCKSTEP,

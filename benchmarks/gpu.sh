@@ -35,7 +35,7 @@ stage() {
 }
 
 # What differs at the tiny size. Of an option that is given twice, the last counts.
-small() { [[ -z ${SMALL:-} ]] || echo "$@"; }
+small() { [[ -z ${SMALL:-} ]] || printf "%s " "$@"; }
 tiny=$(small --scale tiny --device cpu --precision 32-true)
 compare() {
     local name=$1 seconds=$2 workload=$3
@@ -71,8 +71,8 @@ benchmark estimating 580 estimating $tiny $(small --workloads ragged-lm)
 benchmark caching 300 caching $tiny
 benchmark checkpointing 100 checkpointing --fractions 1 $tiny
 benchmark compiling 200 compiling $tiny
-benchmark optimizers 240 optimizers --processes 12 $tiny $(small --processes 1)
-benchmark experts 120 experts $tiny
+benchmark optimizers 240 optimizers --processes 12 $(small --tiny --device cpu --seeds 1 --processes 1)
+benchmark experts 120 experts $(small --tiny --device cpu --seeds 1)
 benchmark planning 600 planning --rounds 1 $tiny
 benchmark preloading 90 preloading --rounds 2 $(small --batches 8 --rounds 1)
 benchmark monitoring 150 monitoring $tiny

@@ -23,6 +23,7 @@ from lit_efficient import (
     EfficientStrategy,
     FlashAttention,
     LeanOptimizer,
+    MemoryLimitError,
     MicroBatching,
 )
 from lit_efficient.planner.switches import Switches
@@ -54,6 +55,8 @@ class Point:
 
 class Watch(Callback):
     """After the first step, meters each batch once if asked, and then times each `repeats` times."""
+
+    __slots__ = ("_meter",)  # trials put a callback's other attributes back
 
     def __init__(self, repeats: int, *, meters: bool) -> None:
         self._first_timed, self._last = 1 + 2 * meters, 2 * meters + 2 * repeats
@@ -176,8 +179,11 @@ def main(argv: list[str] | None = None) -> None:
         with silence():
             stock, points = run([], 1, meters=True)[0], grid(workload, run)
             for limit in limits(points, stock):
-                report[name].append(final(run, points, limit, options.rounds, with_stock=stock.peak <= limit))
-                rows.append(row(name, report[name][-1]))
+                try:
+                    report[name].append(final(run, points, limit, options.rounds, with_stock=stock.peak <= limit))
+                    rows.append(row(name, report[name][-1]))
+                except MemoryLimitError:  # the grid's sizes need no room for a check
+                    rows.append([name, f"{limit / 2**20:,.0f} MiB", "refused", "", "", ""])
                 print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
         techniques.save(report, options.json)
     header = ["Model", "Limit", "Peak", "Time against the grid's best", "Against stock", "Planning, in steps"]

@@ -42,6 +42,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("numprocesses", None):  # for the workers and their processes, whose idle threads would spin
         os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+        # Page faults are slow in a virtual machine.
+        os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864"
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each new process compiles the package again
     # Python's own threshold has it collect all through the imports, in this process and in those that tests start.
     runpy.run_path(str(STARTUP / "sitecustomize.py"))
     os.environ["PYTHONPATH"] = os.pathsep.join([str(STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])])

@@ -8,7 +8,8 @@ from lit_efficient.core import private
 from lit_efficient.trials import timer
 
 _SIDE = {"cpu": 384, "cuda": 4096}
-_REPEATS = 6
+_LEAST_REPEATS = 6
+_LEAST_SECONDS = 0.05  # threads and clocks take some milliseconds to wake
 
 
 def describe(device: torch.device) -> str:
@@ -24,7 +25,9 @@ def peak_flops(device: torch.device, precision: str) -> tuple[float, str]:
     dtype = {"32": torch.float32, "64": torch.float64}.get(precision[:2], halves)
     side = _SIDE.get(device.type, _SIDE["cpu"])
     matrix = torch.ones(side, side, dtype=dtype, device=device)
-    fastest = min(timer.seconds(partial(torch.mm, matrix, matrix), device) for _ in range(_REPEATS))
-    timed, listed = 2 * side**3 / fastest, private.peak_flops_of(device, dtype) or 0
+    times: list[float] = []
+    while len(times) < _LEAST_REPEATS or sum(times) < _LEAST_SECONDS:
+        times.append(timer.seconds(partial(torch.mm, matrix, matrix), device))
+    timed, listed = 2 * side**3 / min(times), private.peak_flops_of(device, dtype) or 0
     # Lightning's table takes some cards for others (an L40S for an L4), and for some has twice the dense figure.
     return (listed, "the data sheet") if listed / 2 < timed < 1.1 * listed else (timed, "a timed matrix product")

@@ -1,5 +1,6 @@
 """Run by two processes for test_ddp.py: fits each scenario under DDP and saves what each rank saw."""
 
+import gc
 import logging
 import os
 import sys
@@ -263,6 +264,7 @@ if __name__ == "__main__":
     logging.getLogger("lit_efficient").addHandler(told := BufferingHandler(1000))
     for name in sys.argv[2:] or SCENARIOS:
         print(name, file=sys.stderr)
+        gc.freeze()  # or every collection would walk all imported libraries
         scenario = build(name)
         rows = Notes()
         if "negatives" in name:

@@ -29,7 +29,7 @@ def attach(module: nn.Module, attachments: Attachments) -> None:
         if type(each) is ModuleType and name.partition(".")[0] not in ("torch", "lit_efficient")
     ]
     for owner in (F, *imported, *module.modules()):
-        for name in [name for name, value in list(vars(owner).items()) if value is torch_sdpa]:
+        for name in [name for name, value in vars(owner).copy().items() if value is torch_sdpa]:
             attachments.set(owner, name, scaled_dot_product_attention)
     for layer in module.modules():
         for name, value in list(vars(layer).items()):

@@ -6,6 +6,8 @@ finished. An engine that shards them communicates in every pass instead: then al
 run at agreed moments on gathered weights.
 """
 
+import atexit
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -25,6 +27,16 @@ from lit_efficient.core.errors import MemoryLimitError, RedoError, SettingsError
 from lit_efficient.core.sharding import lockstep_of
 
 Item = TypeVar("Item")
+
+
+@atexit.register
+def _let_gloo_finish() -> None:
+    """Its threads free their last tensors late, and abort the process if Python has begun to shut down by then.
+
+    ``destroy_process_group`` joins them only if nothing else holds the group, and a device mesh does.
+    """
+    if dist.is_available() and dist.is_initialized():
+        time.sleep(0.1)
 
 
 class Ranks:

@@ -1,6 +1,7 @@
 """Everything works with `import pytorch_lightning` as it does with `lightning.pytorch`."""
 
 import copy
+import logging
 import pickle
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import sys
 import pytest
 import pytorch_lightning as pl
 import torch
+from lightning_utilities.core import rank_zero
 from pytorch_lightning.callbacks import ModelCheckpoint, StochasticWeightAveraging
 from pytorch_lightning.utilities import CombinedLoader
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
@@ -113,3 +115,10 @@ print(type(pytorch_lightning.Trainer(strategy="efficient", logger=False).strateg
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     for process in [subprocess.Popen([sys.executable, "-c", program.format(*each)], **options) for each in orders]:
         assert process.communicate()[0] == "EfficientStrategy\n"
+
+
+def test_the_other_package_does_not_hold_back_debug_messages(caplog, monkeypatch):
+    monkeypatch.setattr(rank_zero.log, "handlers", [caplog.handler])
+    with caplog.at_level(logging.DEBUG, logger=rank_zero.log.name):
+        rank_zero.rank_zero_debug("asked for")
+    assert "asked for" in caplog.messages

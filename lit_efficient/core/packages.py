@@ -27,7 +27,8 @@ def _import_both() -> None:
         import_module(name)
     vars(rank_zero).update(users)
     standalone = logging.getLogger("pytorch_lightning.utilities.rank_zero")
-    rank_zero.log.addFilter(lambda record: standalone.isEnabledFor(record.levelno))
+    # Its default level is INFO, so only a higher one is a wish of the user's.
+    rank_zero.log.addFilter(lambda record: standalone.isEnabledFor(max(record.levelno, logging.INFO)))
 
 
 _import_both()

@@ -1,9 +1,9 @@
 """One layer that may run in slices: its checks, and the guard on each real call."""
 
-from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NoReturn
 
 import torch
@@ -25,6 +25,7 @@ from lit_efficient.core.settings import settings_of
 from lit_efficient.slicing.cuts import Cut, MixesError, form_of, join, tensors_of, without_caches
 from lit_efficient.slicing.independence import Independence, check_independence, refuse_log
 from lit_efficient.trials.snapshot import Snapshot
+from lit_efficient.trials.writes import WriteWatch, may_write
 
 # A layer's memory is measured again for rows this many times as large.
 MOST_GROWTH = 1.3
@@ -69,7 +70,7 @@ class SlicedLayer:
         """All but the last ``kept`` slices are recomputed. After a ``MixesError`` nothing has changed."""
         if private.in_backward():  # the second run of a checkpoint around it
             return join(self._slices(forward, arguments, found, sizes, kept, None), found.axes, sizes)
-        guard = _Guard(self._module, [*self._parents, *self.layer.modules()], found.first_writes)
+        guard = _Guard(self._module, self._parents, self.layer, found.first_writes)
         try:
             with Attachments() as attachments:
                 attachments.set(self._module, "log", refuse_log)
@@ -108,7 +109,7 @@ class SlicedLayer:
                 is_settled = index > 0 or not found.first_writes
                 if is_settled and index < recomputed and (checkpointing or not isinstance(layers, Stateless)):
                     layers = Stateless(self.layer)
-                with nullcontext() if guard is None else guard.branching():
+                with nullcontext() if guard is None else guard.watching():
                     output = (
                         self._recomputed(forward, part, layers) if index < recomputed else forward(*part[0], **part[1])
                     )
@@ -159,17 +160,30 @@ class SlicedLayer:
 class _Guard:
     """A check has seen only some rows of one call."""
 
-    def __init__(self, module: LightningModule, layers: list[nn.Module], first_writes: frozenset[str]) -> None:
-        self._take = partial(Snapshot, module, module.device, layers, with_written=False)
+    def __init__(
+        self, module: LightningModule, parents: list[nn.Module], layer: nn.Module, first_writes: frozenset[str]
+    ) -> None:
+        layers = private.layers_of(layer)
+        self._take = partial(Snapshot, module, module.device, [*parents, *layers], with_written=False)
         self.before = self._latest = self._take()
+        self._writes = WriteWatch(lambda: chain(private.weights_of(layer), layer.buffers()), self.before.keep)
+        self._writes.breaks_graphs, self._may_write = True, any(map(may_write, layers))
         self._first_writes, self._generators = first_writes, states_outside_torch()
         self._branches: list[sites.Branches] = []
 
-    def branching(self) -> AbstractContextManager[sites.Branches]:
+    @contextmanager
+    def watching(self) -> Iterator[None]:
         self._branches.append(set())
-        return sites.noting_branches(self._branches[-1])
+        with Attachments() as attachments:
+            if self._may_write:
+                attachments.enter_context(self._writes.seeing_new_data())
+                attachments.enter_context(self._writes)
+            with sites.noting_branches(self._branches[-1]):
+                yield
 
     def judge(self, *, is_first: bool) -> None:
+        if self._writes.saw_uncopied:
+            raise MixesError(recomputation.WRITES)
         changes = self._latest.changes().keys()
         if unexpected := changes - (self._first_writes if is_first else set()):
             raise MixesError(f"it changes {min(unexpected)}")

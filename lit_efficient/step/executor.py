@@ -150,6 +150,8 @@ class StepExecutor:
         micro_batch: MicroBatch,
     ) -> Setback | None:
         trace = StepTrace(self.module, micro_batch.batch, len(micro_batch.rows), snapshot.keep)
+        if plan.must_be_plain and not self.ranks.in_lockstep:  # an engine that shards assigns to `.data` itself
+            trace.watch_compiled_writes()
         with micro_batch.guarded() as guard, Attachments() as attachments:
             guard.counts = partial(layout.counts, micro_batch.rows) if plan.may_guess else None
             running.append(guard)

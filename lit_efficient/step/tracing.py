@@ -20,7 +20,6 @@ from lit_efficient.core.interception import Forward, intercept
 from lit_efficient.core.order import Stage
 from lit_efficient.core.settings import magnitude
 from lit_efficient.core.sites import Site, caller
-from lit_efficient.trials.snapshot import SMALL_TENSOR
 from lit_efficient.trials.writes import WriteWatch, may_write
 
 _ROWS, _REDUCED = "rows", "reduced"
@@ -80,16 +79,23 @@ class StepTrace(TorchFunctionMode):
     def following(self) -> Iterator["StepTrace"]:
         with Attachments() as attachments:
             outer = set(outer_layers(self._module).values())
+            # A compiled layer cannot switch the watch on for itself, so the layers around it leave it on.
+            watch_themselves = () if self._writes.breaks_graphs else outer
             for layer in outer:
-                is_watched = any(map(may_write, private.layers_of(layer, apart_from=outer)))
+                is_watched = any(map(may_write, private.layers_of(layer, apart_from=watch_themselves)))
                 intercept(attachments, layer, Stage.TRACING, partial(self.call_layer, is_watched))
                 if "generate" in dir(type(layer)):
                     attachments.wrap(layer, "generate", partial(_as_a_layer, self))
+            if self._writes.breaks_graphs:
+                attachments.enter_context(self._writes.seeing_new_data())
             with self:
                 yield self
-        # A snapshot compares the small buffers, which a first call may fill as a cache.
-        if any(isinstance(each, nn.Parameter) or each.numel() > SMALL_TENSOR for each in self._writes.written):
+        if self._writes.saw_uncopied:
             self._note_doubt("a layer writes to a weight or a large buffer")
+
+    def watch_compiled_writes(self) -> None:
+        """For a split step alone: where the user's compiler refuses the graph break, the batch can still run whole."""
+        self._writes.breaks_graphs = any(map(may_write, private.layers_of(self._module)))
 
     def curve_before(self, loss: Tensor) -> Site | None:
         kind = self._kinds.get(loss)
@@ -115,9 +121,13 @@ class StepTrace(TorchFunctionMode):
                     self.on_result(Site.of(found), tensor)
             return output
 
+    @private.only_inlined
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or private.in_backward() or (frame := caller(sys._getframe(1))) is None:
+        if torch.compiler.is_compiling():
+            self._writes.see_in_graph(func, args, kwargs)
+            return func(*args, **kwargs)
+        if private.in_backward() or (frame := caller(sys._getframe(1))) is None:
             return func(*args, **kwargs)
         site, name = Site.of(frame), _plain_name(func)
         if self._writes.see(func, args, kwargs):

@@ -27,7 +27,7 @@ from lit_efficient.core.order import Stage
 from lit_efficient.techniques.compiling import caches, cuda_graphs
 from lit_efficient.techniques.compiling.compiler import Compiler
 from lit_efficient.techniques.compiling.inputs import standing_alone
-from lit_efficient.trials.writes import WriteWatch
+from lit_efficient.trials.writes import WriteRelay, WriteWatch, may_write
 
 
 def largest_parts(module: nn.Module, intercepted: set[nn.Module]) -> Layers:
@@ -56,6 +56,7 @@ class Region:
         self._kind = kind_of(layer)
         self._cache_indices = caches.indices_in(layer)
         self._has_images = any(isinstance(each, nn.Conv2d | nn.Conv3d) for each in layer.modules())
+        self._may_write = any(map(may_write, layer.modules()))
         self._first_shapes: Hashable = None
         self.inner: list[Region] = []
         self.has_run = False
@@ -99,6 +100,8 @@ class Region:
             tuple(leaf.shape for leaf in leaves.values() if isinstance(leaf, Tensor) and not leaf.is_nested)
         )
         modes = [mode for mode in private.function_modes() if not isinstance(mode, WriteWatch)]
+        if self._may_write:  # also without a watch, so that a recomputation gets the graph that its forward got
+            modes.append(WriteRelay([mode for mode in private.function_modes() if isinstance(mode, WriteWatch)]))
         with standing_alone(leaves) as tensors, private.with_function_modes(modes):
             args, kwargs = tree.replace((args, kwargs), stand_ins | tensors)
             output = self._compiler.run(self.name or "the model", self._kind, dynamic, forward, args, kwargs)

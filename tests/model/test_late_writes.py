@@ -1,0 +1,102 @@
+"""A block that begins to write to its weights in mid-run writes once a step, compiled or not."""
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from torch import nn
+
+from lit_efficient import Compile, EfficientStrategy, GradientCaching
+from tests.support.same_run import is_split, tables, wide
+from tests.support.stacks import Counting
+from tests.support.training import fit
+
+
+def decays(layer):
+    layer.weight.data.mul_(0.9)
+
+
+def halves_a_part(layer):
+    layer.weight[:100] = layer.weight[:100] / 2
+
+
+def adds(layer):
+    layer.weight += 0.1
+
+
+def rebinds(layer):
+    layer.weight.data = layer.weight.data * 0.9
+
+
+def decays_after_a_break(layer):
+    for weight in (layer.weight, layer.bias):
+        torch._dynamo.graph_break()
+        weight.mul_(0.9)
+
+
+class WritesLate(nn.LayerNorm):
+    def __init__(self, write, start):
+        super().__init__(512)
+        self.write, self.start, self.now = write, start, 1
+
+    def forward(self, x):
+        if self.now >= self.start:
+            with torch.no_grad():
+                self.write(self)
+        return super().forward(x)
+
+
+class Counts(Callback):
+    def on_train_batch_start(self, trainer, module, *_):
+        module.net[1].middle.now = trainer.global_step + 1
+
+
+class Compiles(Callback):
+    def __init__(self, **options):
+        self.options = options
+
+    def setup(self, trainer, module, stage):
+        torch.compiler.reset()
+        module.net[1].compile(**self.options)
+
+
+def assert_split_until(start, module, *callbacks):
+    batches = tables(start + 1)
+    found = fit(module, batches, Counts(), *callbacks, strategy=EfficientStrategy(memory_limit="2.5MiB"))
+    plain = fit(module, batches, Counts())
+    torch.testing.assert_close(found.module.state_dict(), plain.module.state_dict())
+    assert is_split(found, batches) == [True] * (start - 1) + [False] * 2
+
+
+WRITES = [decays, halves_a_part, adds, rebinds, decays_after_a_break]
+
+
+@pytest.mark.parametrize(("write", "start"), [*((each, 3) for each in WRITES), (decays, 12)])
+def test_under_compile(write, start):
+    """By the twelfth step, the counter has used up the recompiles."""
+    module, backend = wide(middle=lambda: WritesLate(write, start)), Counting()
+    assert_split_until(start, module, Compile(backend=backend))
+    assert backend.runs
+
+
+@pytest.mark.parametrize(
+    ("write", "options"), [*((each, {}) for each in (decays, rebinds)), (adds, {"fullgraph": True})]
+)
+def test_under_the_users_own_compiler(write, options):
+    module, backend = wide(middle=lambda: WritesLate(write, 3)), Counting()
+    assert_split_until(3, module, Compiles(backend=backend, **options))
+    assert backend.runs
+
+
+@pytest.mark.parametrize(("write", "compiler"), [(adds, None), (decays, Compile), (rebinds, Compiles)])
+def test_in_slices(write, compiler, caplog):
+    module, batches = wide(middle=lambda: WritesLate(write, 3)), tables(4)
+    compilers = [compiler(backend="aot_eager")] if compiler else []
+    found = fit(module, batches, Counts(), *compilers, GradientCaching(size=64), strategy="efficient")
+    torch.testing.assert_close(found.module.state_dict(), fit(module, batches, Counts()).module.state_dict())
+    assert "in slices of 64" in caplog.text
+
+
+def test_the_watch_breaks_no_graph_before_the_first_write():
+    backend = Counting()
+    fit(wide(middle=lambda: WritesLate(decays, 3)), tables(1), Compile(backend=backend), strategy="efficient")
+    assert backend.runs == 2  # one for each block

@@ -18,7 +18,7 @@ from benchmarks.workloads.base import Workload
 from lit_efficient import GradientCaching, LeanOptimizer, LoRA, MicroBatching, SequencePacking
 from lit_efficient.planner.estimate import SLICES, Estimated, Estimating, Means, Row
 from lit_efficient.techniques.precision.hardware import inspect_hardware
-from lit_efficient.trials.fake import FakeTensors
+from lit_efficient.planner.fake import FakeTensors
 
 
 class SecondStep(Callback):

@@ -27,8 +27,8 @@ from lit_efficient import (
     MicroBatching,
 )
 from lit_efficient.planner.switches import Switches
-from lit_efficient.trials.meter import StepMeter
-from lit_efficient.trials.optimizer_trial import state_tensors
+from lit_efficient.core.meter import StepMeter
+from lit_efficient.techniques.batching.optimizer_trial import state_tensors
 
 RUN_STEPS = 1000
 """What the planner takes the run's length to be. Compiling does not pay on a CPU in so few, so the grid has none."""

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lit_efficient.trials import trial
+from lit_efficient.techniques.batching import trial
 from tests.support.models import text_batches
 from tests.support.stacks import decoder
 from tests.support.training import error, flat, loader_of, make_trainer

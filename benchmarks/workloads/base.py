@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from lit_efficient.trials.flops import FlopCounter
+from lit_efficient.monitor.flops import FlopCounter
 
 Row = Any
 Batch = list[Row]

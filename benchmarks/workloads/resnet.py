@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from benchmarks.workloads import bert, vit
 from benchmarks.workloads.base import Batch, Scale
-from lit_efficient.trials.flops import FlopCounter
+from lit_efficient.monitor.flops import FlopCounter
 
 SCALES = {
     "tiny": replace(vit.SCALES["tiny"], width=16, layers=4, longest_row=64, contenders=("stock:8", "efficient")),

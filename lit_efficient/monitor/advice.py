@@ -18,7 +18,7 @@ from lit_efficient.planner.findings import Findings
 from lit_efficient.planner.permissions import MIXED_PRECISION, WORKERS
 from lit_efficient.planner.search import SECONDS_TO_COMPILE
 from lit_efficient.planner.switches import SWITCHED
-from lit_efficient.trials import limits
+from lit_efficient.core import limits
 
 _SHOWN = 3
 _NOTABLE, _WORTH_DOING = 0.1, 0.03

@@ -13,11 +13,11 @@ from torch import Tensor
 from lit_efficient.core import tree
 from lit_efficient.core.sharding import is_shard, lockstep_of
 from lit_efficient.monitor.counting import Size
-from lit_efficient.trials import trial
-from lit_efficient.trials.flops import FlopCounter
-from lit_efficient.trials.footprint import Footprint
-from lit_efficient.trials.meter import StepMeter, bytes_of
-from lit_efficient.trials.optimizer_trial import state_tensors
+from lit_efficient.techniques.batching import trial
+from lit_efficient.monitor.flops import FlopCounter
+from lit_efficient.core.footprint import Footprint
+from lit_efficient.core.meter import StepMeter, bytes_of
+from lit_efficient.techniques.batching.optimizer_trial import state_tensors
 
 _SPACING = 4
 _CLEARLY_LARGER = 1.03

@@ -16,7 +16,7 @@ from lit_efficient.core import tree
 from lit_efficient.core.technique import Run
 from lit_efficient.planner.gain import Comparison
 from lit_efficient.planner.switches import Switches
-from lit_efficient.step.layout import Layout
+from lit_efficient.techniques.batching.layout import Layout
 
 _PACKAGES = ("lit-efficient", "torch", "lightning", "pytorch-lightning", "transformers", "triton", "flash-attn")
 _LARGEST_FILE = 2**12

@@ -24,22 +24,22 @@ from lit_efficient.planner import optimizers
 from lit_efficient.planner.permissions import MIXED_PRECISION, Permissions
 from lit_efficient.planner.slots import TechniqueSlots
 from lit_efficient.planner.switches import Switches
-from lit_efficient.step.layout import Layout, OpaqueLayout
-from lit_efficient.step.loops import TrainingLoop, own_loop
-from lit_efficient.step.many_rows import rows_in
-from lit_efficient.step.sampling import longest_rows
-from lit_efficient.step.slicing import SliceBudget
+from lit_efficient.techniques.batching.layout import Layout, OpaqueLayout
+from lit_efficient.techniques.batching.loops import TrainingLoop, own_loop
+from lit_efficient.techniques.batching.many_rows import rows_in
+from lit_efficient.techniques.batching.sampling import longest_rows
+from lit_efficient.techniques.batching.slicing import SliceBudget
 from lit_efficient.techniques.attention.callback import FlashAttention
-from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
+from lit_efficient.techniques.recomputation.callback import ActivationCheckpointing
 from lit_efficient.techniques.loss.callback import ChunkedLoss
-from lit_efficient.techniques.micro_batching import MicroBatching
+from lit_efficient.techniques.batching.callbacks import MicroBatching
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.optim.fused import fuse
-from lit_efficient.trials.fake import FakeTensors, cannot_run
-from lit_efficient.trials.footprint import Footprint, sharded
-from lit_efficient.trials.row_mixing import watching_rows
-from lit_efficient.trials.steps import StepTrials, index_arguments
-from lit_efficient.trials.trial import trial
+from lit_efficient.planner.fake import FakeTensors, cannot_run
+from lit_efficient.core.footprint import Footprint, sharded
+from lit_efficient.techniques.batching.row_mixing import watching_rows
+from lit_efficient.techniques.batching.trial_steps import StepTrials, index_arguments
+from lit_efficient.techniques.batching.trial import trial
 
 SLICES = 16
 _A_SAVING = 0.98

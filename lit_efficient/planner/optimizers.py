@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from lit_efficient.core.technique import Run
 from lit_efficient.techniques.optim import swap
-from lit_efficient.trials.meter import bytes_of
-from lit_efficient.trials.optimizer_trial import state_tensors, trained_weights
+from lit_efficient.core.meter import bytes_of
+from lit_efficient.techniques.batching.optimizer_trial import state_tensors, trained_weights
 
 _BYTES_IN_8_BITS = 2.07
 _SMALLEST_IN_8_BITS = 4096

@@ -9,7 +9,7 @@ from lit_efficient.core.technique import Run, Technique
 from lit_efficient.planner.permissions import WORKERS, Permissions
 from lit_efficient.planner.switches import Switches
 from lit_efficient.techniques.data.callback import DataPreloading, why_left_alone
-from lit_efficient.techniques.micro_batching import MicroBatching
+from lit_efficient.techniques.batching.callbacks import MicroBatching
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.optim.recipes import FUSED
 from lit_efficient.techniques.packing.callback import SequencePacking

@@ -8,7 +8,7 @@ from lightning.pytorch.plugins import Precision
 from lit_efficient.core import packages
 from lit_efficient.core.technique import Run, Technique
 from lit_efficient.planner.switches import SWITCHED
-from lit_efficient.step.sizing import INEXACT_SPLIT
+from lit_efficient.techniques.batching.sizing import INEXACT_SPLIT
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.precision.hardware import inspect_hardware
 

@@ -7,7 +7,7 @@ from typing import Any
 from lit_efficient.core.technique import Technique
 from lit_efficient.techniques.attention.callback import FlashAttention
 from lit_efficient.techniques.channels_last import ChannelsLast
-from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
+from lit_efficient.techniques.recomputation.callback import ActivationCheckpointing
 from lit_efficient.techniques.compiling.callback import Compile
 from lit_efficient.techniques.loss.callback import ChunkedLoss
 

@@ -18,10 +18,10 @@ from lit_efficient.planner.callback import Planner
 from lit_efficient.planner.permissions import ALLOWABLE, LEAN_OPTIMIZER, WORKERS
 from lit_efficient.planner.switches import SWITCHED
 from lit_efficient.strategies.adaptable import Adaptable, register
-from lit_efficient.techniques.caching import GradientCaching
+from lit_efficient.techniques.recomputation.caching import GradientCaching
 from lit_efficient.techniques.data.callback import DataPreloading
 from lit_efficient.techniques.loss.callback import ChunkedLoss
-from lit_efficient.techniques.micro_batching import MicroBatching
+from lit_efficient.techniques.batching.callbacks import MicroBatching
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.packing.callback import SequencePacking
 

@@ -19,11 +19,11 @@ from lit_efficient.core.order import Stage
 from lit_efficient.core.report import Applied
 from lit_efficient.core.sharding import lockstep_of
 from lit_efficient.core.technique import Report, Run, Technique
-from lit_efficient.step.check import Replay
-from lit_efficient.step.loops import Retrying, TrainingLoop
-from lit_efficient.step.sampling import unlike_rows
-from lit_efficient.trials.steps import index_arguments
-from lit_efficient.trials.trial import CommunicatesError
+from lit_efficient.techniques.batching.check import Replay
+from lit_efficient.techniques.batching.loops import Retrying, TrainingLoop
+from lit_efficient.techniques.batching.sampling import unlike_rows
+from lit_efficient.core.steps import index_arguments
+from lit_efficient.techniques.batching.trial import CommunicatesError
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d

@@ -113,7 +113,7 @@ def test_masks_metrics_and_reads_of_values_are_no_obstacle(estimate):
 
 @pytest.mark.parametrize(("model", "line"), [("Selects", "logits[logits > 0]"), ("Waits", "while not loss > 0")])
 def test_a_step_that_needs_values_gets_its_line(estimate, model, line, monkeypatch):
-    monkeypatch.setattr("lit_efficient.trials.fake._MOST_READS_OF_A_LINE", 100)
+    monkeypatch.setattr("lit_efficient.planner.fake._MOST_READS_OF_A_LINE", 100)
     message = estimate(f"steps.{model}").fails("estimate")
     assert re.search(rf"fake tensors at steps.py:\d+ `.*{re.escape(line)}", message)
 

@@ -16,8 +16,8 @@ from torchmetrics import SumMetric
 import lit_efficient
 from lit_efficient.core import private
 from lit_efficient.core.attach import Attachments
-from lit_efficient.step.denominators import read_loss
-from lit_efficient.trials.randomness import NoRandomness
+from lit_efficient.techniques.batching.denominators import read_loss
+from lit_efficient.core.randomness import NoRandomness
 from tests.support.models import mlp, table_batches, transformer
 from tests.support.training import fit, make_trainer
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lit_efficient.techniques.data import callback, pace
-from lit_efficient.trials import limits
+from lit_efficient.core import limits
 
 
 @pytest.fixture(autouse=True)

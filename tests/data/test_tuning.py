@@ -19,7 +19,7 @@ from lit_efficient.core.errors import SettingsError
 from lit_efficient.monitor.tally import Tally
 from lit_efficient.techniques.data import iterator, pace
 from lit_efficient.techniques.data.transfer import Transfer
-from lit_efficient.trials import limits
+from lit_efficient.core import limits
 from tests.data.loaders import Numbers, Picks, Reader, both, children, read, shuffled
 from tests.support.training import make_trainer
 

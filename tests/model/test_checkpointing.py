@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lit_efficient import ActivationCheckpointing
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.techniques.checkpointing.callback import spread
+from lit_efficient.techniques.recomputation.callback import spread
 from tests.support.meters import peak_bytes
 from tests.support.models import (
     GPT,

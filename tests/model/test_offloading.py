@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_efficient import ActivationCheckpointing
-from lit_efficient.core.recomputation import store
-from lit_efficient.techniques.checkpointing import callback
+from lit_efficient.techniques.recomputation import store
+from lit_efficient.techniques.recomputation import callback
 from tests.support.meters import peak_bytes
 from tests.support.models import encoded, text_batch
 from tests.support.stacks import decoder, llama

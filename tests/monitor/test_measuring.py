@@ -27,7 +27,7 @@ from lit_efficient.core.errors import SettingsError
 from lit_efficient.monitor import hardware, timeline
 from lit_efficient.monitor.counting import BatchCounter
 from lit_efficient.monitor.history import History, Point
-from lit_efficient.trials import trial
+from lit_efficient.techniques.batching import trial
 from tests.monitor.watched import flops_per_sample, watched
 from tests.support import models
 from tests.support.memory import peak_of_fit

@@ -19,7 +19,7 @@ from lit_efficient import DataPreloading, EfficiencyMonitor
 from lit_efficient.monitor import advice, timeline
 from lit_efficient.monitor.tally import Tally
 from lit_efficient.planner.findings import Findings
-from lit_efficient.trials.footprint import Footprint
+from lit_efficient.core.footprint import Footprint
 from tests.cli.conftest import command  # noqa: F401
 from tests.monitor.watched import watched
 from tests.support import models

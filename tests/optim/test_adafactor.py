@@ -5,7 +5,7 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from lit_efficient.techniques.optim.adafactor import Adafactor
-from lit_efficient.trials.optimizer_trial import state_tensors
+from lit_efficient.techniques.batching.optimizer_trial import state_tensors
 
 
 def after_steps(make, shape, seed, scale=1.0):

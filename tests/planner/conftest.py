@@ -1,7 +1,7 @@
 import pytest
 
 from lit_efficient.planner import time_budget
-from lit_efficient.trials import timer
+from lit_efficient.core import timer
 from tests.planner.planning import Clock
 
 

@@ -9,9 +9,9 @@ from torch import nn
 
 from lit_efficient import ActivationCheckpointing, EfficientStrategy, LeanOptimizer, MemoryLimitError, MicroBatching
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.step import sampling
+from lit_efficient.techniques.batching import sampling
 from lit_efficient.techniques.loss import lazy_head
-from lit_efficient.trials import limits
+from lit_efficient.core import limits
 from tests.planner.planning import deep, planned, rows_of, setup_of, tables, with_batch_norm
 from tests.support.memory import MIB, Untrained, out_of_memory, peak_of_fit
 from tests.support.models import adamw, class_loss, table_batches, text_batch, token_loss

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lit_efficient.techniques.attention import router
-from lit_efficient.trials import timer
+from lit_efficient.core import timer
 from tests.packing.families import batches_for, family
 from tests.planner.planning import Slow, planned, setup_of
 from tests.support.models import own_loss, text_batches, token_loss

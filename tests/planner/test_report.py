@@ -27,7 +27,7 @@ def screen(caplog):
 
 
 def test_it_opens_with_the_timed_gain_and_leaves_details_to_a_file(caplog, tmp_path, monkeypatch):
-    monkeypatch.setattr("lit_efficient.trials.timer.time", Clock)
+    monkeypatch.setattr("lit_efficient.core.timer.time", Clock)
     task = deep()
     for block in task.net[1]:
         next(each for each in block.children() if isinstance(each, nn.Sequential)).append(TakesItsPositions())

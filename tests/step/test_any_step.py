@@ -14,7 +14,7 @@ from lightning.pytorch import Callback
 from torch import nn
 
 from lit_efficient import EfficientStrategy, MemoryLimitError
-from lit_efficient.trials import trial
+from lit_efficient.techniques.batching import trial
 from tests.support.same_run import same_run, tables, wide
 
 STEPS = 6

@@ -7,9 +7,9 @@ from torch import nn
 from torchmetrics import SumMetric
 
 from lit_efficient import MicroBatching
-from lit_efficient.step import fast_path
-from lit_efficient.step.executor import StepExecutor
-from lit_efficient.trials import trial
+from lit_efficient.techniques.batching import fast_path
+from lit_efficient.techniques.batching.executor import StepExecutor
+from lit_efficient.techniques.batching import trial
 from tests.support.training import Task, assert_same_gradients, fit
 
 STEPS, FAILS_AT = 50, 40

@@ -9,7 +9,7 @@ from torch import nn
 
 from lit_efficient import BatchScaling, ChunkedLoss, EfficientStrategy, MemoryLimitError, MicroBatching
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.trials import limits
+from lit_efficient.core import limits
 from tests.support import models
 from tests.support.memory import MIB, Untrained, peak_of_fit
 from tests.support.models import GPT, adamw, class_loss, ragged, table_batches, text_batch, token_loss, wide_mlp

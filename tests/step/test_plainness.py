@@ -368,7 +368,7 @@ def test_one_seed_gives_one_run_whatever_the_clock_says(monkeypatch):
     weights = []
     for seed in range(3):
         noise = random.Random(seed)
-        monkeypatch.setattr("lit_efficient.trials.timer.seconds", lambda work, device, r=noise: (work(), r.random())[1])
+        monkeypatch.setattr("lit_efficient.core.timer.seconds", lambda work, device, r=noise: (work(), r.random())[1])
         torch.manual_seed(0)
         strategy = EfficientStrategy(memory_limit=LIMIT, exclude="Compile")
         stop = Sets(lambda module: setattr(module.trainer, "should_stop", True), 1)

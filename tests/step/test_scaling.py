@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 
 from lit_efficient import BatchScaling, MemoryLimitError, MicroBatching
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.trials import timer
+from lit_efficient.core import timer
 from tests.support.memory import MIB, At, Tight, peak_of_fit
 from tests.support.models import class_loss, mlp, table_batch, table_batches, wide_mlp
 from tests.support.training import Notes, Task, fit, make_trainer
@@ -152,7 +152,7 @@ def test_subclasses_batch_samplers_and_workers():
 def test_fastest_stops_where_speed_stops_rising(monkeypatch):
     tight = Tight(class_loss, 10**9)
     monkeypatch.setattr(timer, "seconds", lambda work, device: (work(), max(32.0, tight.seen[-1]))[1])
-    monkeypatch.setattr("lit_efficient.trials.steps.StepTrials.time_optimizer", lambda *_: 0.0)
+    monkeypatch.setattr("lit_efficient.techniques.batching.trial_steps.StepTrials.time_optimizer", lambda *_: 0.0)
     assert size_of(fit(mlp(tight), loader(10_000), BatchScaling(goal="fastest"))) == 32
     assert max(tight.seen) <= 128
 

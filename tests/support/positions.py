@@ -8,7 +8,7 @@ from lightning.pytorch import Callback
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_efficient import SequencePacking
-from lit_efficient.trials import trial
+from lit_efficient.techniques.batching import trial
 from tests.support.training import Notes, assert_same_gradients, fit
 
 _WEIGHT_AT = {torch.ops.aten.mm.default: 1, torch.ops.aten.addmm.default: 2}

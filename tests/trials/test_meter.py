@@ -6,9 +6,9 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
 from lit_efficient import MicroBatching
-from lit_efficient.trials import timer
-from lit_efficient.trials.memory_model import MemoryModel
-from lit_efficient.trials.meter import MemoryMeter, Shape
+from lit_efficient.core import timer
+from lit_efficient.techniques.batching.memory_model import MemoryModel
+from lit_efficient.core.meter import MemoryMeter, Shape
 from tests.support.meters import peak_bytes
 from tests.support.models import GPT, mlp, table_batches
 from tests.support.training import assert_same_gradients, fit

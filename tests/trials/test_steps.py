@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchmetrics import SumMetric
 
 from lit_efficient import MicroBatching
-from lit_efficient.trials import limits, peek
-from lit_efficient.trials.gradients import relative_error, sketch
-from lit_efficient.trials.optimizer_trial import step_taken_back
+from lit_efficient.techniques.batching import limits, peek
+from lit_efficient.core.gradients import relative_error, sketch
+from lit_efficient.techniques.batching.optimizer_trial import step_taken_back
 from tests.support.memory import At, Tight, peak_of_fit
 from tests.support.models import class_loss, mlp, table_batches
 from tests.support.training import Task, error, fit, sgd

@@ -19,12 +19,12 @@ from lit_efficient.core.technique import Technique
 from lit_efficient.planner import overlay
 from lit_efficient.planner.estimate import Estimated, Estimating, Means, Row
 from lit_efficient.techniques.lora.callback import LoRA
-from lit_efficient.techniques.micro_batching import MicroBatching
+from lit_efficient.techniques.batching.callbacks import MicroBatching
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.optim.recipes import FUSED
 from lit_efficient.techniques.precision.plugin import WatchfulPrecision
-from lit_efficient.trials import limits
-from lit_efficient.trials.fake import FakeTensors
+from lit_efficient.core import limits
+from lit_efficient.planner.fake import FakeTensors
 
 _DESCRIPTION = "Say how much memory training takes, plain and with each means, without a GPU and without the weights."
 _NEED_A_REAL_RUN = (Stage.COMPILE, Stage.SCALING, Stage.DATA)

@@ -4,7 +4,7 @@ from lit_efficient.core import log
 from lit_efficient.core.sites import Site
 from lit_efficient.core.sizes import show
 from lit_efficient.planner.estimate import Row
-from lit_efficient.trials.limits import Limit
+from lit_efficient.core.limits import Limit
 
 _HEADER = ("", "weights", "gradients", "optimizer", "activations", "peak", "")
 

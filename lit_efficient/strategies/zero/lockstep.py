@@ -21,7 +21,7 @@ from lit_efficient.strategies.zero.optimizers import refuse_inseparable, weights
 from lit_efficient.strategies.zero.skeleton import Skeleton
 from lit_efficient.techniques.precision.auto import AutoPrecision
 from lit_efficient.techniques.precision.hardware import inspect_hardware
-from lit_efficient.trials.steps import loss_of, release_memory
+from lit_efficient.techniques.batching.trial_steps import loss_of, release_memory
 
 CPU = torch.device("cpu")
 _STATE_PER_WEIGHT = 2  # Adam's; few optimizers that can be sharded have more

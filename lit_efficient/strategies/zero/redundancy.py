@@ -13,7 +13,7 @@ from typing_extensions import override
 from lit_efficient.core.attach import Attachments
 from lit_efficient.strategies.zero.engine import Engine, Setting, StateDict
 from lit_efficient.strategies.zero.optimizers import narrowed_to, refuse_inseparable, replace_step, weights_of
-from lit_efficient.trials import trial
+from lit_efficient.techniques.batching import trial
 
 
 class RedundancyEngine(Engine):

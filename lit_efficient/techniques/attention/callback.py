@@ -18,7 +18,7 @@ from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.techniques.attention import direct, eager, multihead, router
 from lit_efficient.techniques.attention.handwritten import layers_with_softmax_attention
 from lit_efficient.techniques.attention.journal import Journal, cannot_run, describe
-from lit_efficient.trials import trial
+from lit_efficient.techniques.batching import trial
 
 _HAND_WRITTEN = "it is written out with a softmax; call `F.scaled_dot_product_attention` there"
 _NO_SDPA_FORM = "transformers has no fused form of this layer that can be switched on from outside"

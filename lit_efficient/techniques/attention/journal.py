@@ -9,7 +9,7 @@ from torch import nn
 from lit_efficient.core import log
 from lit_efficient.core.attention.choice import Outcome
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.trials import trial
+from lit_efficient.techniques.batching import trial
 
 _COMPILED = "compiled code"
 

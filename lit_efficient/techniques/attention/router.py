@@ -11,7 +11,7 @@ from lit_efficient.core.attention.call import Call, Mask
 from lit_efficient.core.attention.choice import Chooser, Outcome, Way
 from lit_efficient.techniques.attention.journal import Journal
 from lit_efficient.techniques.attention.second_derivative import with_second_derivative
-from lit_efficient.trials.randomness import dropout_rate
+from lit_efficient.core.randomness import dropout_rate
 
 _AS_IT_WAS, _FUSED, _REPAIRED = -1, -2, -3
 

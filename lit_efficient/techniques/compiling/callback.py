@@ -15,8 +15,8 @@ from lit_efficient.core.interception import checkpoints_whole_call
 from lit_efficient.core.order import Stage
 from lit_efficient.core.report import Applied, GivenUp
 from lit_efficient.core.technique import Report, Run, Technique
-from lit_efficient.step.loops import Retrying
-from lit_efficient.techniques.checkpointing.callback import ActivationCheckpointing
+from lit_efficient.techniques.batching.loops import Retrying
+from lit_efficient.techniques.recomputation.callback import ActivationCheckpointing
 from lit_efficient.techniques.compiling import cuda_graphs
 from lit_efficient.techniques.compiling.compiler import Compiler
 from lit_efficient.techniques.compiling.regions import Regions, largest_parts

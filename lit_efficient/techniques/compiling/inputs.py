@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from lit_efficient.core import private, tree
-from lit_efficient.core.recomputation.store import Kept, is_plain
+from lit_efficient.techniques.recomputation.store import Kept, is_plain
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from lit_efficient.core.order import Stage
 from lit_efficient.techniques.compiling import caches, cuda_graphs
 from lit_efficient.techniques.compiling.compiler import Compiler
 from lit_efficient.techniques.compiling.inputs import standing_alone
-from lit_efficient.trials.writes import WriteRelay, WriteWatch, may_write
+from lit_efficient.techniques.batching.writes import WriteRelay, WriteWatch, may_write
 
 
 def largest_parts(module: nn.Module, intercepted: set[nn.Module]) -> Layers:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lit_efficient.core.technique import Run
 from lit_efficient.techniques.experts.routing import Balance, Router
-from lit_efficient.trials import trial
-from lit_efficient.trials.steps import loss_of
+from lit_efficient.techniques.batching import trial
+from lit_efficient.core.steps import loss_of
 
 
 class Balancer:

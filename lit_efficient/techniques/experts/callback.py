@@ -20,7 +20,7 @@ from lit_efficient.techniques.experts.checking import check_routing
 from lit_efficient.techniques.experts.converting import Mixture
 from lit_efficient.techniques.experts.finding import find_mlps, holder_of
 from lit_efficient.techniques.experts.linear import ExpertLinear
-from lit_efficient.trials.steps import index_arguments
+from lit_efficient.core.steps import index_arguments
 
 _NONE_FOUND = "no MLP that widens and narrows its tokens was found; name one with `targets`"
 

@@ -11,9 +11,9 @@ from lit_efficient.core import rows, tree
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.techniques.experts.routing import Probe, Router
-from lit_efficient.trials.randomness import NoRandomness
-from lit_efficient.trials.steps import Failure, Step, attempt
-from lit_efficient.trials.trial import CommunicatesError, trial
+from lit_efficient.core.randomness import NoRandomness
+from lit_efficient.techniques.batching.trial_steps import Failure, Step, attempt
+from lit_efficient.techniques.batching.trial import CommunicatesError, trial
 
 _ROWS = 2
 # Tokens that mix give differences near 1, and 16 bits round far below this.

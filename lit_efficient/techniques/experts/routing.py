@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_efficient.trials import randomness
+from lit_efficient.core import randomness
 
 _INITIAL_SPREAD = 0.02
 

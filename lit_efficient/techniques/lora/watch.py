@@ -10,8 +10,8 @@ from torch import Tensor
 from lit_efficient.core import sharding
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.technique import Run
-from lit_efficient.trials import trial
-from lit_efficient.trials.steps import loss_of
+from lit_efficient.techniques.batching import trial
+from lit_efficient.core.steps import loss_of
 
 # Layer drop, routing and alternating tasks leave a layer out of some steps.
 _PATIENCE = 32

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_efficient.core import tree
-from lit_efficient.trials import trial
+from lit_efficient.techniques.batching import trial
 
 _MARK = "lit_efficient_widened"
 

@@ -20,7 +20,7 @@ from lit_efficient.core.guard import Guard
 from lit_efficient.techniques.packing.for_graphs import Form
 from lit_efficient.techniques.packing.mask_rules import KeysSeen, MaskRule, MaskRules
 from lit_efficient.techniques.packing.tokens import Tokens, UnpackableError
-from lit_efficient.trials.randomness import dropout_rate
+from lit_efficient.core.randomness import dropout_rate
 
 SEES_PADDING = "real tokens attend to padding"
 

@@ -10,11 +10,11 @@ from lit_efficient.core.order import Stage
 from lit_efficient.core.report import Applied, GivenUp
 from lit_efficient.core.sharding import lockstep_of
 from lit_efficient.core.technique import Report, Run
-from lit_efficient.step.loops import EvaluationLoop, TrainingLoop, own_loop, refuse_own_loops
-from lit_efficient.step.packing import Packs
+from lit_efficient.techniques.batching.loops import EvaluationLoop, TrainingLoop, own_loop, refuse_own_loops
+from lit_efficient.techniques.batching.packing import Packs
 from lit_efficient.techniques.packing.packed_step import Stack, Way
 from lit_efficient.techniques.packing.packer import SequencePacker
-from lit_efficient.trials.budget import Budget
+from lit_efficient.core.budget import Budget
 
 _BLOCKS = "SequencePacking's `blocks`"
 

@@ -13,16 +13,16 @@ from lit_efficient.core.attach import Attachments
 from lit_efficient.core.devices import traits
 from lit_efficient.core.guard import Guard
 from lit_efficient.core.padding import Padding, Spans, spans_at
-from lit_efficient.step.check import GradientCheck, Replay
-from lit_efficient.step.layout import Layout, RowLayout
-from lit_efficient.step.packing import Packer, Packing
-from lit_efficient.step.plainness import steps_in_backward
-from lit_efficient.step.sampling import shrinking
+from lit_efficient.techniques.batching.check import GradientCheck, Replay
+from lit_efficient.techniques.batching.layout import Layout, RowLayout
+from lit_efficient.techniques.batching.packing import Packer, Packing
+from lit_efficient.techniques.batching.plainness import steps_in_backward
+from lit_efficient.techniques.batching.sampling import shrinking
 from lit_efficient.techniques.packing.for_graphs import Habit
 from lit_efficient.techniques.packing.packed_step import Key, Outcomes, PackedStep, Stack, Way
 from lit_efficient.techniques.packing.tokens import Tokens
-from lit_efficient.trials import trial
-from lit_efficient.trials.steps import Failure
+from lit_efficient.techniques.batching import trial
+from lit_efficient.techniques.batching.trial_steps import Failure
 
 _MOST_REAL_SHARE = 0.9
 _MOST_CHECKS_FOR_NOVELTY = 16

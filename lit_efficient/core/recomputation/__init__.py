@@ -1,1 +1,0 @@
-"""Running a layer again in backward, as checkpointing and gradient caching do."""

@@ -1,0 +1,252 @@
+"""One batch and the ways to take rows of it: by its structure, or through the module's ``efficient_split_batch``."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from lit_efficient.core import host, tree
+from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.guard import Guard
+from lit_efficient.core.padding import Profile
+from lit_efficient.core.rows import RowFinder, Rows, select
+from lit_efficient.core.technique import module_hook
+from lit_efficient.techniques.batching.packing import Packing
+from lit_efficient.techniques.batching.estimator import Sample
+from lit_efficient.core.meter import Shape
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Consecutive rows at the batch's full width, in the batch's own structure."""
+
+    batch: Any
+    rows: range
+    packing: Packing | None = None
+    origins: dict[int, Any] = field(default_factory=dict)
+    """The whole batch's part for the ``id`` of each part of this one."""
+
+    def guarded(self) -> AbstractContextManager[Guard]:
+        """Around its step and backward."""
+        return nullcontext(Guard()) if self.packing is None else self.packing.applied()
+
+
+class Layout(ABC):
+    """A batch of ``count`` rows. Batches with equal ``structure`` have the same parts."""
+
+    batch: Any
+    count: int
+    structure: Hashable = None
+    was_counted = False
+    packing: Packing | None = None
+    """Set by whoever plans the batch. Its samples and micro-batches inherit it."""
+
+    @property
+    def has_other_rows(self) -> bool:
+        """Whether a part that all micro-batches get looks like a batch of its own, as two passages a query do."""
+        return False
+
+    @abstractmethod
+    def micro_batches(self, groups: Sequence[range]) -> Iterator[MicroBatch]:
+        """Copies, each made when it is asked for."""
+
+    @abstractmethod
+    def sample(self, rows: Sequence[int]) -> "Layout":
+        """A small batch of copies of these rows, for trials."""
+
+    def whole(self) -> MicroBatch:
+        """The batch itself. A step may change it in place, so this layout moves to a copy."""
+        whole = MicroBatch(self.batch, range(self.count), self.packing)
+        self._move_to(tree.fresh(self.batch))
+        return whole
+
+    def _move_to(self, batch: Any) -> None:
+        self.batch = batch
+
+    def for_trial(self, rows: Sequence[int]) -> Sample:
+        return Sample(self.shape(rows), partial(self._in_trial, rows))
+
+    @contextmanager
+    def _in_trial(self, rows: Sequence[int]) -> Iterator[Any]:
+        sample = self.sample(rows)
+        with MicroBatch(sample.batch, range(sample.count), sample.packing).guarded():
+            yield sample.batch
+
+    def shape(self, rows: Sequence[int] | None = None) -> Shape:
+        rows = range(self.count) if rows is None else rows
+        extent = self.width or self._values_per_row
+        if self.packing is None:
+            return Shape(len(rows), self.widths, extent)
+        return Shape(len(rows), self.widths, extent, self.packing.of_rows(rows).lengths(), self.packing.slack)
+
+    @cached_property
+    def _values_per_row(self) -> int:
+        leaves = tree.leaves(self.batch).values()
+        held = (each for leaf in leaves for each in (leaf, *getattr(leaf, "__dict__", {}).values()))
+        values = sum(each.numel() for each in held if isinstance(each, Tensor))
+        return max(1, values // self.count)
+
+    @cached_property
+    def widths(self) -> tuple[int, ...]:
+        """Of each tensor of sequences."""
+        tensors = tree.tensors(self.batch)
+        tokens = [tensor for tensor in tensors if tensor.ndim == 2 and not tensor.is_floating_point()]
+        features = [tensor for tensor in tensors if tensor.ndim == 3 and tensor.is_floating_point()]
+        return tuple(tensor.shape[1] for tensor in tokens or features)
+
+    @property
+    def width(self) -> int | None:
+        return max(self.widths, default=None)
+
+    def lengths(self) -> np.ndarray:
+        """What looks like the real tokens of each row."""
+        return np.full(self.count, self.width or 1)
+
+    def counts(self, rows: range) -> Mapping[Hashable, int]:
+        """Of entries in these rows, one of which may be that of their labels."""
+        return {}
+
+    def by_length(self) -> list[int]:
+        """The rows, the shortest first."""
+        return np.argsort(self.lengths(), kind="stable").tolist()
+
+
+class RowLayout(Layout):
+    """A batch whose parts are split along their first axis."""
+
+    def __init__(self, rows: Rows, device: torch.device, *, with_floats: bool = True) -> None:
+        self.rows = rows
+        self.batch, self.count = rows.batch, rows.count
+        self.structure = tuple((path, getattr(part, "ndim", None)) for path, part in rows.parts.items())
+        self.device = device
+        self._with_floats = with_floats
+        self._on_host = {
+            path: found for path, part in rows.parts.items() if (found := host.original_of(part)) is not None
+        }
+
+    def _move_to(self, batch: Any) -> None:
+        parts = {path: tree.get(batch, path) for path in self.rows.parts}
+        self.batch, self.rows = batch, Rows(batch, self.count, parts)
+
+    @property
+    def has_other_rows(self) -> bool:
+        forms = {(part.ndim, part.dtype) for part in self.rows.tensors.values() if part.ndim > 1}
+        shared = (leaf for path, leaf in tree.leaves(self.batch).items() if path not in self.rows.parts)
+        like_rows = (leaf for leaf in shared if isinstance(leaf, Tensor) and (leaf.ndim, leaf.dtype) in forms)
+        return any(len(leaf) not in (1, leaf.shape[1]) for leaf in like_rows)  # a square is a mask
+
+    @cached_property
+    def may_be_padded(self) -> bool:
+        return any(
+            tensor.ndim in (2, 3) and self._with_floats if tensor.is_floating_point() else tensor.ndim == 2
+            for tensor in self.rows.tensors.values()
+        )
+
+    @cached_property
+    def profile(self) -> Profile:
+        return Profile(replace(self.rows, parts=self.rows.parts | self._on_host), with_floats=self.may_be_padded)
+
+    def lengths(self) -> np.ndarray:
+        guess = self.profile.guess if self.may_be_padded else None
+        return super().lengths() if guess is None else sum(axis.row_lengths(self.profile) for axis in guess.axes)  # type: ignore[return-value]
+
+    def counts(self, rows: range) -> Mapping[Hashable, int]:
+        self.was_counted = True
+        return self.profile.counts(rows) if self._on_host else {}
+
+    def micro_batches(self, groups: Sequence[range]) -> Iterator[MicroBatch]:
+        for group in groups:
+            sample = self.sample(group)
+            origins = {id(part): self.rows.parts[path] for path, part in sample.rows.parts.items()}
+            yield MicroBatch(sample.batch, group, sample.packing, origins)
+
+    def sample(self, rows: Sequence[int]) -> "RowLayout":
+        index = torch.tensor(list(rows)).to(self.device, non_blocking=True)
+        parts = {path: select(part, rows, index) for path, part in self.rows.parts.items()}
+        sample = RowLayout(self.rows.with_parts(len(rows), parts), self.device, with_floats=self._with_floats)
+        sample.packing = self.packing and self.packing.of_rows(rows)
+        return sample
+
+
+class HookLayout(Layout):
+    """A batch that the module splits itself, into consecutive runs of at most ``size`` rows."""
+
+    def __init__(self, batch: Any, split: Callable[[Any, int], Any]) -> None:
+        self.batch = batch
+        self._hook = split
+        self.count = len(self._split(batch, 1))
+
+    def micro_batches(self, groups: Sequence[range]) -> Iterator[MicroBatch]:
+        size = max(map(len, groups))
+        batches = self._split(self.batch, size)
+        counts = [rows.count if (rows := RowFinder().find(batch)) else 0 for batch in batches]
+        if sum(counts) != self.count or not all(0 < count <= size for count in counts):
+            counts = [len(self._split(batch, 1)) for batch in batches]
+        for batch, (start, stop) in zip(batches, pairwise([0, *accumulate(counts)]), strict=True):
+            yield MicroBatch(tree.fresh(batch), range(start, stop))  # the hook may give views of the batch
+
+    def sample(self, rows: Sequence[int]) -> "HookLayout":
+        batches = self._split(self.batch, len(rows))
+        return HookLayout(tree.fresh(batches[min(rows[0] // len(rows), max(len(batches) - 2, 0))]), self._hook)
+
+    def _split(self, batch: Any, size: int) -> Sequence[Any]:
+        batches = self._hook(batch, size)
+        batches = list(batches) if isinstance(batches, Iterator) else batches
+        if not isinstance(batches, list | tuple) or not batches:
+            raise SettingsError(
+                "`efficient_split_batch(batch, size)` must return a list of batches of at most `size` rows each, "
+                f"but it returned {'an empty ' if batches in ([], ()) else 'a '}{type(batches).__name__}."
+            )
+        return batches
+
+
+class OpaqueLayout(Layout):
+    """A batch that cannot be split; ``reason`` says why."""
+
+    def __init__(self, batch: Any, reason: str, *, can_be_tried: bool = True) -> None:
+        self.batch, self.count, self.reason, self.can_be_tried = batch, 1, reason, can_be_tried
+
+    def micro_batches(self, groups: Sequence[range]) -> Iterator[MicroBatch]:
+        yield self.whole()
+
+    def sample(self, rows: Sequence[int]) -> "OpaqueLayout":
+        return OpaqueLayout(tree.fresh(self.batch), self.reason)
+
+
+class LayoutReader:
+    """Gives each batch of one loader its layout."""
+
+    def __init__(self, trainer: Trainer, module: LightningModule) -> None:
+        self._split_hook = module_hook(module, "efficient_split_batch")
+        self._device = trainer.strategy.root_device
+        self._finder = RowFinder()
+        self._batches = 0
+        self._has_padded_floats = False
+
+    def read(self, batch: Any, expected_rows: int | None) -> Layout:
+        if any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in tree.leaves(batch).values()):
+            reason = "it was computed with gradients before the step; do that in `training_step`"
+            return OpaqueLayout(batch, reason, can_be_tried=False)
+        if self._split_hook is not None:
+            return HookLayout(batch, self._split_hook)
+        rows = self._finder.find(batch, expected_rows)
+        if rows is None:
+            return OpaqueLayout(
+                batch, f"a {type(batch).__name__} shows no rows; give the module `efficient_split_batch(batch, size)`"
+            )
+        # Looking for padding in floats costs a pass over them, so without a find it is done ever more rarely.
+        self._batches += 1
+        looks = self._batches.bit_count() == 1 and not self._has_padded_floats
+        layout = RowLayout(rows, self._device, with_floats=looks or self._has_padded_floats)
+        if looks and layout.may_be_padded and (guess := layout.profile.guess) is not None:
+            markers = (rows.parts[path] for axis in guess.axes for path, _ in axis.markers)
+            self._has_padded_floats = any(marker.is_floating_point() for marker in markers)
+        return layout

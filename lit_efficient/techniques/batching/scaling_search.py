@@ -1,0 +1,27 @@
+"""The margin of ``BatchScaling``, and its search for speed."""
+
+from collections.abc import Callable
+
+from lit_efficient.core import aligned_sizes
+from lit_efficient.techniques.batching.search import Fits
+
+MARGIN = 0.1
+PRECISION = 0.03
+_WORTHWHILE_GAIN = 1.05
+
+
+def with_margin(size: int, fewest: int, steps: tuple[int, ...]) -> int:
+    return max(fewest, aligned_sizes.round_down(max(1, int((1 - MARGIN) * size)), steps))
+
+
+def plateau(first: int, cap: int, fits: Fits, seconds: Callable[[int], float]) -> tuple[int, int]:
+    """Double until twice in a row that brings no clear gain. Gives the fastest size, and the largest that ran."""
+    best = size = first
+    best_speed, misses = first / seconds(first), 0
+    while size < cap and misses < 2 and fits(larger := min(2 * aligned_sizes.power_of_two(size), cap)):
+        size, speed = larger, larger / seconds(larger)
+        if speed > _WORTHWHILE_GAIN * best_speed:
+            best, best_speed, misses = size, speed, 0
+        else:
+            misses += 1
+    return best, size

@@ -1,0 +1,151 @@
+"""The rules that may give a micro-batch its share of the loss. A check finds out which one is right."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from lit_efficient.core import tree
+from lit_efficient.core.devices import Number, as_number, choose
+from lit_efficient.core.errors import SettingsError
+from lit_efficient.techniques.batching.denominators import LossReading
+from lit_efficient.techniques.batching.layout import MicroBatch
+
+WEIGHT_BY = ("auto", "samples", "tokens", "sum")
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """Gives the denominator of a micro-batch's loss. The batch's loss is the micro-batches' mean with these weights."""
+
+    def __call__(self, micro_batch: MicroBatch, loss: Tensor, reading: LossReading) -> Number:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Summed(Weighting):
+    """The loss has no denominator: the micro-batches' losses are added up."""
+
+    def __call__(self, micro_batch: MicroBatch, loss: Tensor, reading: LossReading) -> Number:
+        return 1.0
+
+    def __str__(self) -> str:
+        return "added up, as the loss is a sum"
+
+
+@dataclass(frozen=True)
+class Alike(Summed):
+    """Whole batches, each with the weight that Lightning gives it."""
+
+
+def as_lightning(micro_batch: MicroBatch, reading: LossReading) -> Weighting:
+    return Alike()
+
+
+@dataclass(frozen=True)
+class BySamples(Weighting):
+    def __call__(self, micro_batch: MicroBatch, loss: Tensor, reading: LossReading) -> Number:
+        return float(len(micro_batch.rows))
+
+    def __str__(self) -> str:
+        return "weighted by rows"
+
+
+@dataclass(frozen=True)
+class ByDenominator(Weighting):
+    """One of the denominators in the loss's own graph."""
+
+    position: int
+    clamped: bool = True
+    """Reads 0 / 1 as an empty micro-batch: ``count.clamp(min=1)`` is a common guard."""
+
+    def __call__(self, micro_batch: MicroBatch, loss: Tensor, reading: LossReading) -> Number:
+        if not reading.denominators:  # a stand-in, such as `0 * logits.sum()` when there are no labels
+            return choose(as_number(loss) == 0, 0.0, float(len(micro_batch.rows)))
+        count = reading.denominators[min(self.position, len(reading.denominators) - 1)]
+        return choose((count == 1) & (as_number(loss) == 0), 0.0, count) if self.clamped else count
+
+    def __str__(self) -> str:
+        return "weighted by what the loss itself divides by"
+
+
+@dataclass(frozen=True)
+class ByLabels(Weighting):
+    """The entries of one tensor that differ from ``ignored``: for losses whose graph is hidden, as when compiled."""
+
+    path: tree.Path
+    ignored: int
+    shifted: bool
+
+    def __call__(self, micro_batch: MicroBatch, loss: Tensor, reading: LossReading) -> Number:
+        labels = tree.get(micro_batch.batch, self.path)
+        if not isinstance(labels, Tensor):
+            return float(len(micro_batch.rows))
+        return as_number((labels[:, 1:] if self.shifted else labels).ne(self.ignored).sum())
+
+    def __str__(self) -> str:
+        after = " after the first column" if self.shifted else ""
+        return f"weighted by the entries of {tree.name_of(self.path)}{after} that are not {self.ignored}"
+
+
+@dataclass(frozen=True)
+class ByHook(Weighting):
+    hook: Callable[[Any], Any] = field(compare=False)
+
+    def __call__(self, micro_batch: MicroBatch, loss: Tensor, reading: LossReading) -> Number:
+        given = self.hook(micro_batch.batch)
+        try:
+            weight = as_number(given)
+        except (TypeError, ValueError, RuntimeError):
+            weight = -1.0
+        if isinstance(weight, float) and not 0 <= weight < float("inf"):
+            raise SettingsError(
+                "`efficient_loss_weight(batch)` must return one number of at least 0, the denominator of that "
+                f"micro-batch's loss, but it returned {given!r}."
+            )
+        return weight
+
+    def __str__(self) -> str:
+        return "weighted by efficient_loss_weight"
+
+
+def label_counts(batch: Any) -> list[Weighting]:
+    """Every way to count labels in ``batch`` that its values suggest."""
+    rules: list[Weighting] = []
+    for path, leaf in tree.leaves(batch, is_leaf=lambda node: isinstance(node, list) and len(node) > 8).items():
+        if not isinstance(leaf, Tensor) or leaf.is_sparse or leaf.is_complex() or not leaf.ndim or not leaf.numel():
+            continue
+        if leaf.is_floating_point() or not leaf.dtype.is_signed:
+            ignored = [0] if leaf.ndim <= 2 else []
+        else:
+            ends = leaf[:, -1].tolist() if leaf.ndim == 2 else [int(leaf.max())]
+            ignored = list(dict.fromkeys([-100, min(int(leaf.min()), 0), 0, max(ends, key=ends.count)]))
+        rules += [ByLabels(path, value, shifted) for value in ignored for shifted in (False, True)[: leaf.ndim]]
+    return rules
+
+
+def denominators(readings: Sequence[LossReading], rows: Sequence[int]) -> list[Weighting]:
+    """The denominators that grow with the data. ``readings`` and ``rows`` are the whole's, then its micro-batches'."""
+    rules: list[Weighting] = []
+    for position, whole in enumerate(readings[0].denominators):
+        counts = [float(each.denominators[position]) if position < len(each.denominators) else 0.0 for each in readings]
+        empty_allowance = counts[1:].count(1.0) if float(whole) > 1 else 0
+        if -1e-3 * float(whole) <= sum(counts[1:]) - float(whole) <= 1e-3 * float(whole) + empty_allowance:
+            counts_rows = counts == list(rows)
+            rules += [ByDenominator(position, not counts_rows), ByDenominator(position, counts_rows)]
+    return rules
+
+
+def allowed(rule: Weighting, weight_by: str) -> bool:
+    kinds = {"samples": (BySamples,), "tokens": (ByDenominator, ByLabels), "sum": (Summed,)}
+    return isinstance(rule, kinds.get(weight_by, Weighting))
+
+
+def unproven(weight_by: str, reading: LossReading, counted: Sequence[Weighting]) -> Weighting:
+    """The best guess where no rule is proven. ``counted`` are the rules that count labels, the likeliest first."""
+    if weight_by == "sum":
+        return Summed()
+    if weight_by != "samples" and counted:
+        return counted[0]
+    return Summed() if weight_by == "auto" and reading.has_sum else BySamples()

@@ -1,1 +1,0 @@
-"""``BatchScaling``: grows the loader's batch."""

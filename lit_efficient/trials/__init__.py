@@ -1,1 +1,0 @@
-"""Measurements on a live module that leave no trace."""

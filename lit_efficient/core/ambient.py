@@ -1,16 +1,37 @@
-"""Contexts that belong to a layer's call, so that whoever runs the layer again in backward can bring them back."""
+"""What the code in front of a layer needs to know about the call that it is part of.
+
+These are plain lists for all threads, because on an accelerator backward runs on a thread of its own.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 Context = Callable[[], AbstractContextManager[Any]]
+Item = TypeVar("Item")
 
 active: list[Context] = []
-"""For all threads, because backward has a thread of its own."""
+"""The contexts that belong to the running layer's call. Whoever runs the layer again in backward enters them again."""
 
-slices: list[tuple[range, int] | None] = []
-"""The last is the rows that the running layers have, and how many there are in all. ``None``: rows of a check."""
+trials: list[None] = []
+"""Has an entry while ``techniques/batching`` runs a step whose results it will throw away."""
+
+checks: list[None] = []
+"""Has an entry while a block is checked alone. No technique acts on the layers inside it then."""
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    """The rows that a layer is running on, out of the ``total`` that it was called with."""
+
+    rows: range
+    total: int
+    decisions: dict[object, Any] = field(default_factory=dict)
+    """What techniques have decided in the slice's forward, so that its recomputation does the same."""
+
+
+slices: list[Slice] = []
 
 
 class Graphs(NamedTuple):
@@ -22,12 +43,10 @@ class Graphs(NamedTuple):
 graphs: list[Graphs] = []
 """Has an entry while blocks are compiled."""
 
-can_be_undone = [True]
-"""The last is false once a step that optimizes by hand has changed gradients or weights."""
-
 
 @contextmanager
 def entered(context: Context) -> Iterator[None]:
+    """Enter ``context`` now, and again in any recomputation of what runs inside."""
     active.append(context)
     try:
         with context():
@@ -37,9 +56,9 @@ def entered(context: Context) -> Iterator[None]:
 
 
 @contextmanager
-def rows_in_play(rows: tuple[range, int] | None) -> Iterator[None]:
-    slices.append(rows)
+def pushed(stack: list[Item], item: Item) -> Iterator[None]:
+    stack.append(item)
     try:
         yield
     finally:
-        slices.pop()
+        stack.pop()

@@ -1,188 +1,92 @@
-"""The memory of a run by category, against its limit."""
+"""The memory that a run holds whatever its batch, and so the room that its limit leaves for activations.
 
-import math
+Weights, gradients and optimizer state are known by arithmetic, before the first step. The budget also words the error
+for a run that does not fit.
+"""
+
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lit_efficient.core import tree
+from lit_efficient.core import limits, private
 from lit_efficient.core.devices import may_have_another_cause
 from lit_efficient.core.errors import MemoryLimitError
+from lit_efficient.core.footprint import Footprint, sharded, with_adapters
+from lit_efficient.core.gradients import with_dense_gradients
+from lit_efficient.core.meter import bytes_of
+from lit_efficient.core.optimizer_memory import state_bytes, state_tensors, update_bytes
 from lit_efficient.core.sharding import Sharding, lockstep_of
 from lit_efficient.core.sizes import show
 from lit_efficient.core.snippets import entry, trainer_yaml
-from lit_efficient.core.technique import Technique, callbacks_of
+from lit_efficient.core.technique import Run, Technique, callbacks_of
 from lit_efficient.core.workspace import large_embeddings
-from lit_efficient.techniques.batching.attributes import Holdings
-from lit_efficient.core.footprint import Footprint, sharded, with_adapters
-from lit_efficient.core.gradients import sketch_bytes, with_dense_gradients
-from lit_efficient.core.limits import Limit, find_limit
-from lit_efficient.core.meter import bytes_of
-from lit_efficient.techniques.batching.optimizer_trial import state_tensors
-from lit_efficient.techniques.batching.snapshot import written_by_steps
-from lit_efficient.techniques.batching.trial_steps import Measurement
 
 Remedies = dict[str, tuple[str, float]]
 """By name: what to do, and roughly the bytes that it would save."""
 
 
-class Budget:
-    """What stays on the device whatever the micro-batch, and so how much room micro-batches have."""
+def budget_of(run: Run) -> "Budget":
+    """The one of this run. Ask once the model is on its device. From then on CUDA's allocator keeps to the limit."""
+    if Budget not in run.services:
+        run.services[Budget] = Budget(run)
+    return run.services[Budget]
 
-    def __init__(
-        self, trainer: Trainer, module: LightningModule, asked: int | None, *, copies_of_gradients: int
-    ) -> None:
-        self._trainer, self._module, self.asked = trainer, module, asked
-        self.has_asked_limit = asked is not None
-        self._device = trainer.strategy.root_device
-        wrapper = trainer.strategy.model
-        self._has_buckets = isinstance(wrapper, DistributedDataParallel)
-        self.copies_of_gradients = copies_of_gradients + self._has_buckets
-        self._limit: Limit | None = None
-        self._fixed = Footprint()
-        self._optimizer_step = 0
-        self.batch_bytes = 0
-        self.sparse_gradients = 0.0
-        self.for_graphs = 0
-        """What compiled code takes beyond the eager code that trials measure."""
-        engine = lockstep_of(trainer)
-        self.is_sharded = engine is not None
-        """The engine then says what is held, since trials see gathered weights and no optimizer."""
-        self.knows_optimizer = self.is_sharded
-        if engine is not None:
-            self._fixed = Footprint(*engine.bytes_on_device())
-            is_cuda = self._device.type == "cuda"
-            held = torch.cuda.memory_allocated(self._device) if is_cuda else int(self._fixed.weights)
-            self._limit = find_limit(asked, self._device, held, trainer.num_devices)
+
+class Budget:
+    def __init__(self, run: Run) -> None:
+        self._run, self._trainer, self._module = run, run.trainer, run.module
+        self.device = run.trainer.strategy.root_device
+        self.asked = limits.keep_to_limits(run)
+        """The smallest of the user's limits, in bytes."""
+        self._has_buckets = isinstance(run.trainer.strategy.model, DistributedDataParallel)
+        self.copies_of_gradients = 1 + self._has_buckets
+        """Whoever holds a further set adds to this."""
+        self.remedies: Remedies = {}
+        """They take the place of the usual ones of their names, in an error."""
+        self._limit: limits.Limit | None = None
 
     @property
-    def limit(self) -> Limit:
+    def limit(self) -> limits.Limit:
         """Found at first use, when weights and restored state are in place."""
         if self._limit is None:
-            held = self.held_now()
-            trained = bytes_of(with_dense_gradients(self._module), self._device)
-            self._fixed = replace(held, gradients=trained * self.copies_of_gradients if self._trainer.optimizers else 0)
-            self._limit = find_limit(self.asked, self._device, int(held.total), self._trainer.num_devices)
+            self._limit = limits.find_limit(self.asked, self.device, int(self.held().total), self._trainer.num_devices)
         return self._limit
 
-    @property
-    def fixed(self) -> Footprint:
-        _ = self.limit
-        gradients = self._fixed.gradients + self.sparse_gradients
-        copies = bytes_of(written_by_steps.get(self._module, ()), self._device)  # which undo a batch
-        return replace(
-            self._fixed, gradients=gradients, other=self._fixed.other + self.batch_bytes + copies + self.for_graphs
-        )
-
-    @property
-    def room(self) -> float:
-        """The bytes that plans may give to activations."""
-        return self.limit.usable - self.fixed.total
-
-    @property
-    def leeway(self) -> float:
-        """How far a trial may overshoot the room without passing the limit."""
-        return self.limit.most - self.limit.usable + self.absent_state()
-
-    @property
-    def bytes_of_a_sketch(self) -> int:
-        """Checks keep their sketches of gradients on the host."""
-        trained = (weight for weight in self._module.parameters() if weight.requires_grad)
-        return sketch_bytes(trained) if self._device.type == "cpu" else 0
-
-    def held_now(self) -> Footprint:
-        if self.is_sharded:
-            return self._fixed
-        weights = list(self._module.parameters())
+    def held(self) -> Footprint:
+        """What is on the device now, between two steps. It walks the module, so steady steps do not ask."""
+        if (engine := lockstep_of(self._trainer)) is not None:
+            return Footprint(*engine.bytes_on_device())
+        weights = private.weights_of(self._module)
         state = [tensor for optimizer in self._trainer.optimizers for tensor in state_tensors(optimizer)]
         groups = ([*weights, *self._module.buffers()], [weight.grad for weight in weights], state)
-        held = Footprint(*(bytes_of(group, self._device) for group in groups))
-        if self._device.type != "cuda":
-            return replace(held, other=self._held_by_callbacks(groups[0])) if self.has_asked_limit else held
-        return replace(held, other=max(0, torch.cuda.memory_allocated(self._device) - held.total - self.batch_bytes))
-
-    def _held_by_callbacks(self, counted: list[Any]) -> int:
-        """Such as an averaged copy of the model."""
-        holdings = Holdings(apart_from=[*self._module.modules(), *counted])
-        for callback in callbacks_of(self._trainer):
-            if not isinstance(callback, Technique):
-                holdings.add(callback)
-        return bytes_of(holdings.tensors, self._device)
-
-    def held_with(self, batch: Any) -> Footprint:
-        """What is held while a step without gradients runs on ``batch``."""
-        held = self.held_now()
-        if self._device.type == "cuda":  # the allocator has counted every batch
-            return replace(held, other=held.other + self.batch_bytes)
-        buckets = self.fixed.gradients / self.copies_of_gradients if self._has_buckets else 0
-        other = held.other + self.batch_bytes + bytes_of(tree.leaves(batch).values(), self._device)
-        return replace(held, gradients=held.gradients + buckets, other=other)
-
-    def see_batch(self, batch: Any) -> None:
-        # For a loader of unknown length Lightning holds the next batch too, on the host.
-        has_next = self._device.type == "cpu" and self._trainer.num_training_batches == float("inf")
-        self.batch_bytes = (1 + has_next) * bytes_of(tree.leaves(batch).values(), self._device)
-
-    def learn(self, measurement: Measurement) -> None:
-        _ = self.limit
-        if self.is_sharded:
-            return
-        # CUDA's libraries take their lasting workspaces at first use.
-        self._fixed = replace(self._fixed, other=self.held_now().other)
-        if measurement.optimizer is not None:
-            (state, self._optimizer_step), self.knows_optimizer = measurement.optimizer, True
-            self._fixed = replace(
-                self._fixed, gradients=measurement.gradients * self.copies_of_gradients, optimizer=state
-            )
-
-    def spare(self) -> float:
-        """The bytes that a trial could take now, whatever the user's limit. CUDA's allocator keeps to that anyway."""
-        return find_limit(None, self._device, 0, self._trainer.num_devices).usable - self.fixed.gradients
-
-    def absent_state(self) -> float:
-        """The bytes of optimizer state that are counted but do not exist yet."""
-        return max(0.0, self.fixed.optimizer - self.held_now().optimizer)
-
-    def expect_buckets(self) -> None:
-        """Leave room for DDP's copy of the gradients, for a later run. Before anything is measured."""
-        self.copies_of_gradients += 1
-
-    def expect_earlier_gradients(self) -> bool:
-        """Leave room for those of earlier batches beside a batch's own. Says whether that is news."""
-        if self.copies_of_gradients > 1 + self._has_buckets:
-            return False
-        self._fixed = replace(
-            self._fixed, gradients=self._fixed.gradients * (self.copies_of_gradients + 1) / self.copies_of_gradients
+        held = Footprint(*(bytes_of(group, self.device) for group in groups))
+        if self._has_buckets:
+            held = replace(held, gradients=held.gradients + bytes_of(with_dense_gradients(self._module), self.device))
+        if self.device.type == "cuda":
+            return replace(held, other=max(0, torch.cuda.memory_allocated(self.device) - held.total))
+        own = set(map(id, groups[0]))
+        return replace(
+            held, other=bytes_of((each for each in self._of_callbacks() if id(each) not in own), self.device)
         )
-        self.copies_of_gradients += 1
-        return True
 
-    def expect_optimizer(self, state: float) -> None:
-        """A guess at the bytes of state and gradients, until the optimizer has been measured."""
-        _ = self.limit
-        gradients = bytes_of(with_dense_gradients(self._module), self._device) * self.copies_of_gradients
-        self._fixed, self._optimizer_step = replace(self._fixed, gradients=gradients, optimizer=state), 0
-        self.knows_optimizer = False
+    def fixed(self) -> Footprint:
+        """What a training step will find there once the optimizer has stepped."""
+        held, optimizers = self.held(), self._trainer.optimizers
+        if not (self._run.fitting and optimizers) or lockstep_of(self._trainer) is not None:
+            return held
+        gradients = bytes_of(with_dense_gradients(self._module), self.device) * self.copies_of_gradients
+        return replace(held, gradients=gradients, optimizer=sum(state_bytes(each, self.device) for each in optimizers))
 
-    def need(self, activations: float) -> Footprint:
-        """The higher of a step's two peaks: in forward and backward, and in the optimizer."""
-        fixed = self.fixed
-        if self._optimizer_step > activations:
-            return replace(fixed, optimizer=fixed.optimizer + self._optimizer_step)
-        return replace(fixed, activations=activations)
+    def for_update(self) -> float:
+        """The optimizer's temporary tensors. It needs them when the activations are gone."""
+        optimizers = self._trainer.optimizers if lockstep_of(self._trainer) is None else []
+        return max((update_bytes(each, self.device) for each in optimizers), default=0)
 
-    def error(
-        self, what: str, need: Footprint, failure: str | None = None, remedies: Remedies | None = None
-    ) -> MemoryLimitError:
-        """Says what does not fit, and what would help.
-
-        ``failure`` is the error of a real allocation. ``remedies`` take the place of the usual ones of their names.
-        """
-        if not math.isfinite(need.total):
-            need, failure = self.fixed, failure or "its trial was stopped when little was left free"
+    def error(self, what: str, need: Footprint, failure: str | None = None) -> MemoryLimitError:
+        """Says what does not fit, and what would help. ``failure`` is the error of a real allocation."""
         if failure is not None and may_have_another_cause(failure):
             return MemoryLimitError(
                 f"{what} fails ({failure}). cuDNN says so when memory is short, but also of inputs that it cannot take."
@@ -192,16 +96,40 @@ class Budget:
             facts = f"{what} needs about {need}, which is {show(gap)} over the limit of {self.limit}."
         else:
             facts = f"{what} ran out of memory ({failure}). Known needs: {need}; the limit is {self.limit}."
-        savings = dict((self._remedies(need, is_known=failure is None) | (remedies or {})).values())
+        savings = dict((self._usual_remedies(need, is_known=failure is None) | self.remedies).values())
         ranked = sorted((remedy for remedy in savings if savings[remedy]), key=savings.__getitem__, reverse=True)
         enough = [remedy for remedy in ranked if failure is None and savings[remedy] >= gap]
         advice = ["Each of these should close the gap:" if enough else "These would help:"]
         advice += [f"{each}: about {show(min(savings[each], need.total))} less" for each in enough or ranked]
         text = f"{facts} " + "\n  - ".join(advice)
+        if self._could_split and (failure is not None or 0 < gap < need.activations):
+            text += f"\n{self.advice_to_split()}"
         text += self._with_zero(need)
         if self.limit.is_users and failure is None:
             text += f"\nOr set a `memory_limit` of {show(1.05 * need.total)} or more."
         return MemoryLimitError(f"{text}\n`lightning estimate` gives the figures of several together.")
+
+    def advice_to_split(self) -> str:
+        config = trainer_yaml({"callbacks+": [entry("MicroBatching")]})
+        return f"Micro-batches also shrink the loss's own tensors. They call your step once for each:\n\n{config}"
+
+    @property
+    def _in_use(self) -> set[str]:
+        return {type(technique).__name__ for technique in self._run.techniques}
+
+    @property
+    def _could_split(self) -> bool:
+        return "MicroBatching" not in self._in_use and (self._module.automatic_optimization or not self._run.fitting)
+
+    def _of_callbacks(self) -> Iterator[Tensor]:
+        """Such as an averaged copy of the model."""
+        for callback in callbacks_of(self._trainer):
+            for value in () if isinstance(callback, Technique) else getattr(callback, "__dict__", {}).values():
+                if isinstance(value, nn.Module):
+                    yield from (*value.parameters(), *value.buffers())
+                elif isinstance(value, dict | list):
+                    items = value.values() if isinstance(value, dict) else value
+                    yield from (each for each in items if isinstance(each, Tensor))
 
     def _with_zero(self, need: Footprint) -> str:
         """The config of the lowest stage that fits, if the run has ranks to share its state out over."""
@@ -213,29 +141,29 @@ class Budget:
         stage, shared = next(fitting, (None, need))
         if stage is None or need.total <= self.limit.most or not self._module.automatic_optimization:
             return ""
-        batching = entry("MicroBatching", {"memory_limit": self.asked} if self.has_asked_limit else None)
+        batching = entry("MicroBatching", {"memory_limit": self.asked} if self.asked else None)
         text = trainer_yaml({"strategy": entry("ZeroStrategy", {"stage": stage}), "callbacks+": [batching]})
         return f"\nShared out over the {ranks} devices, it needs about {show(shared.total)} on each:\n\n{text}"
 
-    def _remedies(self, need: Footprint, *, is_known: bool) -> Remedies:
-        in_use = {type(callback).__name__ for callback in callbacks_of(self._trainer)}
+    def _usual_remedies(self, need: Footprint, *, is_known: bool) -> Remedies:
+        in_use, trains = self._in_use, self._trainer.training
         activations = need.activations if is_known else need.total  # a real failure's are unknown, and the likely cause
         has_logits = "ChunkedLoss" not in in_use and bool(large_embeddings(self._module))
         in_16_bits = "16" in str(self._trainer.precision)
-        checkpointing = 0.3 if "ActivationCheckpointing" in in_use else 0.7
         batch = 0.9 * need.other * (need.other > 0.1 * need.total)
-        mixed = 0.4 * activations * (not in_16_bits)
+        is_excluded = trains and "ActivationCheckpointing" in getattr(self._trainer.strategy, "exclude", ())
 
         def saved_by_adapters(*, quantized: bool) -> float:
-            if not (need.gradients or quantized) or ("LoRA" in in_use and not quantized):
+            if not trains or not (need.gradients or quantized) or ("LoRA" in in_use and not quantized):
                 return 0
             return max(0, need.total - with_adapters(need, self._module, quantized=quantized).total)
 
+        mixed = "mixed precision (`AutoPrecision`), which changes the numbers"
         return {
-            "checkpointing": ("`ActivationCheckpointing` with `policy: full`", checkpointing * activations),
+            "checkpointing": ("taking `ActivationCheckpointing` out of `exclude`", 0.7 * activations * is_excluded),
             "loss": ("`ChunkedLoss`", 0.4 * activations * has_logits),
             "rows": ("rows half as long, or images of half the area", 0.5 * activations),
-            "precision": ("mixed precision (`AutoPrecision`), which changes the numbers", mixed),
+            "precision": (mixed, 0.4 * activations * (not in_16_bits)),
             "optimizer": ("`LeanOptimizer` with `name: adamw_8bit`", 0.74 * need.optimizer),
             "adapters": ("`LoRA`, which trains only adapters", saved_by_adapters(quantized=False)),
             "quantized": ("QLoRA, which is `LoRA` with `quantize: nf4`", saved_by_adapters(quantized=True)),

@@ -1,5 +1,6 @@
 """What differs between devices: what reading a value costs, how they fail, and their constants."""
 
+import gc
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ Number = float | Tensor
 """A scalar that stays on an accelerator, where reading it would make the host wait."""
 
 _OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc|"
+    r"out of memory|could not create a primitive$|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc|"
     r"_ALLOC_FAILED|_ALLOCATION_FAILED|MemoryAllocation|OutOfMemory|OUT_OF_(DEVICE_)?MEMORY",
     re.IGNORECASE,
 )
@@ -34,6 +35,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryLimitError) or not isinstance(error, RuntimeError | OSError):
         return False
     return _OUT_OF_MEMORY.search(str(error)) is not None or may_have_another_cause(str(error))
+
+
+def release_memory() -> None:
+    """After a failed allocation: the error's frames may have been part of a cycle."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 def is_synchronous(device: torch.device) -> bool:

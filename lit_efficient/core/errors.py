@@ -20,8 +20,8 @@ class MemoryLimitError(MisconfigurationException, exceptions.MisconfigurationExc
     """The run does not fit in memory. The message gives the need, the limit, and what would close the gap."""
 
 
-class RedoError(RuntimeError):
-    """A technique has found the running step to be wrong, and has switched itself off. An executor redoes the batch."""
+class DeferredError(RuntimeError):
+    """A step has used a deferred tensor in one of the few ways that cannot be served. The message names the fix."""
 
 
 def suggestion(given: str, known: Collection[str]) -> str:

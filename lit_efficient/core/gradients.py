@@ -14,6 +14,12 @@ _DIRECTIONS = 16
 _KEPT_WHOLE = _BLOCK = 4096
 
 
+def is_coarser(value: object, dtype: torch.dtype = torch.float32) -> bool:
+    """Whether ``value`` is a tensor of floats with fewer bits than ``dtype``."""
+    floats = torch.float16, torch.bfloat16, torch.float32
+    return isinstance(value, Tensor) and value.dtype in floats and value.itemsize < dtype.itemsize
+
+
 def sketch(tensors: Mapping[str, Tensor | None]) -> Sketch:
     """Project each large tensor onto fixed random directions. Every entry takes part, so sparse errors show."""
     return {name: _project(tensor.detach()) for name, tensor in tensors.items() if tensor is not None}

@@ -52,7 +52,8 @@ def free_memory(device: torch.device, *, within_fraction: bool = True) -> int:
         return min(free, int(fraction * total_memory(device)) - allocated)
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in _container_limits())]))
+    bounds = (*_container_limits(), *_process_limits())
+    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in bounds)]))
 
 
 def asked_bytes(run: Run) -> int | None:
@@ -100,6 +101,13 @@ def free_shared_memory() -> int:
     """The room for tensors on their way between processes. It counts toward a container's memory too."""
     free = free_memory(torch.device("cpu"))
     return min(free, shutil.disk_usage(SHARED_MEMORY).free) if SHARED_MEMORY.is_dir() else free
+
+
+def _process_limits() -> Iterator[tuple[int, int]]:
+    """(limit, bytes in use) under ``ulimit -d``, where the system has it."""
+    process = psutil.Process()
+    if psutil.LINUX and (limit := process.rlimit(psutil.RLIMIT_DATA)[0]) != psutil.RLIM_INFINITY:
+        yield limit, process.memory_info().data
 
 
 def _container_limits() -> Iterator[tuple[int, int]]:

@@ -2,13 +2,14 @@
 
 Each step needs the one before it:
 
-    MoE → attention, loss and packing → quantization or float8 → LoRA → layout → activation checkpointing →
-    compile → gradient caching → device, DDP or sharding → optimizer → restored state → plan
+    MoE → attention, loss and packing → quantization or float8 → LoRA → layout → recomputation → compile →
+    device, DDP or sharding → optimizer → restored state → batching → plan
 
 Patches match the original classes; adapters sit on quantized layers; a recomputation runs the compiled graph on packed
-tokens; the optimizer needs the final parameters; and its state counts toward memory. A later wrapper of
-``training_step`` goes around an earlier one, so trials run with everything else in place. In front of a layer's
-``forward``, the earlier stage comes first.
+tokens; the optimizer needs the final parameters; and its state counts toward memory.
+
+In front of a layer's ``forward``, and around a step in ``Steps``, the earlier stage comes first. A technique that wraps
+the strategy's steps itself goes around all of those, so micro-batches run with everything else in place.
 """
 
 from enum import IntEnum, auto
@@ -17,16 +18,13 @@ from enum import IntEnum, auto
 class Stage(IntEnum):
     """The steps of the order above that have a technique."""
 
-    TRACING = auto()
-    METERING = auto()
     SLICING = auto()
     TILING = auto()
-    """These four are places in front of a layer. The callback of slices comes at ``CACHING``."""
+    """These two are places in front of a layer. The callback of slices comes at ``CACHING``."""
     EXPERTS = auto()
     ATTENTION = auto()
     LOSS = auto()
     PACKING = auto()
-    """Its place in front of a block. Its callback comes at ``GUARD``."""
     ADAPTERS = auto()
     LAYOUT = auto()
     CHECKPOINTING = auto()
@@ -34,12 +32,13 @@ class Stage(IntEnum):
     CASTING = auto()
     """A place in front of a layer, for the precision plugin."""
     CACHING = auto()
+    FITTING = auto()
+    DEFERRED = auto()
+    """A place around a step: what is still deferred at its end is computed there, within the memory limit."""
     SCALING = auto()
     """Schedulers are sized by the batch, so this search comes first, and tries sizes with a throwaway optimizer."""
     OPTIMIZER = auto()
     BATCHING = auto()
-    GUARD = auto()
-    """Packing needs an executor that can undo a batch, and brings one unless batching has."""
     RETRY = auto()
     PLANNING = auto()
     """Switches the techniques of earlier stages, each in its own place."""

@@ -17,13 +17,13 @@ from lit_efficient.core.order import Stage
 from lit_efficient.core.saving import save_whole_files
 from lit_efficient.core.sharding import Sharding
 from lit_efficient.core.sizes import MemoryAmount
+from lit_efficient.core.steps import Steps
 
 Report = Callable[[], Iterable[tuple[str, str]]]
 """Gives a technique's (subject, outcome) rows of the report, once the first batch has run."""
 
 AnyTechnique = TypeVar("AnyTechnique", bound="Technique")
 
-STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 _CHECKPOINT_KEY = "lit_efficient"
 _CHECKPOINT_VERSION = 1
@@ -130,10 +130,13 @@ class Run:
         self.module = module
         self.fitting = fitting
         self.attachments = Attachments()
+        self.steps = Steps()
         last_of_each = {type(technique): technique for technique in listed if fitting or technique._in_evaluation}
-        for brought in [each for technique in last_of_each.values() for each in technique._brings(trainer)]:
-            if not is_covered(brought, listed):
-                brought._origin, last_of_each[type(brought)] = "strategy", brought
+        for technique in (bringers := list(last_of_each.values())):
+            for brought in technique._brings(trainer):
+                if not is_covered(brought, (*listed, *bringers)) and (fitting or brought._in_evaluation):
+                    brought._origin, last_of_each[type(brought)] = "strategy", brought
+                    bringers.append(brought)
         self.techniques = sorted(last_of_each.values(), key=lambda technique: technique._stage)
         self._repeated = {type(technique) for technique in listed if technique not in self.techniques}
         self._reports: dict[Technique, Report] = {}
@@ -208,6 +211,7 @@ class Run:
         for technique in self.techniques:
             technique._prepare(self)
         set_up(trainer)
+        self.steps.attach(trainer.strategy, self.attachments)
         for technique in self.techniques:
             self._reports[technique] = technique._apply(self)
 

@@ -5,11 +5,10 @@ CPU, where fresh memory has to be paged in, that is a sixth of a language model'
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -21,21 +20,10 @@ from lit_efficient.core.devices import is_synchronous
 _LARGE_TABLE = 2**20
 
 
-class Listener(Protocol):
-    """Is told of sizes that the shape of a micro-batch does not show."""
-
-    def expect_chunk(self, rows: int, most_rows: int, columns: int) -> None:
-        """Before a chunk of logits is made: its rows, the rows of a full one, and its columns."""
-
-    def expect_packed(self, totals: Iterable[int], lengths: Iterable[int]) -> None:
-        """Before blocks run on packed rows of ``totals`` tokens, or on trimmed rows of ``lengths``."""
-
-
 class Workspace:
     """Lends scratch tensors, and says when a gradient may be added straight to its parameter."""
 
-    def __init__(self, *, keeps_scratch: bool = False, listener: Listener | None = None) -> None:
-        self.listener = listener
+    def __init__(self, *, keeps_scratch: bool = False) -> None:
         self._keeps_scratch = keeps_scratch
         self._scratch: dict[Hashable, Tensor] = {}
         self._in_backward = False
@@ -81,15 +69,11 @@ def large_embeddings(module: nn.Module) -> list[nn.Embedding]:
 
 
 @contextmanager
-def shared(
-    embeddings: list[nn.Embedding], device: torch.device, listener: Listener | None = None
-) -> Iterator[Workspace]:
+def shared(embeddings: list[nn.Embedding], device: torch.device) -> Iterator[Workspace]:
     """An accelerator's allocator keeps freed blocks anyway, and sparse gradients would make it wait for the host."""
     is_cpu = is_synchronous(device)
     with Attachments() as attachments:
-        attachments.callback(
-            _shared.reset, _shared.set(workspace := Workspace(keeps_scratch=is_cpu, listener=listener))
-        )
+        attachments.callback(_shared.reset, _shared.set(workspace := Workspace(keeps_scratch=is_cpu)))
         attachments.callback(workspace._scratch.clear)
         for layer in embeddings if is_cpu else ():
             attachments.wrap(layer, "forward", partial(_with_sparse_gradient, layer))

@@ -49,7 +49,7 @@ for _kernel in ("flash_attention", "flash_attention_for_cpu", "efficient_attenti
     _FORMULAS[f"_scaled_dot_product_{_kernel}_backward"] = lambda _, *args: 2 * _attention(*args)
 
 
-class FlopCounter(private.Bystander):
+class FlopCounter(private.PassiveMode):
     """Counts while ``is_counting()``. Recomputation and trial steps are not the model's work, and never count.
 
     ``FlopCounterMode`` itself would change the step: it hooks every layer, and turns compiled code eager.

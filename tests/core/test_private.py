@@ -154,7 +154,7 @@ def test_the_indices_and_the_fetcher_of_an_iterator():
 
 
 def test_compiled_code_stays_compiled_under_a_bystander():
-    class Passes(private.Bystander):
+    class Passes(private.PassiveMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             return func(*args, **(kwargs or {}))
 

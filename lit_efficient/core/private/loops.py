@@ -42,6 +42,11 @@ def optimizer_wrappers(trainer: Trainer) -> list[Any]:
     return trainer.strategy._lightning_optimizers
 
 
+def logged_results(trainer: Trainer) -> Any:
+    """The running loop's dictionary of what ``self.log`` has accumulated. Its values are metrics."""
+    return trainer._results
+
+
 def batch_index(trainer: Trainer) -> int:
     """The index of the running batch in its epoch; ``training_step`` need not take it."""
     return trainer.fit_loop.epoch_loop.batch_idx

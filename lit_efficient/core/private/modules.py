@@ -35,6 +35,11 @@ def own_buffers(layer: nn.Module) -> list[tuple[str, Tensor]]:
     return [(name, buffer) for name, buffer in layer._buffers.items() if buffer is not None]
 
 
+def buffer_table(layer: nn.Module) -> dict[str, Tensor | None]:
+    """The dictionary in which the layer itself keeps its buffers."""
+    return layer._buffers
+
+
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:
     """Whether a buffer of ``module`` itself is part of its ``state_dict``."""
     return buffer_name not in module._non_persistent_buffers_set

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 DispatchMode = TorchDispatchMode
 
 
-class Bystander(TorchDispatchMode):
+class PassiveMode(TorchDispatchMode):
     """A dispatch mode under which compiled code still runs compiled. Of that code it sees only library calls."""
 
     supports_higher_order_operators = True
@@ -161,6 +161,18 @@ def inside_function_transform() -> bool:
 def version(tensor: Tensor) -> int:
     """Goes up with each change in place."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: list[Tensor]) -> list[int]:
+    """``version`` of each, without a call for each."""
+    with torch._C.DisableTorchFunctionSubclass():  # lazy weights refuse nearly everything
+        return [0 if each.is_inference() else each._version for each in tensors]
+
+
+def joined_copy(tensors: list[Tensor]) -> Tensor:
+    """The values of tensors of one type, one after another, in one kernel launch."""
+    with torch.no_grad():
+        return flattened(tensors).clone() if len(tensors) == 1 else flattened(tensors)
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -1,0 +1,99 @@
+"""The one place where techniques learn that a step begins and ends.
+
+``Steps`` wraps the strategy's four steps once for a run. It calls the user's step exactly once, inside the wrappers
+that techniques have added, and publishes it in ``running`` for the code in front of the layers.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import Tensor
+
+from lit_efficient.core.attach import Attachments
+from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.order import Stage
+
+TRAINING = "training_step"
+STEPS = (TRAINING, "validation_step", "test_step", "predict_step")
+
+
+class Room:
+    """The memory that a step may fill with activations. This base class stands for plenty of it."""
+
+    total = math.inf
+
+    def make(self, size: float) -> None:
+        """Free what it takes for ``size`` more bytes, if anything can be freed."""
+
+    def reserve_for_backward(self, size: float) -> None:
+        """Keep ``size`` bytes free at the end of the forward pass."""
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """One call of one of the module's steps."""
+
+    hook: str
+    batch: Any
+    real_share: float = 1.0
+    """The share of the batch's positions that packed blocks will compute."""
+    room: Room = Room()  # noqa: RUF009
+
+
+Wrapper = Callable[[Step, Callable[[], Any]], Any]
+"""Gets the step and the function that runs it, calls that once, and returns its output."""
+
+running: list[Step] = []
+
+
+class Steps:
+    def __init__(self) -> None:
+        self._wrappers: list[tuple[Stage, Wrapper]] = []
+
+    def attach(self, strategy: Strategy, attachments: Attachments) -> None:
+        for hook in STEPS:
+            attachments.wrap(strategy, hook, partial(self._run, hook))
+
+    def add(self, attachments: Attachments, stage: Stage, wrapper: Wrapper) -> None:
+        """The wrapper of an earlier stage goes around that of a later one."""
+        self._wrappers.append((stage, wrapper))
+        self._wrappers.sort(key=lambda each: each[0], reverse=True)
+        attachments.callback(self._wrappers.remove, (stage, wrapper))
+
+    def _run(self, hook: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        step, call = Step(hook, args[0] if args else None), partial(original, *args, **kwargs)
+        for _, wrapper in self._wrappers:
+            call = partial(wrapper, step, call)
+        running.append(step)
+        try:
+            return call()
+        finally:
+            running.pop()
+
+
+def loss_of(output: Any) -> Tensor | None:
+    """The loss in what ``training_step`` returned."""
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    if output is not None and not isinstance(loss, Tensor):
+        raise SettingsError(
+            "`training_step` must return a tensor, a dict with a tensor under 'loss', or None to skip the step."
+        )
+    return loss
+
+
+def index_arguments(step: Callable[..., Any]) -> tuple[int, ...]:
+    """What Lightning passes to one of the module's steps after the first batch: its index, if the step takes one."""
+    return (0,) if is_param_in_hook_signature(step, "batch_idx", min_args=2) else ()
+
+
+def takes_batches(module: LightningModule, hook: str) -> bool:
+    """False for a step that takes ``dataloader_iter``, and so fetches its batches itself."""
+    step = getattr(module, hook, None)
+    return step is not None and "dataloader_iter" not in inspect.signature(step).parameters

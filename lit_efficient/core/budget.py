@@ -30,9 +30,7 @@ Remedies = dict[str, tuple[str, float]]
 
 def budget_of(run: Run) -> "Budget":
     """The one of this run. Ask once the model is on its device. From then on CUDA's allocator keeps to the limit."""
-    if Budget not in run.services:
-        run.services[Budget] = Budget(run)
-    return run.services[Budget]
+    return run.service(Budget)
 
 
 class Budget:

@@ -1,19 +1,24 @@
-"""Puts a function in front of a layer's ``forward``, without changing its class, its keys or its hooks."""
+"""Puts a function in front of a layer's ``forward``, without changing its class, its keys or its hooks.
+
+Every technique that acts on layers comes through here. A handler is bound once, and stays until the run ends.
+"""
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
+from lit_efficient.core import ambient, private, steps
 from lit_efficient.core.ambient import Context
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.order import Stage
 
 Forward = Callable[..., Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Handler = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
 """Gets the ``forward`` that it stands in front of, and the arguments of the call."""
 
@@ -22,14 +27,51 @@ OWN_CHECKPOINT = "_gradient_checkpointing_func"
 _CHECKPOINTING_LAYER = "GradientCheckpointingLayer"
 
 
-@dataclass(frozen=True)
 class _Interception:
-    handlers: dict[Stage, Handler]
-    original: Forward
-    was_a_method: bool
+    """The handlers in front of one layer."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.original = self.call = layer.forward
+        self._links: dict[Stage, Forward] = {}
+        self._attachments = Attachments()
+
+        # A method, which the compiler guards by its code, and which a copy of the layer binds to itself.
+        def forward(own: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return self.call(*args, **kwargs) if own is layer else type(own).forward(own, *args, **kwargs)
+
+        vars(forward).update(interception=self, owner=layer, __wrapped__=type(layer).forward)
+        self._attachments.set(layer, "forward", MethodType(forward, layer))
+
+    def set(self, stage: Stage, link: Forward | None) -> None:
+        self._links = {each: own for each, own in (self._links | {stage: link}).items() if own is not None}
+        self.call = self.original
+        for each in sorted(self._links, reverse=True):
+            self.call = partial(self._links[each], self.call)
+        if not self._links:
+            self._attachments.close()
 
 
-def _hand_over(handler: Handler, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def intercept(
+    attachments: Attachments, layer: nn.Module, stage: Stage, handler: Handler, *, always: bool = False
+) -> None:
+    """The handler of an earlier stage gets the call first, whichever was attached first.
+
+    It acts only on eager calls in a step or its backward. With ``always`` it also gets the calls between steps, inside
+    a check, and in code that is being compiled.
+    """
+    interception = _interception_of(layer) or _Interception(layer)
+    link = partial(_always, handler) if always else partial(_in_steps, private.never_compiled(handler))
+    interception.set(stage, link)
+    attachments.callback(interception.set, stage, None)
+
+
+def _always(handler: Handler, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return handler(forward, args, kwargs)
+
+
+def _in_steps(handler: Handler, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or ambient.checks or not (steps.running or private.in_backward()):
+        return forward(*args, **kwargs)
     return handler(forward, args, kwargs)
 
 
@@ -38,34 +80,15 @@ def _interception_of(layer: nn.Module) -> _Interception | None:
     return getattr(forward, "interception", None) if getattr(forward, "owner", None) is layer else None
 
 
-def handlers_of(layer: nn.Module) -> dict[Stage, Handler]:
+def own_forward(layer: nn.Module) -> Forward:
+    """The layer's ``forward`` with no handler in front of it."""
     found = _interception_of(layer)
-    return {} if found is None else found.handlers
+    return layer.forward if found is None else found.original
 
 
-def intercept(attachments: Attachments, layer: nn.Module, stage: Stage, handler: Handler) -> None:
-    """The handler of an earlier stage gets the call first, whichever was attached first."""
-    earlier = _interception_of(layer) or _Interception({}, layer.forward, "forward" not in vars(layer))
-    handlers, call = earlier.handlers | {stage: handler}, earlier.original
-    for each in sorted(handlers, reverse=True):
-        call = partial(_hand_over, handlers[each], call)
-
-    # A method, which the compiler guards by its code. Any other new object would have it compile again at every step.
-    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return call(*args, **kwargs) if self is layer else type(self).forward(self, *args, **kwargs)  # on a copy
-
-    interception = _Interception(handlers, earlier.original, earlier.was_a_method)
-    vars(forward).update(interception=interception, owner=layer, __wrapped__=type(layer).forward)
-    attachments.set(layer, "forward", MethodType(forward, layer))
-
-
-def step_aside(attachments: Attachments, layer: nn.Module, stage: Stage) -> None:
-    """Take the handler of ``stage`` away from ``layer``, if it is the only one, until the attachments close."""
-    found = _interception_of(layer)
-    if found is not None and list(found.handlers) == [stage]:
-        attachments.set(layer, "forward", found.original)
-        if found.was_a_method:  # the compiler tells a method of the class from one on the instance
-            del vars(layer)["forward"]
+def has_own_forward(layer: nn.Module) -> bool:
+    """Whether someone else has given this one instance a ``forward``."""
+    return getattr(own_forward(layer), "__func__", None) is not type(layer).forward
 
 
 def checkpoints_itself(layer: nn.Module) -> bool:

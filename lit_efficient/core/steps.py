@@ -40,6 +40,7 @@ class Room:
 class Step:
     """One call of one of the module's steps."""
 
+    module: LightningModule
     hook: str
     batch: Any
     real_share: float = 1.0
@@ -54,7 +55,8 @@ running: list[Step] = []
 
 
 class Steps:
-    def __init__(self) -> None:
+    def __init__(self, module: LightningModule) -> None:
+        self._module = module
         self._wrappers: list[tuple[Stage, Wrapper]] = []
 
     def attach(self, strategy: Strategy, attachments: Attachments) -> None:
@@ -68,7 +70,7 @@ class Steps:
         attachments.callback(self._wrappers.remove, (stage, wrapper))
 
     def _run(self, hook: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        step, call = Step(hook, args[0] if args else None), partial(original, *args, **kwargs)
+        step, call = Step(self._module, hook, args[0] if args else None), partial(original, *args, **kwargs)
         for _, wrapper in self._wrappers:
             call = partial(wrapper, step, call)
         running.append(step)

@@ -22,6 +22,7 @@ from lit_efficient.core.steps import Steps
 Report = Callable[[], Iterable[tuple[str, str]]]
 """Gives a technique's (subject, outcome) rows of the report, once the first batch has run."""
 
+Service = TypeVar("Service")
 AnyTechnique = TypeVar("AnyTechnique", bound="Technique")
 
 
@@ -129,8 +130,9 @@ class Run:
         self.trainer = trainer
         self.module = module
         self.fitting = fitting
-        self.attachments = Attachments()
-        self.steps = Steps()
+        self.attachments = self.lasting = Attachments()
+        """``lasting`` closes with the run. ``attachments`` may be those of one technique that is applied for a while."""
+        self.steps = Steps(module)
         last_of_each = {type(technique): technique for technique in listed if fitting or technique._in_evaluation}
         for technique in (bringers := list(last_of_each.values())):
             for brought in technique._brings(trainer):
@@ -147,7 +149,7 @@ class Run:
         """The choices to save in checkpoints, as plain data."""
         self.checkpoint: dict[str, Any] | None = None
         """While techniques reshape the module: the checkpoint whose weights are about to be restored."""
-        self.services: dict[type, Any] = {}
+        self.services: dict[object, Any] = {}
         """What techniques have set up for each other, by its class."""
         self._is_reshaped = False
         for technique in self.techniques:
@@ -188,6 +190,25 @@ class Run:
                 if technique._stage == stage:
                     technique._apply(self)
             yield
+
+    def applied(self, technique: Technique) -> Attachments:
+        """Apply one more technique between two steps. Closing the result takes it away again."""
+        own = self.attachments.enter_context(Attachments())
+        technique._origin = "strategy"
+        self.replace(None, technique)
+        own.callback(self.replace, technique, None)
+        with Attachments() as attachments:
+            attachments.set(self, "attachments", own)
+            self._reports[technique] = technique._apply(self)
+        return own
+
+    def service(self, kind: Callable[["Run"], Service]) -> Service:
+        """The one instance of ``kind`` that techniques share. It stays attached until the run ends."""
+        if kind not in self.services:
+            with Attachments() as attachments:
+                attachments.set(self, "attachments", self.lasting)
+                self.services[kind] = kind(self)
+        return self.services[kind]
 
     def _reshape(self, checkpoint: dict[str, Any] | None) -> None:
         if self._is_reshaped:

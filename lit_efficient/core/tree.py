@@ -8,14 +8,23 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 Path = tuple[Hashable, ...]
 
 # A transformers BatchEncoding keeps one tokenizer result a row beside its items.
 _ENCODINGS = "<encodings>"
+_ATOMS = frozenset({bool, int, float, str, type(None)})
 _USUAL_LEAVES = (Tensor, int, float, str)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether ``value`` is an ordinary dense tensor, whose memory can be copied as it lies."""
+    if type(value) not in (Tensor, nn.Parameter) or value.layout != torch.strided:
+        return False
+    return not (value.is_nested or value.is_quantized or value.is_meta or value.is_conj() or value.is_neg())
 
 
 def children(node: Any) -> dict[Any, Any] | None:
@@ -71,6 +80,29 @@ def leaves(node: Any, is_leaf: Callable[[Any], bool] | None = None, path: Path =
 
 def tensors(node: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(node).values() if isinstance(leaf, Tensor)]
+
+
+def mapped(change: Callable[[Any], Any], node: Any, kind: type | tuple[type, ...] = Tensor) -> Any:
+    """``node`` with ``change`` applied to each leaf of ``kind``. It is quick, and enters only what operators take."""
+    if isinstance(node, kind):
+        return change(node)
+    if type(node) in (tuple, list):
+        return type(node)([mapped(change, each, kind) if type(each) not in _ATOMS else each for each in node])
+    if type(node) is dict:
+        return {key: mapped(change, each, kind) if type(each) not in _ATOMS else each for key, each in node.items()}
+    return node
+
+
+def found_in(node: Any, kind: type | tuple[type, ...] = Tensor) -> list[Any]:
+    """The leaves that ``mapped`` would change, in its order."""
+    found, pending = [], [node]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, kind):
+            found.append(node)
+        elif type(node) in (tuple, list, dict):
+            pending += reversed(node.values() if type(node) is dict else node)
+    return found
 
 
 def replace(node: Any, new: Mapping[Path, Any], path: Path = ()) -> Any:

@@ -40,6 +40,11 @@ def buffer_table(layer: nn.Module) -> dict[str, Tensor | None]:
     return layer._buffers
 
 
+def weight_table(layer: nn.Module) -> dict[str, Any]:
+    """The dictionary in which the layer itself keeps its weights."""
+    return layer._parameters
+
+
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:
     """Whether a buffer of ``module`` itself is part of its ``state_dict``."""
     return buffer_name not in module._non_persistent_buffers_set
@@ -85,9 +90,19 @@ _tables_of = attrgetter(*_HOOK_TABLES)
 
 def call_hooks(layers: Iterable[nn.Module]) -> list[Callable[..., Any]]:
     """Those that calls of the layers run in forward or backward, the global ones among them."""
-    tables = [table for layer in layers for table in _tables_of(layer) if table]
-    tables += [getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES]
-    return [getattr(hook, "hook", hook) for table in tables for hook in table.values()]
+    return [getattr(hook, "hook", hook) for table in hook_tables(layers) for hook in table.values()]
+
+
+def hook_tables(layers: Iterable[nn.Module]) -> list[dict[int, Any]]:
+    return [*(table for layer in layers for table in _tables_of(layer) if table), *global_hook_tables()]
+
+
+def global_hook_tables() -> list[dict[int, Any]]:
+    return [getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES]
+
+
+TABLES_OF_A_CALL = frozenset({"_parameters", "_buffers", "_modules", *_HOOK_TABLES})
+"""Those of every layer that decide what a call of it does."""
 
 
 def outputs_being_collected() -> set[str]:

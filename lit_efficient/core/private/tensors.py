@@ -1,7 +1,7 @@
 """Tensors, autograd, modes and the choice of kernels."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -47,16 +47,6 @@ def sparse_bytes(tensor: Tensor) -> int:
     return tensor._values().nbytes + tensor._indices().nbytes if tensor.is_sparse else 0
 
 
-def kept_for_backward(node: Node) -> Iterator[Tensor]:
-    """The tensors that a node holds as they are. Nothing is recomputed or fetched."""
-    for name in dir(node):
-        if name.startswith("_raw_saved_"):
-            kept = getattr(node, name)
-            for each in kept if isinstance(kept, tuple | list) else [kept]:
-                if each is not None and each.unpack_hook is None and isinstance(each.data, Tensor):
-                    yield each.data
-
-
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -91,6 +81,60 @@ def saved_tensors_are_hooked() -> bool:
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]:
     """The innermost pack and unpack hooks."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def top_pack_hook() -> Any:
+    """The innermost pack hook of ``saved_tensors_hooks``, or ``None``."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Hide the work inside from checkpointing, which counts the saved tensors and expects them again."""
+    autograd, hidden = torch._C._autograd, []
+    while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        hidden.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(hidden):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def is_transformed() -> bool:
+    """Whether the running code is inside ``torch.func``, forward-mode autograd, a trace or an autograd function."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        or not torch._C._autograd._saved_tensors_hooks_is_enabled()
+        or torch._C._is_tracing()
+    )
+
+
+def excluded_dispatch_keys() -> Any:
+    """They say whether autograd and autocast are on."""
+    return torch._C._dispatch_tls_local_exclude_set()
+
+
+@contextmanager
+def as_ordinary_code(excluded_keys: Any) -> Iterator[None]:
+    """Leave the transforms of ``torch.func``, an autograd function or the inside of an operator for a while."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    with (
+        temporarily_clear_interpreter_stack(),
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded_keys),
+        torch.autograd.forward_ad._set_fwd_grad_enabled(not torch.is_inference_mode_enabled()),
+    ):
+        yield
+
+
+def keeping_version(tensor: Tensor) -> Any:
+    """A context manager inside which writes to ``tensor`` do not count as changes to what autograd has saved."""
+    return nullcontext() if tensor.is_inference() else torch.autograd._unsafe_preserve_version_counter(tensor)
 
 
 def after_backward(action: Callable[[], None]) -> None:
@@ -129,9 +173,9 @@ def unflatten_into(tensors: list[Tensor], flat: Tensor) -> None:
     torch._foreach_copy_(tensors, torch._utils._unflatten_dense_tensors(flat, tensors))
 
 
-def tensor_without_storage(cls: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
-    """An instance of a tensor subclass that has a shape and no data."""
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+def tensor_without_storage(cls: Any, like: Tensor, device: torch.device) -> Any:
+    """An instance of a tensor subclass that has the shape, strides and type of ``like``, and no data."""
+    return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
 
 
 def call_as_plain_tensor(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

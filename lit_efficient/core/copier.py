@@ -1,0 +1,136 @@
+"""Makes throwaway copies of a layer's attributes and arguments, for a call that must leave no trace.
+
+Checks of blocks and recomputation both run a layer on such copies, so that whatever it writes there is lost.
+"""
+
+import copy
+import random
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import cache
+from types import MemberDescriptorType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lit_efficient.core import packages
+from lit_efficient.core.attach import Attachments
+from lit_efficient.core.saved_state import OF_EVERY_LAYER, SHORT_CONTAINER
+
+ATOMS = frozenset({bool, int, float, str, type(None)})
+TABLES = frozenset({dict, OrderedDict, set})
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_MAPPINGS = frozenset({dict, OrderedDict, defaultdict, Counter})
+_SHARED_PACKAGES = packages.NAMES | {"builtins", "lit_efficient", "logging", "queue", "threading", "torch"}
+
+
+class Placeholder:
+    """Stands for a tensor in a copy, and is converted like one when that copy is copied."""
+
+    __slots__ = ()
+
+
+def swap_attributes(attachments: Attachments, attributes: Mapping[nn.Module, dict[str, Any]]) -> None:
+    """Give each layer this dictionary of attributes in the place of its own, until the attachments close."""
+    own = [(layer, vars(layer)) for layer in attributes]
+    attachments.callback(lambda: [object.__setattr__(layer, "__dict__", table) for layer, table in own])
+    for layer, table in attributes.items():
+        object.__setattr__(layer, "__dict__", table)
+
+
+class Copier:
+    """Copies containers and plain objects, the latter ``depth`` levels deep, and converts the tensors in them."""
+
+    def __init__(self, convert: Callable[[Any, int], Any], seen: dict[int, Any]) -> None:
+        self._convert, self._seen = convert, seen
+
+    def attributes(self, attributes: dict[Any, Any], depth: int) -> dict[Any, Any]:
+        return {key: item if type(item) in ATOMS else self.copy(item, depth) for key, item in attributes.items()}
+
+    def attributes_of_layer(self, attributes: dict[str, Any], depth: int) -> dict[str, Any]:
+        """The same, but quick with the many tables of a module that are empty or hold only its children."""
+        copied = attributes.copy()
+        for key, item in attributes.items():
+            if type(item) in TABLES and key in OF_EVERY_LAYER and (not item or key == "_modules"):
+                copied[key] = item.copy()
+            elif type(item) not in ATOMS:
+                copied[key] = self.copy(item, depth)
+        return copied
+
+    def copy(self, value: Any, depth: int) -> Any:
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value  # for a container that holds itself
+            self._seen[id(value)] = self._copy(value, depth)
+        return self._seen[id(value)]
+
+    def _copy(self, value: Any, depth: int) -> Any:
+        kind: Any = type(value)
+        if kind in _MAPPINGS and len(value) <= SHORT_CONTAINER:
+            mapping = value.copy()
+            for key, item in self.attributes(value, depth).items() if value else ():
+                mapping[key] = item
+            return mapping
+        if isinstance(value, Tensor | Placeholder):
+            return self._convert(value, depth)
+        if kind in (list, tuple, deque) or (isinstance(value, tuple) and hasattr(value, "_make")):
+            if len(value) > SHORT_CONTAINER:
+                return copy.copy(value)
+            items = [self.copy(item, depth) for item in value]
+            return deque(items, value.maxlen) if kind is deque else getattr(kind, "_make", kind)(items)
+        if kind is set:
+            return value.copy()
+        if kind is torch.Generator:
+            return value.clone_state()
+        if kind in GENERATORS:
+            return copy.deepcopy(value)
+        base = plain_base(kind)
+        if base is object:
+            has_state = getattr(value, "__dict__", None) or _slots_of(kind)
+            return self._with_fields(kind.__new__(kind), value, depth - 1) if depth and has_state else value
+        if base is not None and base.__len__(value) <= SHORT_CONTAINER:
+            return self._with_fields(self._with_items(base, value, depth), value, max(depth - 1, 0))
+        return value
+
+    def _with_items(self, base: Any, value: Any, depth: int) -> Any:
+        """Filled through the built-in class, since a subclass may refuse, convert or count what it is given."""
+        twin = base.__new__(type(value))
+        if base is list:
+            list.extend(twin, [self.copy(item, depth) for item in list.__iter__(value)])
+        else:
+            for key, item in base.items(value):
+                base.__setitem__(twin, key, self.copy(item, depth))
+        return twin
+
+    def _with_fields(self, twin: Any, value: Any, depth: int) -> Any:
+        kind: Any = type(value)
+        fields = vars(value) if kind.__dictoffset__ else {}
+        if fields is value:  # a dictionary that is its own attributes
+            object.__setattr__(twin, "__dict__", twin)
+        elif fields:
+            vars(twin).update(self.attributes(fields, depth))
+        for slot in _slots_of(kind):
+            with suppress(AttributeError):  # it was never set
+                slot.__set__(twin, self.copy(slot.__get__(value), depth))
+        return twin
+
+
+@cache
+def plain_base(kind: Any) -> Any:
+    """The built-in class whose contents, with attributes, are all that there is to an instance; else ``None``."""
+    if kind is SimpleNamespace:
+        return object
+    base = next(each for each in (OrderedDict, dict, list, object) if issubclass(kind, each))
+    if kind.__new__ is not base.__new__ or issubclass(kind, nn.Module | Enum) or hasattr(kind, "__del__"):
+        return None
+    packages = {each.__module__.partition(".")[0] for each in kind.__mro__[:-1]}
+    return None if base is object and packages & _SHARED_PACKAGES else base
+
+
+@cache
+def _slots_of(kind: type) -> list[MemberDescriptorType]:
+    bases = [base for base in kind.__mro__ if "__slots__" in vars(base) or base is defaultdict]
+    return [each for base in bases for each in vars(base).values() if isinstance(each, MemberDescriptorType)]

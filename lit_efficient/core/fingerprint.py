@@ -1,0 +1,111 @@
+"""Notices that a block has changed since it was checked, and remembers what each check has shown.
+
+A check holds for the block's modes, flags, numbers and hooks as they were. Each call compares those, which is cheap
+because it mostly compares identities, and a block that has changed is checked again before it is relied on.
+"""
+
+import operator
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable
+from itertools import chain
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor, nn
+
+from lit_efficient.core import private, sites
+from lit_efficient.core.copier import ATOMS, plain_base
+from lit_efficient.core.saved_state import OF_EVERY_LAYER, SHORT_CONTAINER
+
+Finding = TypeVar("Finding")
+
+_FIRST_CHECKS, _CALLS_FOR_ANOTHER_CHECK, _MOST_FAILURES = 16, 256, 6
+_UNCHECKED = "it keeps changing, so not all of its states were checked"
+
+
+class Fingerprint:
+    """What decides a block's work, apart from the values of its tensors."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._block = block
+        self._read()
+
+    def refresh(self) -> None:
+        now = list(chain.from_iterable(self._views))
+        is_same = len(now) == len(self._values) and all(map(operator.is_, now, self._values))
+        if not is_same or [each.requires_grad for each in self.weights] != self._trained:
+            self._read()
+
+    def _read(self) -> None:
+        self.layers = private.layers_of(self._block)
+        self.weights: list[Tensor] = [*private.weights_of(self._block)]
+        self.attributes = {
+            layer: vars(layer) | {"_parameters": dict(private.weight_table(layer))} for layer in self.layers
+        }
+        """Of each layer as they are now, for a later call that has to do what one now would."""
+        self.hooks = private.call_hooks(self.layers[1:]) if len(self.layers) > 1 else []
+        """Of the layers inside it."""
+        self.has_users_hooks = sites.are_users(self.hooks)
+        tables = [*tables_of(self.layers).values(), *private.global_hook_tables()]
+        self._views = [table.values() if isinstance(table, dict) else table for table in tables]
+        self._values = list(chain.from_iterable(self._views))
+        self._trained = [each.requires_grad for each in self.weights]
+        # Handlers are bound in front of `forward` when they are first needed, and the block's own hooks are outside.
+        own = {id(each) for each in private.hook_tables([self._block])}
+        entries = (table.items() if isinstance(table, dict) else enumerate(table) for table in tables if id(table) not in own)
+        summary = [(key, _summary(value)) for key, value in chain.from_iterable(entries) if key != "forward"]
+        self.key = hash((*summary, *self._trained, len(self.hooks)))
+
+
+class Findings(Generic[Finding]):
+    """The results of one technique's checks of one block, by the block's state and the form of its call.
+
+    A string is the reason why the technique cannot act there.
+    """
+
+    def __init__(self, block: nn.Module) -> None:
+        self.fingerprint = Fingerprint(block)
+        self._known: dict[Hashable, Finding | str] = {}
+        self._calls = self._checks = 0
+        self._failures: list[str] = []
+
+    def get(self, form: Hashable, check: Callable[[], Finding | str]) -> Finding | str:
+        self.fingerprint.refresh()
+        self._calls += 1
+        self._last = self.fingerprint.key, form
+        if self._last not in self._known:
+            if len(self._failures) >= _MOST_FAILURES:
+                return self._failures[-1]
+            if self._checks >= _FIRST_CHECKS + self._calls // _CALLS_FOR_ANOTHER_CHECK:
+                return _UNCHECKED
+            self._checks += 1
+            found = self._known[self._last] = check()
+            self._failures = [*self._failures, found] if isinstance(found, str) else []
+        return self._known[self._last]
+
+    def overrule(self, finding: Finding | str) -> None:
+        """Replace what ``get`` has just given, since a real call has shown more than the check."""
+        self._known[self._last] = finding
+
+
+def tables_of(layers: Iterable[nn.Module]) -> dict[tuple[nn.Module, str], Any]:
+    """The layers' attributes, and the short containers and plain objects among those, each by its layer and name."""
+    found: dict[int, tuple[tuple[nn.Module, str], Any]] = {}
+    for layer in layers:
+        found[id(layer)] = (layer, ""), vars(layer)
+        for name, value in vars(layer).items():
+            if type(value) in ATOMS or (name in OF_EVERY_LAYER and name not in private.TABLES_OF_A_CALL):
+                continue
+            if isinstance(value, dict | list | set | deque):
+                table = value if len(value) <= SHORT_CONTAINER else None
+            else:
+                is_plain = not isinstance(value, Tensor) and plain_base(type(value)) is object
+                table = getattr(value, "__dict__", None) if is_plain else None
+            if table is not None:
+                found.setdefault(id(value), ((layer, name), table))
+    return dict(found.values())
+
+
+def _summary(value: Any) -> Hashable:
+    if type(value) in ATOMS:
+        return value if value == value else "nan"
+    return tuple(map(_summary, value)) if type(value) is tuple and len(value) <= SHORT_CONTAINER else type(value)

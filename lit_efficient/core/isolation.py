@@ -1,0 +1,145 @@
+"""Calls a block so that nothing lasting changes: on stand-ins for its weights, and copies of all else that it holds.
+
+The stand-ins share the weights' memory unless they are widened, so no hook of DDP's or the user's sees their gradients.
+"""
+
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_efficient.core import ambient, private, sites, steps, tree
+from lit_efficient.core.attach import Attachments
+from lit_efficient.core.copier import ATOMS, Copier, swap_attributes
+from lit_efficient.core.fingerprint import tables_of
+from lit_efficient.core.generators import remember_generators
+from lit_efficient.core.gradients import is_coarser
+from lit_efficient.core.interception import OWN_CHECKPOINT, Arguments, no_checkpoint
+from lit_efficient.core.saved_state import SMALL_TENSOR
+
+_ARGUMENT_DEPTH = 3
+
+
+class UnsuitableError(Exception):
+    """A technique cannot act on this block. The message says why, in words that follow "as"."""
+
+
+class Isolation:
+    """The stand-ins of one isolated block. Tensors with fewer bits than ``dtype`` are widened to it.
+
+    With ``wakes_zeros``, small weights and buffers that are all zero get other values, so that a branch shows which
+    training would open only later.
+    """
+
+    def __init__(self, block: nn.Module, dtype: torch.dtype | None, *, wakes_zeros: bool) -> None:
+        self._dtype, self._wakes_zeros = dtype, wakes_zeros
+        self.layers = private.layers_of(block)
+        self.leaves: list[Tensor] = []
+        """The stand-ins that get gradients, in an order that is the same for every isolation of the same call."""
+        self.shared: list[Tensor] = []
+        """Those whose memory is the block's own, and must not be written."""
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        self._addresses: list[tuple[Tensor, int]] = []
+        self._arguments: list[tuple[Tensor, int]] = []
+        copier = Copier(self._stand_in, {})
+        self.attributes = {layer: copier.attributes_of_layer(vars(layer), 1) for layer in self.layers}
+
+    def take(self, arguments: Arguments) -> Arguments:
+        """Copies of a call's arguments, cut off from the step's graph."""
+        return Copier(self._argument, {}).copy(arguments, _ARGUMENT_DEPTH)
+
+    def note_state(self) -> None:
+        self._before = {place: (table, table.copy()) for place, table in tables_of(self.layers).items()}
+
+    def written(self) -> str | None:
+        """Says what the block has changed since ``note_state``, if anything."""
+        for (layer, name), (table, before) in self._before.items():
+            changed = [key for key in _differences(table, before) if not _is_bookkeeping(layer, name or key)]
+            if changed:
+                return f"its attribute `{name if name and name[0] != '_' else changed[0]}`"
+        if any(not torch.equal(each.nan_to_num(), values.nan_to_num()) for each, values in self._copies):
+            return "a buffer"
+        if any(each.data_ptr() != address for each, address in self._addresses):
+            return "a weight"
+        return "an argument" if any(private.version(each) != known for each, known in self._arguments) else None
+
+    def _stand_in(self, tensor: Tensor, depth: int) -> Tensor:
+        if not tree.is_plain(tensor):
+            if tensor.requires_grad:
+                raise UnsuitableError(f"it holds a {type(tensor).__name__}, which cannot be copied")
+            return tensor
+        is_weight, is_small = isinstance(tensor, nn.Parameter), tensor.numel() <= SMALL_TENSOR
+        values = self._widened(tensor.detach())
+        if self._wakes_zeros and is_small and values.is_floating_point() and is_weight and not values.any():
+            values = (0.1 * torch.arange(1, values.numel() + 1, device=values.device).cos()).view_as(values).to(values)
+        elif is_small and not tensor.requires_grad and not is_weight:
+            is_factor = self._wakes_zeros and values.is_floating_point() and values.numel() == 1 and not values.any()
+            self._copies.append((values := values + 0.1 if is_factor else values.clone(), values.clone()))
+        elif values.data_ptr() == tensor.data_ptr():
+            self.shared.append(values)
+        stand_in = nn.Parameter(values, tensor.requires_grad) if is_weight else values.requires_grad_(tensor.requires_grad)
+        self.leaves += [stand_in] * tensor.requires_grad
+        self._addresses += [(stand_in, stand_in.data_ptr())] * is_weight
+        return stand_in
+
+    def _argument(self, tensor: Tensor, depth: int) -> Tensor:
+        if not tree.is_plain(tensor):
+            raise UnsuitableError(f"it is given a {type(tensor).__name__}, which cannot be copied")
+        leaf = self._widened(tensor.detach())
+        if tensor.requires_grad and torch.is_grad_enabled():
+            self.leaves.append(leaf.requires_grad_())
+        self._arguments.append((copy := leaf.clone(), private.version(copy)))  # no leaf, so it may be written
+        return copy
+
+    def _widened(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._dtype) if self._dtype is not None and is_coarser(tensor, self._dtype) else tensor
+
+
+@contextmanager
+def isolated(
+    block: nn.Module, device: torch.device, dtype: torch.dtype | None = None, *, wakes_zeros: bool = False
+) -> Iterator[Isolation]:
+    """Inside, the block can be called with no lasting effect, as long as it writes nothing in ``Isolation.shared``."""
+    with Attachments() as attachments:
+        # Outside inference mode, so that writes to tensors show in their versions.
+        has_gradients = torch.is_grad_enabled()
+        attachments.enter_context(torch.inference_mode(False))
+        attachments.enter_context(torch.set_grad_enabled(has_gradients))
+        attachments.enter_context(private.without_saved_tensor_hooks())
+        attachments.enter_context(ambient.pushed(ambient.checks, None))
+        attachments.callback(remember_generators(device))
+        isolation = Isolation(block, dtype, wakes_zeros=wakes_zeros)
+        for attributes in isolation.attributes.values():
+            attributes.update({OWN_CHECKPOINT: no_checkpoint} if OWN_CHECKPOINT in attributes else {})
+        swap_attributes(attachments, isolation.attributes)
+        for table in private.hook_tables(isolation.layers):
+            if hidden := {key: hook for key, hook in table.items() if sites.are_users([getattr(hook, "hook", hook)])}:
+                attachments.callback(table.update, hidden)
+                for key in hidden:
+                    del table[key]
+        if steps.running:
+            attachments.set(steps.running[-1].module, "log", _refuse_to_log)
+        isolation.note_state()
+        yield isolation
+
+
+def _refuse_to_log(*args: Any, **kwargs: Any) -> None:
+    raise UnsuitableError("it logs")
+
+
+def _differences(table: Any, before: Any) -> list[Any]:
+    if not isinstance(table, dict):
+        return [] if len(table) == len(before) and all(map(operator.is_, table, before)) else ["an item"]
+    absent = object()
+    pairs = {key: (table.get(key, absent), before.get(key, absent)) for key in (*table, *before)}
+    return [key for key, (now, old) in pairs.items() if now is not old and not (type(now) in ATOMS and now == old)]
+
+
+def _is_bookkeeping(layer: nn.Module, name: Any) -> bool:
+    """What is derived anew for each call: by ``weight_norm`` or pruning, by an RNN, or by a layer of ours."""
+    if str(name).startswith("_flat_weight") or type(layer).__module__.startswith("lit_efficient."):
+        return True
+    return any(isinstance(getattr(layer, f"{name}{suffix}", None), nn.Parameter) for suffix in ("_g", "_orig"))

@@ -17,8 +17,8 @@ from benchmarks.workloads import WORKLOADS
 from benchmarks.workloads.base import Workload
 from lit_efficient import GradientCaching, LeanOptimizer, LoRA, MicroBatching, SequencePacking
 from lit_efficient.planner.estimate import SLICES, Estimated, Estimating, Means, Row
-from lit_efficient.techniques.precision.hardware import inspect_hardware
 from lit_efficient.planner.fake import FakeTensors
+from lit_efficient.techniques.precision.hardware import inspect_hardware
 
 
 class SecondStep(Callback):
@@ -45,7 +45,7 @@ def estimates(workload: Workload, device: str, precision: str) -> Iterator[Row]:
 
     def rows(row: Row | None, *callbacks: Callback) -> list[Row]:
         with FakeTensors() as fakes:
-            estimating = Estimating(fakes, too_slow, row, for_gpu=device == "cuda", for_ddp=False)
+            estimating = Estimating(fakes, too_slow, row, for_gpu=device == "cuda")
             try:
                 fit(workload, "cpu", precision, [*callbacks, estimating])
             except Estimated as estimated:

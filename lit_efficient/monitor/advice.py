@@ -8,17 +8,15 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from lit_efficient.core import tree
+from lit_efficient.core import limits, tree
 from lit_efficient.core.blocks import find_blocks
 from lit_efficient.core.sizes import show
 from lit_efficient.core.snippets import entry, trainer_yaml
 from lit_efficient.core.technique import Run, is_served, logging_interval
 from lit_efficient.monitor.summary import Summary
-from lit_efficient.planner.findings import Findings
-from lit_efficient.planner.permissions import MIXED_PRECISION, WORKERS
-from lit_efficient.planner.search import SECONDS_TO_COMPILE
+from lit_efficient.planner.permissions import WORKERS
+from lit_efficient.planner.speed import SECONDS_TO_COMPILE, Timings
 from lit_efficient.planner.switches import SWITCHED
-from lit_efficient.core import limits
 
 _SHOWN = 3
 _NOTABLE, _WORTH_DOING = 0.1, 0.03
@@ -62,7 +60,7 @@ class _Adviser:
         self._compute = summary.tally.share("forward", "backward")
         self._peak = summary.metrics.get("peak_memory_bytes", 0)
         self._fullness = self._peak / (limits.asked_bytes(run) or limits.total_memory(self._device))
-        self._findings: Findings | None = run.services.get(Findings)
+        self._is_planned = Timings in run.services
         self._has_blocks = bool(find_blocks("blocks", None, run.module))
 
     def for_time(self) -> Iterator[Advice]:
@@ -70,7 +68,7 @@ class _Adviser:
         if (wait := tally.share("data")) > _NOTABLE:
             yield self._for_waiting(wait)
         padding = summary.metrics.get("padding_fraction", 0)
-        if padding > _NOTABLE and self._module.automatic_optimization:
+        if padding > _NOTABLE:
             evidence = f"{padding:.0%} of the tokens are padding, which the blocks need not compute."
             yield from self._add("SequencePacking", evidence, padding * self._compute)
         if (share := tally.share("optimizer")) > _NOTABLE / 10 and self._has_unfused_adam():
@@ -107,13 +105,7 @@ class _Adviser:
     def for_arithmetic(self) -> Iterator[Advice]:
         summary, on_gpu = self._summary, self._device.type == "cuda"
         computing = f"Forward and backward take {self._compute:.0%} of a step"
-        speeds = self._findings.speeds if self._findings else {}
-        for permission, speed in speeds.items():
-            evidence = f"Forward and backward ran {speed:.1f}× as fast in the planner's trial. {_CHANGES_NUMBERS}."
-            yield Advice(
-                f"allow: [{permission}]", evidence, self._allowing(permission), self._compute * (1 - 1 / speed)
-            )
-        if on_gpu and self._trainer.precision == "32-true" and MIXED_PRECISION not in speeds:
+        if on_gpu and self._trainer.precision == "32-true":
             evidence = f"{computing}, in 32 bits. {_CHANGES_NUMBERS}."
             settings = {"precision": None, "plugins+": [entry("AutoPrecision")]}
             yield Advice("AutoPrecision", evidence, settings, _SAVED_BY_16_BITS * self._compute)
@@ -163,7 +155,7 @@ class _Adviser:
 
     def _add(self, name: str, evidence: str, gain: float, /, **arguments: Any) -> Iterator[Advice]:
         """The planner has weighed its own techniques already."""
-        is_planned = self._findings is not None and name in (kind.__name__ for kind in SWITCHED)
+        is_planned = self._is_planned and name in (kind.__name__ for kind in SWITCHED)
         if name not in self._in_use and not is_planned and is_served(self._trainer.strategy):
             yield _callback(name, evidence, gain, **arguments)
 

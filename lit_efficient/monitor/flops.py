@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from lit_efficient.core import private
-from lit_efficient.techniques.batching import trial
+from lit_efficient.core import ambient, private
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> int:
@@ -50,7 +49,7 @@ for _kernel in ("flash_attention", "flash_attention_for_cpu", "efficient_attenti
 
 
 class FlopCounter(private.PassiveMode):
-    """Counts while ``is_counting()``. Recomputation and trial steps are not the model's work, and never count.
+    """Counts while ``is_counting()``. Recomputation, checks and trials are not the model's work, and never count.
 
     ``FlopCounterMode`` itself would change the step: it hooks every layer, and turns compiled code eager.
     """
@@ -67,7 +66,8 @@ class FlopCounter(private.PassiveMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         is_recomputed = private.in_backward() and torch.is_grad_enabled()
-        if not (is_recomputed or trial.is_running() or private.is_higher_order(func)) and self._is_counting():
+        is_extra = is_recomputed or ambient.checks or ambient.trials
+        if not (is_extra or private.is_higher_order(func)) and self._is_counting():
             self._count(func.overloadpacket, args, kwargs, result)
         return result
 

@@ -4,8 +4,7 @@ from functools import partial
 
 import torch
 
-from lit_efficient.core import private
-from lit_efficient.core import timer
+from lit_efficient.core import private, timer
 
 _SIDE = {"cpu": 384, "cuda": 4096}
 _LEAST_REPEATS = 6

@@ -1,23 +1,21 @@
 """Counts FLOPs, and on a CPU memory, during a few real steps. Counting slows a step, so most are left alone."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lit_efficient.core import tree
+from lit_efficient.core import ambient, tree
+from lit_efficient.core.footprint import Footprint
+from lit_efficient.core.meter import MemoryMeter, bytes_of
+from lit_efficient.core.optimizer_memory import state_tensors
 from lit_efficient.core.sharding import is_shard, lockstep_of
 from lit_efficient.monitor.counting import Size
-from lit_efficient.techniques.batching import trial
 from lit_efficient.monitor.flops import FlopCounter
-from lit_efficient.core.footprint import Footprint
-from lit_efficient.core.meter import StepMeter, bytes_of
-from lit_efficient.techniques.batching.optimizer_trial import state_tensors
 
 _SPACING = 4
 _CLEARLY_LARGER = 1.03
@@ -67,22 +65,15 @@ class Probe:
             result = self._metered(step, batch)
         self._runs += 1
         if self._runs == 2 and self._meters_memory:
-            self._flops, self._work = 0, 0.0  # the first batch's count includes the checks of other techniques
+            self._flops, self._work = 0, 0.0  # techniques may not act on the first batch yet
         self._flops, self._work = self._flops + counter.flops, self._work + work
         self.score_bytes = max(self.score_bytes, counter.score_bytes)
         self.note_gradients()
         return result
 
-    def run_uncounted(self, step: Callable[[], Any], batch: Any) -> Any:
-        """Another technique may check something new in any step, and its trials can hold more than a step does."""
-        if not self._meters_memory:
-            return step()
-        with ExitStack() as stack, trial.observed_by(cache(lambda: self._new_meter(batch, stack))):
-            return step()
-
     def run_validation(self, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
         """Wraps ``validation_step``."""
-        if self._meters_memory and not trial.is_running():
+        if self._meters_memory and not ambient.trials:
             values = sum(leaf.numel() for leaf in tree.leaves(batch).values() if isinstance(leaf, Tensor))
             if self._validation.is_passed_by(values):
                 return self._metered(lambda: step(batch, *args), batch)
@@ -107,14 +98,13 @@ class Probe:
     def _metered(self, step: Callable[[], Any], batch: Any) -> Any:
         if not self._meters_memory:
             return step()
-        with ExitStack() as stack, self._new_meter(batch, stack):
-            return step()
-
-    def _new_meter(self, batch: Any, stack: ExitStack) -> StepMeter:
-        """Its peak is taken when ``stack`` closes."""
-        meter = StepMeter(self._device, [*self._held(), *map(_own_part, tree.leaves(batch).values())])
-        stack.callback(lambda: setattr(self, "_peak", max(self._peak, meter.peak)))
-        return stack.enter_context(closing(meter))
+        with closing(MemoryMeter(self._device)) as meter:
+            meter.add([*self._held(), *map(_own_part, tree.leaves(batch).values())])
+            try:
+                with meter:
+                    return step()
+            finally:
+                self._peak = max(self._peak, meter.peak)
 
     @torch.no_grad()
     def _held(self) -> list[list[Any]]:

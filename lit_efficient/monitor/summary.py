@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from lit_efficient.core.footprint import Footprint
 from lit_efficient.core.sizes import duration, figure, show
 from lit_efficient.monitor.history import Point
 from lit_efficient.monitor.tally import Tally
 from lit_efficient.monitor.timeline import TRAINING_PHASES
-from lit_efficient.core.footprint import Footprint
 
 Rows = list[tuple[str, str]]
 

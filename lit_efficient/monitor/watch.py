@@ -38,7 +38,7 @@ class Watch:
             (peak_flops, "`peak_flops`") if peak_flops else hardware.peak_flops(self._device, run.trainer.precision)
         )
         self._counter, self._probe = BatchCounter(run.module), Probe(run.trainer, run.module)
-        self._packs = any(each._stage == Stage.GUARD for each in run.techniques)
+        self._packs = any(each._stage == Stage.PACKING for each in run.techniques)
         self._ranks = AcrossRanks().to(self._device) if run.trainer.world_size > 1 else None
         self._whole, self._recent, self._history = Tallies.empty(), Tallies.empty(), History()
         self._batch: Any = None
@@ -91,10 +91,7 @@ class Watch:
         is_probed, step = self._probe.is_due(self._step, size, updates=updates), partial(run, *args, **kwargs)
         self._is_in_batch = True
         try:
-            if is_probed:
-                result = self._probe.run_training(step, batch, self._work(size), self._is_in_model)
-            else:
-                result = self._probe.run_uncounted(step, batch)
+            result = self._probe.run_training(step, batch, self._work(size), self._is_in_model) if is_probed else step()
         finally:
             self._is_in_batch = False
         self.timeline.end_stretch(_Batch(size, self._step > 1 and not is_probed, self._loss))

@@ -1,51 +1,41 @@
-"""Measures the first batch on fake tensors, with one means after another."""
+"""Makes the rows of ``lightning estimate``: the first batch on fake tensors, with one means after another."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from math import inf
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from lightning.pytorch import Trainer
-from torch import Tensor, nn
 from typing_extensions import override
 
-from lit_efficient.core import devices, log, private
+from lit_efficient.core import check, log, private
 from lit_efficient.core.attach import Attachments
-from lit_efficient.core.blocks import NONE_FOUND, batch_norm_in, find_blocks, router_in
+from lit_efficient.core.blocks import NONE_FOUND, find_blocks
 from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.footprint import Footprint, sharded
 from lit_efficient.core.order import Stage
 from lit_efficient.core.sites import users_line_in
-from lit_efficient.core.technique import Report, Run, Technique, callbacks_of, is_covered
+from lit_efficient.core.steps import TRAINING, takes_batches
+from lit_efficient.core.technique import Report, Run, Technique
 from lit_efficient.planner import optimizers
-from lit_efficient.planner.permissions import MIXED_PRECISION, Permissions
-from lit_efficient.planner.slots import TechniqueSlots
+from lit_efficient.planner.fake import FakeTensors, cannot_run
+from lit_efficient.planner.fake_step import FakeStep, act_as_a_gpu, without_onednn_for_rnns
+from lit_efficient.planner.permissions import MIXED_PRECISION
 from lit_efficient.planner.switches import Switches
-from lit_efficient.techniques.batching.layout import Layout, OpaqueLayout
-from lit_efficient.techniques.batching.loops import TrainingLoop, own_loop
-from lit_efficient.techniques.batching.many_rows import rows_in
-from lit_efficient.techniques.batching.sampling import longest_rows
-from lit_efficient.techniques.batching.slicing import SliceBudget
 from lit_efficient.techniques.attention.callback import FlashAttention
-from lit_efficient.techniques.recomputation.callback import ActivationCheckpointing
-from lit_efficient.techniques.loss.callback import ChunkedLoss
 from lit_efficient.techniques.batching.callbacks import MicroBatching
+from lit_efficient.techniques.loss.callback import ChunkedLoss
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.optim.fused import fuse
-from lit_efficient.planner.fake import FakeTensors, cannot_run
-from lit_efficient.core.footprint import Footprint, sharded
-from lit_efficient.techniques.batching.row_mixing import watching_rows
-from lit_efficient.techniques.batching.trial_steps import StepTrials, index_arguments
-from lit_efficient.techniques.batching.trial import trial
+from lit_efficient.techniques.packing.callback import SequencePacking
+from lit_efficient.techniques.recomputation.caching import GradientCaching
+from lit_efficient.techniques.recomputation.callback import ActivationCheckpointing
 
 SLICES = 16
 _A_SAVING = 0.98
-# Tiles check each layer, which takes long. Activations below this share of the weights decide nothing.
+# Tiles take long to run. Activations below this share of the weights decide nothing.
 _WORTH_TILES = 0.3
-_ROWS_THAT_SHOW_MIXING = 3
 
 
 @dataclass(frozen=True)
@@ -84,36 +74,33 @@ class Estimated(BaseException):
     batch: str
 
 
+@dataclass(eq=False)
 class Estimating(Technique):
-    """Given a ``row``, it measures that alone: adapters need a module of their own."""
+    """Ends ``fit`` at its first batch, by raising ``Estimated``."""
+
+    fakes: FakeTensors
+    exclude: Collection[str] = ()
+    row: Row | None = None
+    """The only one to measure: adapters need a module of their own."""
+    batching: MicroBatching | None = None
+    """The user's. It is not applied, since it would run trials."""
+    for_gpu: bool = False
+    for_ddp: bool = False
 
     _stage = Stage.PLANNING
 
-    def __init__(
-        self, fakes: FakeTensors, exclude: Collection[str], row: Row | None, *, for_gpu: bool, for_ddp: bool
-    ) -> None:
-        self._fakes, self._exclude, self._row, self._for_gpu, self._for_ddp = fakes, exclude, row, for_gpu, for_ddp
-
-    @override
-    def _brings(self, trainer: Trainer) -> list[Technique]:
-        batching = MicroBatching()
-        brought = [] if is_covered(batching, callbacks_of(trainer)) else [batching, *batching._brings(trainer)]
-        return [each for each in brought if each is batching or type(each).__name__ not in self._exclude]
-
     @override
     def _prepare(self, run: Run) -> None:
-        if self._for_gpu:
-            _act_as_a_gpu(run.attachments)
-        self._permissions = Permissions(run, (), self._exclude)
-        self._slots = TechniqueSlots(run, self._permissions.free, Switches(), None)
+        if self.for_gpu:
+            act_as_a_gpu(run.attachments)
 
     @override
     def _apply(self, run: Run) -> Report:
-        if obstacle := own_loop(run):
-            raise SettingsError(f"nothing can be estimated: {obstacle}.")
-        if self._for_ddp:
-            run.services[TrainingLoop].planner.budget.expect_buckets()
-        for group in (group for each in run.trainer.optimizers for group in each.param_groups) if self._for_gpu else ():
+        if not takes_batches(run.module, TRAINING):
+            raise SettingsError(
+                "nothing can be estimated: `training_step` takes `dataloader_iter`, and so fetches its batches itself."
+            )
+        for group in (group for each in run.trainer.optimizers for group in each.param_groups) if self.for_gpu else ():
             if group.get("foreach", False) is None and not group.get("fused"):
                 group["foreach"] = True  # torch's default there, which takes a copy of the weights
         run.attachments.wrap(run.trainer.strategy, "on_train_batch_start", partial(self._before_batch, run))
@@ -121,75 +108,59 @@ class Estimating(Technique):
 
     def _before_batch(self, run: Run, hook: Callable[..., None], batch: Any, batch_index: int) -> None:
         hook(batch, batch_index)
-        # Fake tensors do not show the workspace of oneDNN's recurrent layers.
-        has_rnn = any(isinstance(layer, nn.RNNBase) for layer in run.module.modules())
-        with self._fakes.in_step(), Attachments() as attachments:
-            attachments.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-            if has_rnn:
-                torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        with self.fakes.in_step(), check.trusting(), without_onednn_for_rnns(run.module):
+            step = FakeStep(run, batch)
             with _naming_the_line():
-                estimator = _Estimator(run, self._fakes, self._permissions, self._slots, batch, self._for_gpu)
-            rows = estimator.rows() if self._row is None else [estimator.row(self._row.name, self._row.means)]
-        raise Estimated(rows, estimator.describe_batch())
+                estimator = _Estimator(run, self, step)
+            rows = estimator.rows() if self.row is None else [estimator.row(self.row.name, self.row.means)]
+        raise Estimated(rows, step.describe_batch())
 
 
 class _Estimator:
-    def __init__(
-        self, run: Run, fakes: FakeTensors, permissions: Permissions, slots: TechniqueSlots, batch: Any, for_gpu: bool
-    ) -> None:
-        self._run, self._permissions, self._slots, self._for_gpu = run, permissions, slots, for_gpu
-        loop = run.services[TrainingLoop]
-        self._planner, self._step = loop.planner, loop.trial_step(*index_arguments(run.module.training_step))
-        if any(map(nn.parameter.is_lazy, run.module.parameters())):
-            run.attachments.set(run.module, "log", lambda *args, **kwargs: None)
-            self._step(batch)
-        for weight in run.module.parameters():
-            fakes.take(weight)
-        self._layout: Layout = loop.read(batch)
-        self._trials = StepTrials(run.trainer, run.module, self._step)
-        self._measured_optimizer: object = None
+    def __init__(self, run: Run, settings: Estimating, step: FakeStep) -> None:
+        self._run, self._settings, self._step = run, settings, step
         self._rows: list[Row] = []
         self._fused = False
-
-    def describe_batch(self) -> str:
-        layout = self._layout
-        width = f" of {layout.width:,} positions" if layout.width else ""
-        return "the first batch" + f" ({layout.count:,} rows{width})" * (not isinstance(layout, OpaqueLayout))
+        self._optimizer: object = False
+        self._activations: dict[object, float] = {}
+        for weight in run.module.parameters():
+            settings.fakes.take(weight)
+        step.measure_optimizers()
 
     def rows(self) -> list[Row]:
         """Each means comes on top of those before it that have saved anything."""
-        run, layout, planner, permissions = self._run, self._layout, self._planner, self._permissions
-        is_plain = all(each._origin == "strategy" or each._stage == Stage.PLANNING for each in run.techniques)
+        run, step, batching = self._run, self._step, self._settings.batching
+        is_plain = batching is None and run.techniques == [self._settings]
         with _naming_the_line():
-            self._rows = [Row("plain training" if is_plain else "as configured", Means(), *self._need(Means()))]
-        if permissions.is_free(LeanOptimizer):
+            first = Row("plain training" if is_plain else "as configured", Means(), *self._need(Means()))
+        assert first.need is not None
+        self._rows = [first]
+        if self._is_free(LeanOptimizer):
             fused = self.row("fused optimizer", Means(fused=True))
             self._rows += [fused] * self._saves(fused)
             self._fused = fused.need is not None
         self._switch("chunked loss", ChunkedLoss, chunked=True)
         self._switch("fused attention", FlashAttention, attention=True)
-        if planner.packer is not None and planner.packer.unchecked(layout) is not None:
-            self._add("packing", replace(self._means, packed=True))
-        may_split = layout.count > 1 and not self._mixes_rows()
+        has_blocks = bool(find_blocks("blocks", None, run.module))
+        if has_blocks and step.width and self._is_free(SequencePacking) and (batching is None or batching.trim_padding):
+            packed = self.row("packing", replace(self._means, packed=True))
+            self._rows += [packed] * (packed.need is None or self._saves(packed))
+        may_split = step.count > 1 and not step.mixes_rows()
         if may_split:
             self._add("1 row at a time", replace(self._means, split=True))
-        if find_blocks("blocks", None, run.module):
+        if has_blocks:
             self._switch("checkpointing", ActivationCheckpointing, fraction=1.0)
-            if self._best.activations > _WORTH_TILES * planner.budget.fixed.weights:
+            if self._best.activations > _WORTH_TILES * first.need.weights:
                 self._switch("tiled checkpointing", ActivationCheckpointing, fraction=1.0, policy="tiled")
         else:
             self._rows.append(Row("checkpointing", self._means, why_not=NONE_FOUND))
         unsliced = self._best
-        if layout.count > 1 and not may_split and planner.fitter.slicer is not None:
-            self._switch(f"caching in {min(SLICES, layout.count)} slices", None, sliced=True)
-        is_in_32_bits = run.trainer.precision == "32-true" and all(
-            each.itemsize == 4 for each in run.module.parameters()
-        )
-        is_free = MIXED_PRECISION not in permissions.exclude and not private.has_users_precision_plugin(run.trainer)
-        if is_in_32_bits and is_free:
+        if step.count > 1 and not may_split:
+            self._switch(f"caching in {min(SLICES, step.count)} slices", GradientCaching, sliced=True)
+        if self._could_mix():
             self._switch("mixed precision", None, mixed=True)
-        if permissions.is_free(LeanOptimizer) and "adamw_8bit" in optimizers.lean_choices(run):
-            self._switch("8-bit state", None, optimizer="adamw_8bit")
+        if "adamw_8bit" in optimizers.lean_choices(run):
+            self._switch("8-bit state", LeanOptimizer, optimizer="adamw_8bit")
         return self._rows + list(self._offloaded(unsliced))
 
     def row(self, name: str, means: Means) -> Row:
@@ -207,7 +178,7 @@ class _Estimator:
         return replace(self._best.means, fused=self._fused)
 
     def _switch(self, name: str, kind: type[Technique] | None, **change: Any) -> None:
-        if kind is None or kind in self._permissions.free:
+        if kind is None or self._is_free(kind):
             self._add(name, replace(self._means, switches=replace(self._means.switches, **change)))
 
     def _add(self, name: str, means: Means) -> None:
@@ -220,68 +191,73 @@ class _Estimator:
             return False
         return row.need.total < _A_SAVING * before.need.total or row.activations < _A_SAVING * before.activations
 
+    def _is_free(self, kind: type[Technique]) -> bool:
+        return kind.__name__ not in self._settings.exclude and self._run.find(kind) is None
+
+    def _could_mix(self) -> bool:
+        trainer = self._run.trainer
+        is_free = MIXED_PRECISION not in self._settings.exclude and not private.has_users_precision_plugin(trainer)
+        is_in_32_bits = all(each.itemsize == 4 for each in self._run.module.parameters())
+        return is_free and is_in_32_bits and trainer.precision == "32-true"
+
     def _offloaded(self, row: Row) -> Iterator[Row]:
         assert row.need is not None
         for stage, name in ((2, "offloaded state"), (3, "offloaded weights too")):
             if self._run.module.automatic_optimization:
-                need = sharded(row.need, self._run.module, stage, 0, self._planner.budget.copies_of_gradients)
-                yield Row(
-                    name, replace(row.means, offloaded_stage=stage), need, 0, None if self._for_gpu else "GPU only"
-                )
-
-    def _mixes_rows(self) -> bool:
-        """A run checks far more before it splits a batch, and takes gradient caching on any doubt."""
-        run, sample = self._run, self._layout.sample(range(min(_ROWS_THAT_SHOW_MIXING, self._layout.count)))
-        if (
-            self._planner.splitting is None
-            or batch_norm_in(run.module)
-            or router_in(run.module)
-            or self._layout.has_other_rows
-        ):
-            return True
-        if any(getattr(getattr(each, "config", None), "output_router_logits", False) for each in run.module.modules()):
-            return True
-        self._slots.use(Switches())
-        sample.packing = None
-        with trial(run.trainer, run.module), watching_rows((each, 0) for each in rows_in(sample.batch, sample)) as seen:
-            try:
-                self._step(sample.batch)
-            except Exception:  # it needs all its rows
-                return True
-        return seen.found is not None
+                need = sharded(row.need, self._run.module, stage, 0, self._copies_of_gradients(row.means))
+                why_not = None if self._settings.for_gpu else "GPU only"
+                yield Row(name, replace(row.means, offloaded_stage=stage), need, 0, why_not)
 
     def _need(self, means: Means) -> tuple[Footprint, float]:
-        planner, layout, budget = self._planner, self._layout, self._planner.budget
-        self._slots.use(means.switches)
         self._set_optimizer(means)
-        layout.packing = planner.packer.unchecked(layout) if planner.packer and means.packed else None
-        count = 1 if means.split else planner.fitter.sizer.asked_rows(layout)
-        sample, slicer = layout.for_trial(longest_rows(layout, count)), planner.fitter.slicer
-        is_alone = count == layout.count and not (self._run.accumulates and means == Means())
-        in_slices = SliceBudget(inf, keeps=False, share=1 / SLICES)
-        with slicer.within(in_slices) if slicer and means.switches.sliced else nullcontext():
-            found = self._trials.measure(sample.make, sample.shape, not budget.knows_optimizer, is_alone=is_alone)
-        budget.learn(found)
-        # A trial works on a copy of its rows, where a run gives a whole batch itself.
-        activations = max(0.0, float(found.timeline.sum(1).max()) - budget.batch_bytes * (count == layout.count))
-        need = budget.need(max(activations, budget.batch_bytes))  # the next batch arrives before this one goes
-        if self._run.accumulates and means == Means():  # Lightning keeps no batch's gradients apart
-            need = replace(need, gradients=need.gradients - need.gradients / budget.copies_of_gradients)
-        return need, activations
+        key = replace(means.switches, optimizer=None), means.packed, means.split
+        if key not in self._activations:
+            count = 1 if means.split else self._asked_rows()
+            keeps_gradients = count < self._step.count or (self._run.accumulates and not self._keeps_apart(means))
+            with self._applied(means):
+                self._activations[key] = self._step.activations(count, keeps_gradients=keeps_gradients)
+        return self._step.need(self._activations[key], self._copies_of_gradients(means)), self._activations[key]
+
+    def _keeps_apart(self, means: Means) -> bool:
+        """``MicroBatching`` holds the gradients of earlier batches beside a batch's own, and Lightning does not."""
+        return self._run.accumulates and (means != Means() or self._settings.batching is not None)
+
+    def _copies_of_gradients(self, means: Means) -> int:
+        return 1 + self._settings.for_ddp + self._keeps_apart(means)
+
+    def _asked_rows(self) -> int:
+        step, batching = self._step, self._settings.batching
+        if batching is None:
+            return step.count
+        by_tokens = step.count if batching.max_tokens is None else batching.max_tokens // (step.width or 1)
+        return max(1, min(step.count, by_tokens, step.count if batching.size == "auto" else batching.size))
+
+    @contextmanager
+    def _applied(self, means: Means) -> Iterator[None]:
+        techniques = [kind(**arguments) for kind, arguments in means.switches.arguments().items()]
+        techniques += [SequencePacking()] * means.packed
+        techniques += [GradientCaching(size=max(1, self._step.count // SLICES))] * means.switches.sliced
+        with Attachments() as attachments:
+            if means.switches.mixed:
+                autocast = partial(torch.autocast, "cpu", torch.bfloat16)
+                attachments.set(self._run.trainer.precision_plugin, "train_step_context", autocast)
+            for technique in sorted(techniques, key=lambda each: each._stage):
+                attachments.enter_context(self._run.applied(technique))
+            yield
 
     def _set_optimizer(self, means: Means) -> None:
         """Means are only ever added."""
         run, wanted = self._run, means.switches.optimizer or means.fused
-        if wanted == self._measured_optimizer or (self._measured_optimizer and not wanted):
+        if not wanted or wanted == self._optimizer:
             return
         if means.switches.optimizer is not None:
             LeanOptimizer(name=means.switches.optimizer)._apply(run)
         for optimizer in run.trainer.optimizers if wanted is True else ():
-            for group in (each for each in optimizer.param_groups if self._for_gpu and each.get("foreach")):
+            for group in (each for each in optimizer.param_groups if self._settings.for_gpu and each.get("foreach")):
                 group["foreach"] = None
             fuse(optimizer, run.attachments)
-        self._measured_optimizer = wanted
-        self._planner.budget.expect_optimizer(0)
+        self._optimizer = wanted
+        self._step.measure_optimizers()
 
 
 @contextmanager
@@ -292,18 +268,3 @@ def _naming_the_line() -> Iterator[None]:
         raise
     except Exception as error:
         raise cannot_run(users_line_in(error), log.summary(error).rstrip(".")) from None
-
-
-def _act_as_a_gpu(attachments: Attachments) -> None:
-    """There attention is fused with dropout too, and a dropout mask takes a byte a value."""
-
-    def attention(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
-        return original(*args, **kwargs | ({"dropout_p": 0.0} if "dropout_p" in kwargs else {}))
-
-    def dropout(_: object, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-        return torch.native_dropout(input, p, True)[0] if training and p else input
-
-    attachments.wrap(F, "scaled_dot_product_attention", attention)
-    attachments.wrap(F, "dropout", dropout)
-    attachments.enter_context(devices.as_an_accelerator())

@@ -10,6 +10,7 @@ from jsonargparse import Namespace
 
 from lit_efficient.cli import one_batch
 from lit_efficient.cli.estimate import display, pretrained
+from lit_efficient.core import limits
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.order import Stage
@@ -18,16 +19,15 @@ from lit_efficient.core.snippets import entry
 from lit_efficient.core.technique import Technique
 from lit_efficient.planner import overlay
 from lit_efficient.planner.estimate import Estimated, Estimating, Means, Row
-from lit_efficient.techniques.lora.callback import LoRA
+from lit_efficient.planner.fake import FakeTensors
 from lit_efficient.techniques.batching.callbacks import MicroBatching
+from lit_efficient.techniques.lora.callback import LoRA
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.optim.recipes import FUSED
 from lit_efficient.techniques.precision.plugin import WatchfulPrecision
-from lit_efficient.core import limits
-from lit_efficient.planner.fake import FakeTensors
 
 _DESCRIPTION = "Say how much memory training takes, plain and with each means, without a GPU and without the weights."
-_NEED_A_REAL_RUN = (Stage.COMPILE, Stage.SCALING, Stage.DATA)
+_NEED_A_REAL_RUN = (Stage.COMPILE, Stage.SCALING, Stage.BATCHING, Stage.DATA)
 _ADAPTERS: dict[str, dict[str, Any]] = {"LoRA": {}, "QLoRA": {"quantize": "nf4"}}
 
 
@@ -66,7 +66,8 @@ class _EstimatingCommand(one_batch.OneBatchCommand):
         strategy, accelerator = settings["strategy"], settings["accelerator"]
         self.for_gpu = torch.cuda.is_available() if accelerator == "auto" else "cpu" not in str(accelerator).lower()
         listed = [each for each in settings["callbacks"] if getattr(each, "_stage", None) not in _NEED_A_REAL_RUN]
-        given = (getattr(each, "memory_limit", None) for each in (strategy, *listed))
+        batching = next((each for each in reversed(settings["callbacks"]) if isinstance(each, MicroBatching)), None)
+        given = (getattr(each, "memory_limit", None) for each in (strategy, batching, *listed))
         self.memory_limit = next((each for each in given if each is not None), None)
         own = next((each for each in listed if isinstance(each, LoRA)), None)
         self.adapters = {name: value for name, value in vars(own).items() if name[0] != "_"} if own else None
@@ -74,7 +75,7 @@ class _EstimatingCommand(one_batch.OneBatchCommand):
             listed = [each for each in listed if each is not own]
             listed.append(LoRA(**(self.adapters or {}) | (self._row.means.adapters or {})))
         exclude, for_ddp = getattr(strategy, "exclude", ()), one_batch.is_ddp(settings)
-        listed.append(Estimating(self._fakes, exclude, self._row, for_gpu=self.for_gpu, for_ddp=for_ddp))
+        listed.append(Estimating(self._fakes, exclude, self._row, batching, self.for_gpu, for_ddp))
         plugins = settings["plugins"] if isinstance(settings["plugins"], list) else [settings["plugins"]]
         if self.for_gpu and any(isinstance(each, WatchfulPrecision) for each in plugins):
             settings["plugins"], settings["precision"] = None, "bf16-mixed"

@@ -1,10 +1,10 @@
 """What ``estimate`` prints."""
 
 from lit_efficient.core import log
+from lit_efficient.core.limits import Limit
 from lit_efficient.core.sites import Site
 from lit_efficient.core.sizes import show
 from lit_efficient.planner.estimate import Row
-from lit_efficient.core.limits import Limit
 
 _HEADER = ("", "weights", "gradients", "optimizer", "activations", "peak", "")
 

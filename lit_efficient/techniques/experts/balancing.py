@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_efficient.core import ambient
+from lit_efficient.core.steps import loss_of
 from lit_efficient.core.technique import Run
 from lit_efficient.techniques.experts.routing import Balance, Router
-from lit_efficient.techniques.batching import trial
-from lit_efficient.core.steps import loss_of
 
 
 class Balancer:
@@ -30,7 +30,7 @@ class Balancer:
         self._set_scale(None)
         output = training_step(*args, **kwargs)
         loss = loss_of(output)
-        if loss is not None and loss.requires_grad and not trial.is_running():
+        if loss is not None and loss.requires_grad and not ambient.trials:
             loss.register_hook(self._set_scale)
         return output
 

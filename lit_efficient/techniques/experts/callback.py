@@ -1,7 +1,6 @@
 """``MixtureOfExperts``."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,11 +15,10 @@ from lit_efficient.core.report import Applied
 from lit_efficient.core.technique import Report, Run, Technique, callbacks_of
 from lit_efficient.techniques.experts import converting
 from lit_efficient.techniques.experts.balancing import Balancer
-from lit_efficient.techniques.experts.checking import check_routing
+from lit_efficient.techniques.experts.checking import RoutingCheck
 from lit_efficient.techniques.experts.converting import Mixture
 from lit_efficient.techniques.experts.finding import find_mlps, holder_of
 from lit_efficient.techniques.experts.linear import ExpertLinear
-from lit_efficient.core.steps import index_arguments
 
 _NONE_FOUND = "no MLP that widens and narrows its tokens was found; name one with `targets`"
 
@@ -88,13 +86,14 @@ class MixtureOfExperts(Technique):
         if mixture is None:
             self._warn_no_effect(_NONE_FOUND)
             return lambda: [("MLPs", f"unchanged: {_NONE_FOUND}")]
-        if run.fitting:
-            routers = converting.routers_in(run.module)
-            if not any(router.weight.requires_grad for router in routers.values()):
-                self._warn_no_effect("its experts and routers are frozen; with LoRA, name the MLPs in `also_train`")
-            _check_on_first_batch(run, rows)
-            run.attachments.set(self, "_balancer", Balancer(run, routers.values(), self.aux_weight))
-        return lambda: rows
+        if not run.fitting:
+            return lambda: rows
+        routers = converting.routers_in(run.module)
+        if not any(router.weight.requires_grad for router in routers.values()):
+            self._warn_no_effect("its experts and routers are frozen; with LoRA, name the MLPs in `also_train`")
+        check = RoutingCheck(run, mixture.mlps)
+        run.attachments.set(self, "_balancer", Balancer(run, routers.values(), self.aux_weight))
+        return lambda: [*rows, ("routing", check.outcome())]
 
     @override
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
@@ -117,24 +116,6 @@ def _describe(module: LightningModule, mixture: Mixture) -> list[tuple[str, str]
         ("parameters", f"{total:,}, of which {active:,} act on a token"),
         Applied("checkpoints", "checkpoints need lit_efficient to load: through this callback, or `EfficientMixin`"),
     ]
-
-
-def _check_on_first_batch(run: Run, rows: list[tuple[str, str]]) -> None:
-    module, step = run.module, run.trainer.strategy.training_step  # without the techniques that come later
-    routers = converting.routers_in(module)
-    unchecked = [{name.removesuffix(".router"): router for name, router in routers.items()}]
-
-    def on_train_batch_start(hook: Callable[..., Any], batch: Any, *args: Any) -> Any:
-        if unchecked:
-            arguments = index_arguments(module.training_step)
-            found, outcome = unchecked.pop(), "not checked: the gathered weights do not fit on one device"
-            with sharding.whole_weights(run.trainer, module.device) as fit:
-                if fit:
-                    outcome = check_routing(module, found, lambda rows: step(rows, *arguments), batch)
-            rows.append(("routing", outcome))
-        return hook(batch, *args)
-
-    run.attachments.wrap(run.trainer.strategy, "on_train_batch_start", on_train_batch_start)
 
 
 def _restore_rates(trainer: Trainer, checkpoint: dict[str, Any]) -> None:

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_efficient.core import sharding
+from lit_efficient.core import ambient, sharding
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.core.technique import Run
-from lit_efficient.techniques.batching import trial
 from lit_efficient.core.steps import loss_of
+from lit_efficient.core.technique import Run
 
 # Layer drop, routing and alternating tasks leave a layer out of some steps.
 _PATIENCE = 32
@@ -64,7 +63,7 @@ class GradientWatch:
 
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = step(*args, **kwargs)
-        loss = None if self._reached or trial.is_running() else loss_of(output)
+        loss = None if self._reached or ambient.trials else loss_of(output)
         # A micro-batch without labels may have a plain zero for a loss.
         if loss is not None and not loss.requires_grad and loss.nan_to_num().any():
             raise SettingsError(f"The loss depends on none of LoRA's adapters. {_CAUSES}")

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_efficient.core import tree
-from lit_efficient.techniques.batching import trial
+from lit_efficient.core import ambient, tree
+from lit_efficient.core.gradients import is_coarser
 
 _MARK = "lit_efficient_widened"
 
 
 def widen(module: nn.Module) -> None:
     """A gradient scaler refuses 16-bit gradients, and small updates would round away."""
-    coarse = {each: each.dtype for each in module.parameters() if each.requires_grad and trial.is_coarser(each)}
+    coarse = {each: each.dtype for each in module.parameters() if each.requires_grad and is_coarser(each)}
     for layer in module.modules():
         if dtypes := {name: coarse[each] for name, each in layer.named_parameters(recurse=False) if each in coarse}:
             vars(layer)[_MARK] = dtypes
@@ -52,7 +52,7 @@ def _keep_if_unchanged(layer: nn.Module, state: dict[str, Any], prefix: str, *_:
 def _cast(layer: nn.Module, dtype: torch.dtype, values: Any) -> Any:
     """Outside autocast, as in ``generate``, the layers around this one work in 16 bits."""
     device = getattr(layer, next(iter(vars(layer)[_MARK]))).device.type
-    if torch.is_autocast_enabled(device) or trial.is_running():
+    if torch.is_autocast_enabled(device) or ambient.trials or ambient.checks:
         return None
     floats = {
         path: each

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lit_efficient.core import private
+from lit_efficient.core.gradients import is_coarser
 from lit_efficient.core.sizes import show
-from lit_efficient.techniques.batching.trial import is_coarser
 
 
 def cost_of_copies(loss: Tensor, module: nn.Module) -> str | None:

@@ -1,0 +1,23 @@
+# A plan of lit_efficient, format 1. It holds for the hardware and batch that it was made on.
+#   lightning fit --config YOUR_CONFIG --config THIS_FILE
+trainer:
+  strategy: auto
+  precision: 32-true
+  callbacks+:
+  - class_path: lit_efficient.FlashAttention
+  - class_path: lit_efficient.ChunkedLoss
+    init_args:
+      chunk_tokens: 4096
+  - class_path: lit_efficient.ActivationCheckpointing
+    init_args:
+      policy: tiled
+      fraction: 1.0
+  - class_path: lit_efficient.LeanOptimizer
+    init_args:
+      name: fused
+  - class_path: lit_efficient.MicroBatching
+    init_args:
+      memory_limit: 2MiB
+  - class_path: lit_efficient.DataPreloading
+    init_args:
+      num_workers: 0

@@ -1,0 +1,1 @@
+"""Four third-party projects, each with and without `strategy="efficient"`. Run `make projects`."""

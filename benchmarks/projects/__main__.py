@@ -1,0 +1,4 @@
+from benchmarks.projects.command import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

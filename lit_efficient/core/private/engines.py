@@ -1,4 +1,4 @@
-"""FSDP2 and DeepSpeed."""
+"""This module reaches into the engines that run backward: autograd's own, DDP, FSDP2 and DeepSpeed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.private.modules import CALL_HOOKS
@@ -104,3 +105,14 @@ def deepspeed_link_state(engine: Any) -> None:
 def abandon_reduction(wrapper: Any) -> None:
     """After a backward that failed when DDP had all gradients, and so before it could finish. On all ranks."""
     wrapper.reducer._reset_state()
+
+
+def result_shape(node: Node, output: int = 0) -> tuple[int, ...]:
+    """Of a tensor that ``node`` made in forward. Unlike a saved tensor, reading it starts no recomputation."""
+    metadata = node._input_metadata[output]
+    return () if metadata.is_nested_tensor else tuple(metadata.shape)
+
+
+def function_of(node: Node) -> type | None:
+    """The ``autograd.Function`` that made ``node``, unless it is one of torch's operators."""
+    return getattr(node, "_forward_cls", None)

@@ -10,9 +10,9 @@ from lit_efficient.strategies.zero.deepspeed_engine import DeepSpeedEngine
 from lit_efficient.strategies.zero.engine import Engine, Setting
 from lit_efficient.strategies.zero.fsdp import FsdpEngine
 from lit_efficient.strategies.zero.redundancy import RedundancyEngine
+from lit_efficient.techniques.batching.scaling import BatchScaling
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.optim.recipes import FUSED
-from lit_efficient.techniques.batching.scaling import BatchScaling
 
 _ONLY_WITH_WHOLE_WEIGHTS: dict[type[Callback], str] = {
     BatchScaling: "tries sizes on each rank alone",

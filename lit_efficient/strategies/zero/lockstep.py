@@ -13,15 +13,15 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lit_efficient.core.attach import Attachments
-from lit_efficient.core.devices import is_out_of_memory
+from lit_efficient.core.devices import is_out_of_memory, release_memory
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.sharding import Lockstep, gathered_bytes
+from lit_efficient.core.steps import loss_of
 from lit_efficient.strategies.zero.engine import Engine, Setting
 from lit_efficient.strategies.zero.optimizers import refuse_inseparable, weights_of
 from lit_efficient.strategies.zero.skeleton import Skeleton
 from lit_efficient.techniques.precision.auto import AutoPrecision
 from lit_efficient.techniques.precision.hardware import inspect_hardware
-from lit_efficient.techniques.batching.trial_steps import loss_of, release_memory
 
 CPU = torch.device("cpu")
 _STATE_PER_WEIGHT = 2  # Adam's; few optimizers that can be sharded have more

@@ -13,7 +13,6 @@ from typing_extensions import override
 from lit_efficient.core.attach import Attachments
 from lit_efficient.strategies.zero.engine import Engine, Setting, StateDict
 from lit_efficient.strategies.zero.optimizers import narrowed_to, refuse_inseparable, replace_step, weights_of
-from lit_efficient.techniques.batching import trial
 
 
 class RedundancyEngine(Engine):
@@ -91,7 +90,7 @@ class _Share:
             del self._optimizer.state[weight]
         with narrowed_to(self._optimizer, self.own):
             own_step()
-        for sharer in () if trial.is_running() else self._sharers:
+        for sharer in self._sharers:
             sharer.step()
 
 

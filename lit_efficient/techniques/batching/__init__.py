@@ -1,1 +1,1 @@
-"""Accumulation, micro-batches and ``BatchScaling``: the only code that calls the step, and its trials."""
+"""This package weights, splits and resizes batches. It holds the only code that calls a step of its own accord."""

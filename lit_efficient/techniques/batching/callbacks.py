@@ -1,4 +1,4 @@
-"""``MicroBatching`` and ``AveragedAccumulation``."""
+"""This module holds the callbacks ``MicroBatching`` and ``AveragedAccumulation``: their settings and refusals."""
 
 from typing import Literal
 
@@ -6,27 +6,26 @@ import torch
 from lightning.pytorch import Trainer
 from typing_extensions import override
 
-from lit_efficient.core import aligned_sizes, log
 from lit_efficient.core.errors import SettingsError, one_of, positive_int, size_or_auto
 from lit_efficient.core.order import Stage
 from lit_efficient.core.report import GivenUp
 from lit_efficient.core.sharding import lockstep_of
 from lit_efficient.core.sizes import memory_amount
-from lit_efficient.core.technique import Report, Run, Technique
-from lit_efficient.techniques.batching.loops import EvaluationLoop, TrainingLoop, own_loop, refuse_own_loops
-from lit_efficient.techniques.batching.sizing import INEXACT_SPLIT, Sizer
+from lit_efficient.core.steps import TRAINING, takes_batches
+from lit_efficient.core.technique import Report, Run, Technique, is_served
+from lit_efficient.techniques.batching.accumulation import Accumulation
+from lit_efficient.techniques.batching.loops import EvaluationLoop, TrainingLoop
+from lit_efficient.techniques.batching.sizing import INEXACT_SPLIT, SizeSettings
 from lit_efficient.techniques.batching.weighting import WEIGHT_BY
-from lit_efficient.techniques.recomputation.caching import GradientCaching
 from lit_efficient.techniques.packing.callback import SequencePacking
-from lit_efficient.core import limits
-from lit_efficient.core.budget import Budget
+from lit_efficient.techniques.recomputation.fitting import Fitting
 
 
 class MicroBatching(Technique):
     """Runs a batch that does not fit as micro-batches of consecutive rows, with the gradient of the whole batch.
 
-    The weighting is checked on a few real rows before it is used. A batch that runs out of memory starts again in
-    smaller micro-batches, in validation, testing and prediction too.
+    The step is called once for each micro-batch. The split is checked on a few real rows before it is used. A batch
+    that runs out of memory starts again in smaller micro-batches, in validation, testing and prediction too.
 
     Example::
 
@@ -34,7 +33,7 @@ class MicroBatching(Technique):
 
     Args:
         size: The most rows in a micro-batch. ``"auto"`` splits only a batch that does not fit, and only if that is
-            exact. Any other stays whole, and gets ``GradientCaching``.
+            exact. Any other stays whole, and is fitted by recomputation.
         max_tokens: The most rows × width in a micro-batch. A wider row runs alone.
         weight_by: What the loss is averaged over: ``"auto"``, ``"samples"``, ``"tokens"`` (the labels that it counts)
             or ``"sum"``.
@@ -69,40 +68,27 @@ class MicroBatching(Technique):
     @override
     def _refuse_unsupported(self, run: Run) -> None:
         super()._refuse_unsupported(run)
-        if self._origin != "strategy" and run.fitting:
-            refuse_own_loops(self, run, needs_backward=self.size != "auto" or self.max_tokens is not None)
+        is_explicit = self.size != "auto" or self.max_tokens is not None
+        if self._origin != "strategy" and run.fitting and (is_explicit or not takes_batches(run.module, TRAINING)):
+            refuse_own_loops(self, run)
 
     @override
     def _brings(self, trainer: Trainer) -> list[Technique]:
-        brought = [GradientCaching(), *[SequencePacking()] * self.trim_padding]
+        brought = [Fitting(), *[SequencePacking()] * self.trim_padding]
         return [each for each in brought if type(each).__name__ not in getattr(trainer.strategy, "exclude", ())]
 
     @override
     def _apply(self, run: Run) -> Report:
-        limit, trainer = limits.keep_to_limits(run), run.trainer
-        is_sharded = lockstep_of(trainer) is not None
-        multiples = aligned_sizes.multiples(trainer.strategy.root_device, str(trainer.precision))
-        is_allowed = INEXACT_SPLIT in getattr(trainer.strategy, "allow", ())
-        sizer = Sizer(None if self.size == "auto" else self.size, self.max_tokens, multiples, is_allowed)
+        allows_inexact = INEXACT_SPLIT in getattr(run.trainer.strategy, "allow", ())
+        if lockstep_of(run.trainer) is None:
+            EvaluationLoop(run, self, allows_inexact=allows_inexact)
         if not run.fitting:
-            if not is_sharded:
-                EvaluationLoop(run, Budget(trainer, run.module, limit, copies_of_gradients=0), None, is_allowed)
             return list
-        obstacle = own_loop(run)
-        if obstacle is not None:
-            if limit is not None:
-                log.warn(f"MicroBatching cannot keep to `memory_limit`: {obstacle}.")
+        if (obstacle := _own_loop(run)) is not None:
             return lambda: [GivenUp("batches", f"whole: {obstacle}")]
         _refuse_repeated_closures(self, run)
-        weight_by = self._agreed_weighting(run) if run.module.automatic_optimization else None
-        loop = TrainingLoop(run, self, weight_by, sizer, limit)
-        if is_sharded:
-            caveat = "out of memory", "no retry, and evaluation stays whole: ranks run in step"
-            return lambda: [*loop.report.rows(), caveat]
-        evaluation = EvaluationLoop(run, loop.planner.budget, loop.planner, is_allowed)
-        if loop.planner.measures:
-            loop.planner.before_first_update = evaluation.check_validation
-        return loop.report.rows
+        settings = SizeSettings(None if self.size == "auto" else self.size, self.max_tokens, allows_inexact)
+        return TrainingLoop(run, self, self._agreed_weighting(run), settings).rows
 
     def _agreed_weighting(self, run: Run) -> str:
         other = run.find(AveragedAccumulation)
@@ -119,7 +105,7 @@ class AveragedAccumulation(Technique):
     """Makes ``accumulate_grad_batches`` and DDP give the gradient of one large batch.
 
     Lightning weights all batches alike, which is wrong when they hold different numbers of labels, and in the short
-    last window of an epoch.
+    last window of an epoch. The weights are read from the loss's graph, so the step is still called once a batch.
 
     Example::
 
@@ -137,23 +123,49 @@ class AveragedAccumulation(Technique):
 
     @override
     def _refuse_unsupported(self, run: Run) -> None:
-        super()._refuse_unsupported(run)
-        refuse_own_loops(self, run)
+        if self._origin != "strategy":
+            super()._refuse_unsupported(run)
+            refuse_own_loops(self, run)
 
     @override
     def _apply(self, run: Run) -> Report:
+        is_listed, is_shared = self._origin != "strategy", run.accumulates or run.trainer.world_size > 1
         if run.find(MicroBatching) is not None:
-            return lambda: [("optimizer step", "weighted by MicroBatching")]
-        if not run.accumulates and run.trainer.world_size == 1:
+            return lambda: [("optimizer step", "weighted by MicroBatching")] * is_listed
+        if not is_shared:
             reason = "`accumulate_grad_batches` is 1 and there is one device"
             self._warn_no_effect(reason)
-            return lambda: [("optimizer step", f"unchanged: {reason}")]
-        _refuse_repeated_closures(self, run)
-        return TrainingLoop(run, self, self.weight_by, None, None).report.rows
+            return lambda: [("optimizer step", f"unchanged: {reason}")] * is_listed
+        if is_listed:
+            _refuse_repeated_closures(self, run)
+        elif _own_loop(run) is not None or _uses_lbfgs(run) or not is_served(run.trainer.strategy):
+            return list
+        return Accumulation(run, self.weight_by, is_listed=is_listed).rows
+
+
+def refuse_own_loops(technique: Technique, run: Run) -> None:
+    if (obstacle := _own_loop(run)) is not None:
+        raise SettingsError(
+            f"{type(technique).__name__} cannot work here: {obstacle}. Use automatic optimization with a "
+            "`training_step(batch, batch_idx)` that returns the loss, or remove the callback."
+        )
+
+
+def _own_loop(run: Run) -> str | None:
+    """How the module takes over the training loop, if it does."""
+    if not takes_batches(run.module, TRAINING):
+        return "`training_step` takes `dataloader_iter`, and so fetches its batches itself"
+    if not run.module.automatic_optimization:
+        return "the module uses manual optimization, and so calls backward and the optimizer itself"
+    return None
+
+
+def _uses_lbfgs(run: Run) -> bool:
+    return any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in run.trainer.optimizers)
 
 
 def _refuse_repeated_closures(technique: Technique, run: Run) -> None:
-    if run.accumulates and any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in run.trainer.optimizers):
+    if run.accumulates and _uses_lbfgs(run):
         raise SettingsError(
             f"{type(technique).__name__} cannot accumulate batches for LBFGS, which repeats the last one. "
             "Set `accumulate_grad_batches: 1`, give the loader the whole batch, and let MicroBatching split it."

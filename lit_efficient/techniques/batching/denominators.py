@@ -1,28 +1,43 @@
-"""Reads what a loss is averaged over from the top of its autograd graph.
+"""This module reads what a loss is averaged over from the top of its autograd graph.
 
-The graph already holds each mean's count and each division's divisor, so this needs no knowledge of the model, costs
-nothing for the model's other operations, and does not read any value from the device.
+The graph already holds each mean's count and each division's divisor, so this needs no knowledge of the model.
+``read_loss`` lists every candidate, for a check to choose from. ``weight_in_graph`` answers only where the graph leaves
+no choice, and so needs no check.
 """
 
 import math
+import zlib
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from lit_efficient.core import private
 from lit_efficient.core.devices import Number, as_number
+from lit_efficient.techniques.batching.graphs import Edge, compares_rows, edges_below, kind_of, shape_of, top_of
 
 COMPILED = "compiled"
 
-_MEAN = 1  # at::Reduction::Mean
+_MEAN, _SUM = 1, 2  # at::Reduction
 _SCALING = {"Div", "Mul"}
-_PASSING = {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "Alias", "View", "Squeeze", "Unsqueeze", "Where", "Stack"}
+_PASSING = {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "Alias", "View", "Squeeze", "Unsqueeze", "Where"}
 _PASSING |= {"Pre"}  # DeepSpeed's PreBackwardFunctionForModule, which passes the loss on
-_MOST_DENOMINATORS = 8
+_MOST_DENOMINATORS = _MOST_TERMS = 8
+
+
+class Weight(NamedTuple):
+    """What a batch's loss is averaged over. Two counts compare only if their forms and units are equal, or are 0."""
+
+    count: Number  # type: ignore[assignment]
+    form: int = 0
+    """Stands for the loss's factors, and for the proportions between the counts of its terms."""
+    unit: int = 0
+    """Stands for what is counted."""
+    may_be_constant: bool = False
+    """True for a divisor that has yet to show that it grows with the batch."""
 
 
 @dataclass
@@ -36,77 +51,163 @@ class LossReading:
     has_sum: bool = False
     is_compiled: bool = False
     """Part of the arithmetic is hidden in compiled code. Trials run that code eagerly, and so would see more."""
-    scalings: list[Node] = field(default_factory=list)
 
     @property
     def form(self) -> Hashable:
         """Changes when the loss gains or loses a term."""
-        return COMPILED if self.is_compiled else (min(self.terms, _MOST_DENOMINATORS), len(self.denominators))
-
-    def silence_if_zero(self, weight: Tensor) -> None:
-        """Keep the 0/0 of a micro-batch without labels out of the gradients, without reading ``weight``."""
-
-        def silence(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
-            return tuple(None if each is None else torch.where(weight == 0, 0.0, each) for each in gradients)
-
-        for node in self.scalings:
-            node.register_hook(silence)
+        return COMPILED if self.is_compiled else (min(self.terms, _MOST_TERMS), len(self.denominators))
 
 
 def read_loss(loss: Tensor) -> LossReading:
     """Read ``loss`` before its backward, which frees what the graph saved."""
     reading = LossReading()
-    pending, seen = [loss.grad_fn], set()
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        kind = _kind(node)
-        inputs = [source for source, _ in node.next_functions]
-        denominator = _denominator(node, kind, inputs)
+    for node, is_term in _arithmetic(loss):
+        kind, denominator = kind_of(node), _denominator(node)
         if denominator is not None and len(reading.denominators) < _MOST_DENOMINATORS:
-            with private.without_dispatch_modes():  # they would turn a saved Python number back into one
-                reading.denominators.append(as_number(denominator))
-        if kind in _SCALING:
-            reading.scalings.append(node)
-        if kind in _SCALING or kind in _PASSING or (kind in ("Sum", "Mean") and _kind(inputs[0]) == "Stack"):
-            pending += reversed(inputs)
-        elif kind != "AccumulateGrad":
+            reading.denominators.append(_number(denominator))
+        if is_term:
             reading.terms += 1
             reading.is_compiled |= kind == "CompiledFunction"
-            reading.has_sum |= kind == "Sum" or (denominator is None and private.saved(node, "reduction") is not None)
+            reading.has_sum |= _is_sum(node)
     return reading
 
 
-def are_proportional(calls: list[list[Number]]) -> bool:
-    """Whether each denominator of these calls is a constant or a fixed multiple of the first, which is the weight."""
-    counted = [numbers for numbers in ([float(each) for each in call] for call in calls) if numbers[0] > 0]
-    if len(counted) < 2 or len(set(map(len, counted))) > 1:
-        return True  # a new form of the loss is checked by itself
-    weights, *columns = np.array(counted).T
-    for column in columns:
-        is_clamped = ((column <= 1) & (weights > 1)).any()  # a count of 0 or 1, which are not told apart
-        if is_clamped or not any(np.allclose(each, each[0], rtol=1e-5, atol=0) for each in (column, column / weights)):
-            return False
-    return True
+def silence_if_empty(loss: Tensor, count: Number) -> None:
+    """Keep the 0/0 of a batch without labels out of the gradients. A count on an accelerator is not read."""
+    if not isinstance(count, Tensor) and count:
+        return
+    is_empty = torch.as_tensor(count, device=loss.device) == 0
+
+    def silence(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+        return tuple(None if each is None else torch.where(is_empty, 0.0, each) for each in gradients)
+
+    for node, _ in _arithmetic(loss):
+        if kind_of(node) in _SCALING:
+            node.register_hook(silence)
 
 
-def _kind(node: Node | None) -> str:
-    return "" if node is None else node.name().rpartition("::")[2].partition("Backward")[0]
+class _Term(NamedTuple):
+    size: Number
+    factor: float
+    unit: Hashable
+    may_be_constant: bool
 
 
-def _denominator(node: Node, kind: str, inputs: list[Node | None]) -> Number | None:
-    if kind == "Mean":
-        return math.prod(private.saved(node, "self_sym_sizes"))
+def weight_in_graph(loss: Tensor, rows: int | None) -> Weight | None:
+    """``None`` unless the loss is made of means, none of which is over pairs of the batch's ``rows``.
+
+    One batch cannot show whether a factor is a constant, or whether two terms count alike. Those go into the form, so
+    that batches are weighted against each other only where they are the same.
+    """
+    if (top := top_of(loss)) is None or (terms := _terms(top, 1.0, rows)) is None:
+        return None
+    if not terms:  # a stand-in, such as `0 * logits.sum()` where there are no labels
+        return Weight(0.0)
+    if len(terms) > _MOST_TERMS or compares_rows(top, rows):
+        return None
+    first, shares = terms[0], [1.0]
+    if len(terms) > 1:
+        sizes = [float(term.size) for term in terms]
+        if not sizes[0]:
+            return None if any(sizes) else Weight(0.0)
+        shares = [size / sizes[0] for size in sizes]
+    form = [f"{term.factor:.5g} {share:.5g}" for term, share in zip(terms, shares, strict=True)]
+    # A mean times the number of its entries is a sum.
+    may_be_sum = any(term.factor > 1 and term.factor in (rows, _on_host(term.size)) for term in terms)
+    is_doubtful = may_be_sum or any(term.may_be_constant for term in terms)
+    return Weight(first.size, _code(form), 0 if first.unit is None else _code(first.unit), is_doubtful)
+
+
+def _terms(edge: Edge, factor: float, rows: int | None) -> list[_Term] | None:
+    node, kind, below = edge[0], kind_of(edge[0]), edges_below(edge[0])
+    if math.prod(shape_of(edge)) != 1:
+        return None
+    if kind == "AccumulateGrad":
+        return []
+    if kind in _SCALING:
+        return _scaled_terms(node, factor, rows)
+    if kind in _PASSING or (kind in ("Mean", "Sum") and not shape_of(below[0])):
+        alpha = private.saved(node, "alpha")
+        found = [_terms(each, factor, rows) for each in below] if alpha in (None, 1) else [None]
+        return None if None in found else [term for terms in found for term in terms or ()]
+    if (count := _denominator(node)) is None:
+        return None
+    if kind.startswith("NllLoss"):
+        return [_Term(_number(count), factor, ("classes", shape_of(below[0])[1:2]), may_be_constant=False)]
+    if kind_of(below[0][0]) == "Stack" and count != rows:  # several losses, each with a denominator of its own
+        return None
+    return [_Term(float(count), factor, kind, may_be_constant=rows is None or bool(count % rows))]
+
+
+def _scaled_terms(node: Node, factor: float, rows: int | None) -> list[_Term] | None:
+    below, is_first = edges_below(node), node.next_functions[0][0] is not None
+    divides = kind_of(node) == "Div"
+    if len(below) > 1 or (divides and not is_first):
+        return None  # a learned factor, or a ratio of two sums
+    operand = private.saved(node, "other" if is_first else "self")
+    if divides and _is_our_loss(below[0][0]):
+        return [_Term(_number(operand), factor, None, may_be_constant=False)]
+    if divides and _is_sum(below[0][0]):
+        count = _number(operand)
+        if not isinstance(operand, Tensor) or operand.is_floating_point():
+            if not math.isfinite(count := float(count)) or count < 0 or abs(count - round(count)) > 1e-3:
+                return None
+            count = float(round(count))
+        return [_Term(count, factor, None, may_be_constant=_on_host(count) != rows)]
+    value = float(_number(operand))
+    if not value:
+        return None if divides else []
+    return _terms(below[0], factor / value if divides else factor * value, rows)
+
+
+def _arithmetic(loss: Tensor) -> list[tuple[Node, bool]]:
+    """The nodes from the loss down to its terms, each with whether it is a term."""
+    found: dict[Node, bool] = {}
+    pending = [] if (top := top_of(loss)) is None else [top]
+    while pending:
+        node = pending.pop()[0]
+        kind, below = kind_of(node), edges_below(node)
+        if node in found or kind == "AccumulateGrad":
+            continue
+        is_of_scalars = kind == "Stack" or (kind in ("Sum", "Mean") and kind_of(below[0][0]) == "Stack")
+        found[node] = not (kind in _SCALING or kind in _PASSING or is_of_scalars)
+        pending += () if found[node] else reversed(below)
+    return list(found.items())
+
+
+def _denominator(node: Node) -> Number | None:
+    kind = kind_of(node)
     if kind == "Div":
-        if len(inputs) > 1 and inputs[1] is not None:
+        if node.next_functions[1:] and node.next_functions[1][0] is not None:
             return None  # a learned divisor is no count
         divisor = private.saved(node, "other")
         return divisor if not isinstance(divisor, Tensor) or divisor.numel() == 1 else None
-    if private.saved(node, "reduction") != _MEAN:
+    if kind != "Mean" and private.saved(node, "reduction") != _MEAN:
         return None
     if kind.startswith("NllLoss"):
         return private.saved(node, "total_weight")
-    prediction = private.saved(node, "self")
-    return None if prediction is None else prediction.numel()
+    is_by_row = kind.startswith(("MultiMargin", "MultilabelMargin"))
+    return math.prod(shape_of(edges_below(node)[0])[: 1 if is_by_row else None])
+
+
+def _is_sum(node: Node) -> bool:
+    return kind_of(node) == "Sum" or private.saved(node, "reduction") == _SUM
+
+
+def _is_our_loss(node: Node) -> bool:
+    """The chunked loss sums, and then divides by its labels."""
+    return getattr(private.function_of(node), "__module__", "").startswith("lit_efficient.")
+
+
+def _number(value: Number) -> Number:
+    with private.without_dispatch_modes():  # they would turn a saved Python number back into one
+        return as_number(value)
+
+
+def _on_host(count: Number) -> float | None:
+    return None if isinstance(count, Tensor) else count
+
+
+def _code(value: object) -> int:
+    """Not ``hash``, which differs from rank to rank."""
+    return 1 + zlib.crc32(repr(value).encode())

@@ -1,74 +1,57 @@
-"""The step of one validation or test batch."""
+"""This module runs the micro-batches of one validation, test or prediction batch."""
 
-from collections.abc import Hashable, Iterable
-from contextlib import nullcontext
+from collections.abc import Hashable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from typing_extensions import override
 
 from lit_efficient.core.devices import Number, as_number
-from lit_efficient.techniques.batching.denominators import LossReading
 from lit_efficient.techniques.batching.layout import MicroBatch
-from lit_efficient.techniques.batching.plan import Plan
 from lit_efficient.techniques.batching.recording import Recording
+from lit_efficient.techniques.batching.trial import StepFunction
 from lit_efficient.techniques.batching.weighting import ByDenominator, BySamples, Weighting
-from lit_efficient.techniques.batching.trial_steps import Step
+from lit_efficient.techniques.batching.work import Work
 
 _OUTPUT = "output"
 
 
-class EvaluationWork:
-    def __init__(self, step: Step, hook: str) -> None:
-        self._step, self.hook = step, hook
+class EvaluationWork(Work):
+    def __init__(self, step: StepFunction) -> None:
+        self._step, self._is_split = step, False
         self._output: Any = None
-        self.loss: Tensor | None = None
 
-    def begin(self, plan: Plan, *, sign: float = 1.0) -> None:
-        self._plan = plan
+    @override
+    def begin(self, *, is_split: bool) -> None:
+        self._is_split = is_split
 
-    def end(self) -> None:
-        pass
-
-    def forward(self, micro_batch: MicroBatch, recording: Recording) -> set[Hashable]:
-        output, self._reading = evaluate(self._step, micro_batch, recording, counts_labels=self._plan.is_split)
-        self._output = None if self._plan.is_split else output
+    @override
+    def run(self, micro_batch: MicroBatch, recording: Recording, *, counts: bool = True) -> set[Hashable]:
+        if self._is_split:
+            recording.end_micro_batch(micro_batch, evaluate(self._step, micro_batch, recording))
+        else:
+            self._output = self._step(micro_batch.batch)
+            recording.end_micro_batch(micro_batch, {None: 1.0})
         return set()
 
-    def backward(self, micro_batch: MicroBatch, recording: Recording, *, counts: bool = True) -> None:
-        rules = self._plan.joins.weightings if self._plan.is_split else ()
-        recording.end_micro_batch(micro_batch, weights_of(micro_batch, self._reading, rules))
-
-    def doubt(self) -> str | None:
-        return None
-
+    @override
     def undo(self) -> None:
         self._output = None
 
+    @override
     def keep(self, returned: dict[str, Any] | None) -> Any:
-        return (returned or {}).get(_OUTPUT) if self._plan.is_split else self._output
+        return (returned or {}).get(_OUTPUT) if self._is_split else self._output
 
 
-def evaluate(
-    step: Step, micro_batch: MicroBatch, recording: Recording, *, counts_labels: bool
-) -> tuple[Any, LossReading]:
-    counter = _LabelCounter()
-    with counter if counts_labels else nullcontext():
+def evaluate(step: StepFunction, micro_batch: MicroBatch, recording: Recording) -> dict[Weighting | None, Number]:
+    """Gives its weights: by what each cross-entropy counts, and by its rows. The first stands for the loss's."""
+    with _LabelCounter() as counter:
         output = step(micro_batch.batch)
     recording.hold_output(micro_batch, {_OUTPUT: output})
-    return output, LossReading(counter.counts)
-
-
-def weights_of(
-    micro_batch: MicroBatch, reading: LossReading, rules: Iterable[Weighting]
-) -> dict[Weighting | None, Number]:
-    """By what its cross-entropies count, by its rows and by ``rules``. The first of those stands for the loss's."""
-    counted = [ByDenominator(position, clamped=False) for position in range(len(reading.denominators))]
-    weights: dict[Weighting | None, Number] = {
-        rule: rule(micro_batch, torch.zeros(()), reading) for rule in (*counted, BySamples(), *rules)
-    }
+    weights: dict[Weighting | None, Number] = {ByDenominator(at): count for at, count in enumerate(counter.counts)}
+    weights[BySamples()] = float(len(micro_batch.rows))
     return {None: next(iter(weights.values())), **weights}
 
 

@@ -1,190 +1,187 @@
-"""Runs a batch as its ``Plan`` says. It decides nothing: after a setback it undoes the batch and asks again."""
+"""This module runs one batch, whole or in micro-batches, and starts it again if it runs out of memory.
 
-from collections.abc import Callable, Hashable, Iterable
-from contextlib import nullcontext
+It is the only loop that does so for ``MicroBatching``. Nothing outside sees an attempt before it is kept: logs are held
+back, and gradients and the module's state are put back.
+"""
+
+import math
+from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Protocol
-
-from lightning.pytorch import LightningModule
-from torch import Tensor
+from typing import Any
 
 from lit_efficient.core import log, private, workspace
 from lit_efficient.core.attach import Attachments
-from lit_efficient.core.devices import is_out_of_memory
-from lit_efficient.core.errors import MemoryLimitError, RedoError, SettingsError
-from lit_efficient.core.guard import running
-from lit_efficient.techniques.batching.layout import Layout, MicroBatch, RowLayout
-from lit_efficient.techniques.batching.plainness import PlainWatch
-from lit_efficient.techniques.batching.plan import Plan, Planning, Setback
-from lit_efficient.techniques.batching.ranks import Ranks
+from lit_efficient.core.devices import is_out_of_memory, release_memory
+from lit_efficient.core.errors import MemoryLimitError
+from lit_efficient.core.saved_state import Contents, SavedState
+from lit_efficient.core.steps import TRAINING
+from lit_efficient.core.technique import Run
+from lit_efficient.techniques.batching.layout import Layout, OpaqueLayout, RowLayout
+from lit_efficient.techniques.batching.ranks import Ranks, RepeatedGradientError
 from lit_efficient.techniques.batching.recording import Recorder, Recording
-from lit_efficient.techniques.batching.tracing import StepTrace
-from lit_efficient.techniques.batching import workload
-from lit_efficient.techniques.batching.snapshot import Snapshot
-from lit_efficient.techniques.batching.trial_steps import Failure, Step, release_memory
+from lit_efficient.techniques.batching.replay import Replayer
+from lit_efficient.techniques.batching.report import StepReport
+from lit_efficient.techniques.batching.sizing import Sizer, divide
+from lit_efficient.techniques.batching.split_check import SplitCheck
+from lit_efficient.techniques.batching.trial import StepFunction, save_state
+from lit_efficient.techniques.batching.work import Work
+from lit_efficient.techniques.recomputation.fitting import Fitter
 
-
-class Work(Protocol):
-    """What differs between training and evaluation, for one batch."""
-
-    hook: str
-    loss: Tensor | None
-    """Between forward and backward."""
-
-    def begin(self, plan: Plan, *, sign: float = 1.0) -> None:
-        """With a ``sign`` of -1 the gradients are subtracted."""
-
-    def end(self) -> None:
-        """After an attempt, however far it came."""
-
-    def forward(self, micro_batch: MicroBatch, recording: Recording) -> set[Hashable]:
-        """Call the step. Gives the traits of its loss."""
-
-    def backward(self, micro_batch: MicroBatch, recording: Recording, *, counts: bool = True) -> None: ...
-
-    def doubt(self) -> str | None:
-        """Why the micro-batches' losses do not add up to the batch's."""
-
-    def undo(self) -> None: ...
-
-    def keep(self, returned: dict[str, Any] | None) -> Any:
-        """Gives what the step would have for the whole batch. ``returned`` is joined from its micro-batches."""
+_TRIES_AT_SMALLEST = 3
+"""A shortage may pass, so a micro-batch that cannot shrink is tried this often before the run ends."""
 
 
 @dataclass(frozen=True)
-class StepExecutor:
-    module: LightningModule
-    planning: Planning
-    ranks: Ranks
-    recorder: Recorder
+class _Shortage:
+    rows: range
+    message: str
+    is_refusal: bool
+    """``Fitting`` has found that nothing fits, as opposed to an allocation that failed."""
 
-    def run(self, layout: Layout, work: Work, trial_step: Step) -> Any:
-        setback = None
+
+class Executor:
+    """Serves one step on the batches of one loader."""
+
+    def __init__(self, run: Run, hook: str, ranks: Ranks, sizer: Sizer, check: SplitCheck, report: StepReport) -> None:
+        self._run, self._hook, self._ranks = run, hook, ranks
+        self.sizer, self._check, self._report = sizer, check, report
+        self._recorder, self._trains = Recorder(run.module), hook == TRAINING
+
+    def run(self, layout: Layout, work: Work, step: StepFunction) -> Any:
+        """``step`` is for trials. ``sizer`` has seen the batch."""
+        ranks, failed = self._ranks, list[range]()
         while True:
-            plan = self.planning.plan(layout, trial_step, setback)
-            snapshot = Snapshot(self.module, self.module.device)
-            work.begin(plan)
-            recording, setback = self._attempt(layout, plan, work, snapshot)
-            if not self.ranks.any(setback is not None):
+            groups = self._divide(layout, work, step)
+            saved = None if ranks.in_lockstep else save_state(self._run.trainer, Contents(self._run.module))
+            recording, shortage, starts_again = self._attempt(layout, groups, work)
+            if saved is None or not ranks.any(starts_again):
                 break
             del recording
             work.undo()
-            snapshot.restore()
-            if self.ranks.in_lockstep:  # the engine has taken the gradients in, so the same passes subtract them
-                work.begin(plan, sign=-1.0)
-                self._attempt(layout, plan, work, snapshot)
-                work.undo()
-                snapshot.restore()
-            setback = setback or Setback()
-            if setback.shortage is not None:
+            saved.restore()
+            if not saved.is_complete:
+                cause = f"ran out of memory ({shortage.message})" if shortage else "has to start again"
+                raise MemoryLimitError(
+                    f"A batch {cause}, but its step has written to a weight or a large buffer, which cannot be put "
+                    "back. Move that write to a hook such as `on_train_batch_end`."
+                )
+            if shortage is not None:
                 release_memory()
-        with private.logging_as(self.module, work.hook):
-            returned = recording.pass_on(plan.joins)
+                failed.append(shortage.rows)
+                self._shrink(layout, shortage, failed.count(shortage.rows))
+        self._settle_joins(layout, recording if len(groups) > 1 else None, step)
+        self._report.after_batch(layout, groups)
+        self.sizer.backoff.after_batch(layout.count * layout.row_size)
+        self._check.after_batch()
+        with private.logging_as(self._run.module, self._hook):
+            returned = recording.pass_on(self._check.joins)
         return work.keep(returned)
 
-    def _attempt(self, layout: Layout, plan: Plan, work: Work, snapshot: Snapshot) -> tuple[Recording, Setback | None]:
-        """Nothing outside sees an attempt before it is kept."""
-        micro_batches = layout.micro_batches(plan.micro_batches) if plan.is_split else [layout.whole()]
-        fillers, in_lockstep = self.ranks.passes_to_add(len(plan.micro_batches)), self.ranks.in_lockstep
-        watch = PlainWatch(self.module, trains=work.hook == "training_step") if plan.must_be_plain else None
+    def _divide(self, layout: Layout, work: Work, step: StepFunction) -> list[range]:
+        """Runs the trials that this takes, if any."""
+        sizer, check, ranks = self.sizer, self._check, self._ranks
+        could_split = not isinstance(layout, OpaqueLayout) and not check.communicates
+        could_split &= sizer.settings.splits_any_step or not check.is_inexact
+        measures = could_split and sizer.wants_trials(layout)
+        if measures and sizer.fixed.total > sizer.budget.limit.most:
+            raise sizer.budget.error(f"Before any activations, {self._report.name}", sizer.fixed)
+        with ranks.trials(measures or (ranks.in_lockstep and check.is_due(layout))) as may_try:
+            if may_try and measures:
+                work.make_room()
+                self._report.after_measuring(sizer.run_trials(layout, step))
+            # Under an engine a rule cannot change in mid-window, so it is found before any batch needs it.
+            needs_rule = ranks.in_lockstep or (could_split and sizer.rows(layout) < layout.count)
+            if may_try and ranks.any(needs_rule and check.is_due(layout)):
+                work.make_room()
+                check.run(layout, self._replayer(layout, step), self._rows_for_check(layout))
+                work.after_check()
+        return divide(layout, sizer.rows(layout) if self._may_split(layout) else layout.count, check.fewest_rows)
+
+    def _may_split(self, layout: Layout) -> bool:
+        is_possible = not isinstance(layout, OpaqueLayout) and not self._check.communicates
+        return is_possible and (self._check.is_exact or self.sizer.settings.splits_any_step)
+
+    def _rows_for_check(self, layout: Layout) -> int:
+        """It needs a few rows together, even where micro-batches are to have one."""
+        sizer = self.sizer
+        fitting = sizer.rows_that_fit(layout) if sizer.is_at_risk(layout) and layout.count > 1 else math.inf
+        return int(min(fitting, max(3, sizer.settings.rows(layout))))
+
+    def _replayer(self, layout: Layout, step: StepFunction) -> Replayer:
+        room = self.sizer.room_for_check if self.sizer.is_at_risk(layout) else math.inf
+        return Replayer(self._run.trainer, self._recorder, step, room, trains=self._trains)
+
+    def _attempt(self, layout: Layout, groups: list[range], work: Work) -> tuple[Recording, _Shortage | None, bool]:
+        """Also says whether the batch has to start again."""
+        module, is_split = self._run.module, len(groups) > 1
+        fillers = self._ranks.passes_to_add(len(groups))
+        traits: set[Hashable] = set()
+        shortage, starts_again, rows = None, False, groups[0]
+        work.begin(is_split=is_split)
         with Attachments() as attachments:
-            if plan.is_split and not in_lockstep:
-                attachments.enter_context(workspace.shared(workspace.large_embeddings(self.module), self.module.device))
-            if plan.slicing is not None:
-                attachments.enter_context(plan.slicing())
-            recording = attachments.enter_context(self.recorder.record(layout.count, split=plan.is_split))
-            run_one = partial(self._run_one, layout, plan, work, recording, watch, snapshot)
-            setback = self._run_all(micro_batches, plan, snapshot, run_one)
+            if is_split and not self._ranks.in_lockstep:
+                attachments.enter_context(workspace.shared(workspace.large_embeddings(module), module.device))
+            recording = attachments.enter_context(self._recorder.record(layout.count, split=is_split))
+            try:
+                for micro_batch in layout.micro_batches(groups) if is_split else [layout.whole()]:
+                    rows = micro_batch.rows
+                    recording.begin_micro_batch(micro_batch)
+                    traits |= work.run(micro_batch, recording)
+                    self.sizer.after_call(layout, len(rows))
+            except RepeatedGradientError:
+                starts_again = True
+            except Exception as error:
+                is_refusal = isinstance(error, MemoryLimitError)
+                if not (is_refusal or is_out_of_memory(error)):
+                    raise
+                self._ranks.refuse_retry(error)
+                shortage = _Shortage(rows, str(error) if is_refusal else log.summary(error), is_refusal)
         work.end()
         for _ in range(fillers):
-            self._run_filler(layout, plan, work)
-        if setback is None and plan.is_split and plan.joins.undecided and isinstance(layout, RowLayout):
-            pairs = plan.joins.telling_pairs(recording.joinable())
-            setback = Setback(telling_pairs=pairs) if pairs else None
-        if setback is None and watch is not None:
-            doubt = work.doubt() or recording.doubt(plan.joins, len(plan.micro_batches))
-            setback = Setback(doubt=doubt) if doubt else None
-        return recording, setback
+            self._run_filler(layout, min(groups, key=len), work)
+        if is_split and shortage is None:
+            starts_again |= self._check.see(traits | set(recording.parts))
+        return recording, shortage, starts_again or shortage is not None
 
-    def _run_all(
-        self,
-        micro_batches: Iterable[MicroBatch],
-        plan: Plan,
-        snapshot: Snapshot,
-        run_one: Callable[[MicroBatch], Setback | None],
-    ) -> Setback | None:
-        setback = None
-        for micro_batch in micro_batches:
-            try:
-                setback = run_one(micro_batch) or setback
-            except (SettingsError, MemoryLimitError):
-                raise
-            except workload.OutgrownError as error:
-                return Setback(outgrown=error.args[0])
-            except Exception as error:
-                if is_out_of_memory(error):
-                    self.ranks.refuse_retry(error)
-                    snapshot.spare_causes_of(error)
-                    return Setback(Failure(log.summary(error), out_of_memory=True), micro_batch.rows)
-                if isinstance(error, RedoError) and not self.ranks.in_lockstep:
-                    return Setback()
-                if self.ranks.in_lockstep or (plan.packing is None and not plan.must_be_plain):
-                    raise
-                # If the fault is the step's own, it comes again when the batch is whole and padded.
-                if plan.must_be_plain:
-                    return Setback(doubt=f"it fails on a micro-batch ({log.summary(error)})")
-                return Setback(tripped=f"the packed step fails ({log.summary(error)})")
-            if setback is not None and not self.ranks.in_lockstep:
-                break
-        return setback
-
-    def _run_one(
-        self,
-        layout: Layout,
-        plan: Plan,
-        work: Work,
-        recording: Recording,
-        watch: PlainWatch | None,
-        snapshot: Snapshot,
-        micro_batch: MicroBatch,
-    ) -> Setback | None:
-        trace = StepTrace(self.module, micro_batch.batch, len(micro_batch.rows), snapshot.keep)
-        if plan.must_be_plain and not self.ranks.in_lockstep:  # an engine that shards assigns to `.data` itself
-            trace.watch_compiled_writes()
-        with micro_batch.guarded() as guard, Attachments() as attachments:
-            guard.counts = partial(layout.counts, micro_batch.rows) if plan.may_guess else None
-            running.append(guard)
-            attachments.callback(running.pop)
-            recording.begin_micro_batch(micro_batch)
-            with (
-                nullcontext() if plan.most_work is None else workload.watching(self.module, plan.most_work),
-                nullcontext() if watch is None else watch.call(trace),
-                trace.following(),
-            ):
-                traits = work.forward(micro_batch, recording)
-            if watch is not None:
-                watch.after_call(work.loss, is_last=micro_batch.rows.stop == plan.micro_batches[-1].stop)
-            keys, doubt = recording.keys, watch.doubt if watch else None
-            traits |= (keys if plan.is_split else set()) | (watch.traits if watch else set())
-            unchecked = frozenset(() if plan.checked is None or doubt else traits - plan.checked)
-            new_values: frozenset[Hashable] = frozenset()
-            if plan.packing is not None:  # its guard sees only gradients, and new code may read padding without one
-                shown = (key for key in keys if key.kind in ("logged", "returned"))
-                new_values = frozenset({*shown, *trace.course} - plan.packing.checked)
-            if not (doubt or unchecked or new_values) or self.ranks.in_lockstep:
-                work.backward(micro_batch, recording)
-            if guard.has_guessed_wrong():
-                return Setback()
-            tripped = guard.why_tripped()
-        setback = Setback(tripped=tripped, unchecked=unchecked, new_values=new_values, doubt=doubt)
-        return None if setback == Setback() else setback
-
-    def _run_filler(self, layout: Layout, plan: Plan, work: Work) -> None:
+    def _run_filler(self, layout: Layout, rows: range, work: Work) -> None:
         """A pass that counts for nothing, since another rank has more micro-batches."""
-        snapshot = Snapshot(self.module, self.module.device)
-        filler = layout.sample(min(plan.micro_batches, key=len)).whole()
-        with self.recorder.record(layout.count, split=True) as recording, filler.guarded():
-            work.forward(filler, recording)
-            work.backward(filler, recording, counts=False)
-        snapshot.restore()
+        module = self._run.module
+        saved = SavedState(Contents(module), [module], self.sizer.budget.device)
+        with self._recorder.record(layout.count, split=True) as recording:
+            work.run(layout.sample(rows).whole(), recording, counts=False)
+        saved.restore()
+
+    def _shrink(self, layout: Layout, shortage: _Shortage, tries: int) -> None:
+        """Make the next attempt need less than the one that failed, or give up."""
+        rows, check = len(shortage.rows), self._check
+        may_split = self._may_split(layout) or (check.is_due(layout) and not check.is_inexact)
+        if may_split and rows >= 2 * check.fewest_rows:
+            self.sizer.backoff.after_shortage(rows, layout.row_size)
+        elif shortage.is_refusal or tries >= _TRIES_AT_SMALLEST:
+            raise self._does_not_fit(layout, shortage)
+        elif (fitter := self._run.services.get(Fitter)) is not None:
+            fitter.after_shortage(self._hook)
+        self._report.after_shortage(rows)
+
+    def _does_not_fit(self, layout: Layout, shortage: _Shortage) -> MemoryLimitError:
+        is_smallest = self._may_split(layout) or (layout.count == 1 and not isinstance(layout, OpaqueLayout))
+        what = f"A {self._report.name} step on {len(shortage.rows)} row(s)" if is_smallest else "The whole batch"
+        sizer = self.sizer
+        text = shortage.message if shortage.is_refusal else str(sizer.budget.error(what, sizer.fixed, shortage.message))
+        if is_smallest or self._check.communicates:
+            return MemoryLimitError(text)
+        if isinstance(layout, OpaqueLayout):
+            return MemoryLimitError(f"The batch stays whole, since {layout.reason}.\n{text}")
+        size = max(self._check.fewest_rows, min(sizer.rows(layout), layout.count // 2))
+        fix = f"give MicroBatching `size: {size}`, or " * self._trains + "give the strategy `allow: [inexact_split]`"
+        return MemoryLimitError(
+            f"The batch fits only in micro-batches, and its step cannot be split exactly: {self._check.doubt()}. To "
+            f"accept that, {fix}.\n{text}"
+        )
+
+    def _settle_joins(self, layout: Layout, recording: Recording | None, step: StepFunction) -> None:
+        is_comparable = recording is not None and isinstance(layout, RowLayout)
+        pairs = self._check.rows_to_compare(recording.joinable()) if recording and is_comparable else []
+        with self._ranks.trials(bool(pairs)) as may_try:
+            if may_try and pairs:
+                self._check.compare_rows(layout, self._replayer(layout, step), pairs)

@@ -1,4 +1,4 @@
-"""Learns how to join each logged or returned value, by trying the ways against an unsplit trial."""
+"""This module learns how to join each logged or returned value, by trying the ways against an unsplit trial."""
 
 import math
 from collections import Counter, defaultdict
@@ -8,7 +8,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lit_efficient.techniques.batching.joining import Chain, Extreme, Join, Mean, Part, Total, distance, is_count, is_scalar
+from lit_efficient.techniques.batching.joining import (
+    Chain,
+    Extreme,
+    Join,
+    Mean,
+    Part,
+    Total,
+    distance,
+    is_count,
+    is_scalar,
+)
 from lit_efficient.techniques.batching.weighting import BySamples, Weighting
 
 _ROUNDING = 3e-7
@@ -52,7 +62,7 @@ class JoinRules:
                 return f"micro-batches do not give the whole batch's value of {key}"
         return None
 
-    def telling_pairs(self, values: Mapping[Any, Sequence[Part]]) -> list[tuple[Sequence[int], Sequence[int]]]:
+    def rows_to_compare(self, values: Mapping[Any, Sequence[Part]]) -> list[tuple[Sequence[int], Sequence[int]]]:
         """Pairs of micro-batches to learn from, if real micro-batches differ in a value that has not shown its way yet.
 
         A rare event is in one half of the micro-batch that stands out. That half twice tells a sum from the other

@@ -1,4 +1,4 @@
-"""Ways to join what the micro-batches logged or returned into what the whole batch would have given."""
+"""This module holds the ways to join what micro-batches logged or returned into the whole batch's value."""
 
 import math
 from collections.abc import Sequence

@@ -1,10 +1,9 @@
-"""One batch and the ways to take rows of it: by its structure, or through the module's ``efficient_split_batch``."""
+"""This module takes rows of a batch: by its structure, or through the module's ``efficient_split_batch``."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -15,13 +14,9 @@ from torch import Tensor
 
 from lit_efficient.core import host, tree
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.core.guard import Guard
 from lit_efficient.core.padding import Profile
 from lit_efficient.core.rows import RowFinder, Rows, select
 from lit_efficient.core.technique import module_hook
-from lit_efficient.techniques.batching.packing import Packing
-from lit_efficient.techniques.batching.estimator import Sample
-from lit_efficient.core.meter import Shape
 
 
 @dataclass(frozen=True)
@@ -30,24 +25,15 @@ class MicroBatch:
 
     batch: Any
     rows: range
-    packing: Packing | None = None
     origins: dict[int, Any] = field(default_factory=dict)
     """The whole batch's part for the ``id`` of each part of this one."""
 
-    def guarded(self) -> AbstractContextManager[Guard]:
-        """Around its step and backward."""
-        return nullcontext(Guard()) if self.packing is None else self.packing.applied()
-
 
 class Layout(ABC):
-    """A batch of ``count`` rows. Batches with equal ``structure`` have the same parts."""
+    """A batch of ``count`` rows."""
 
     batch: Any
     count: int
-    structure: Hashable = None
-    was_counted = False
-    packing: Packing | None = None
-    """Set by whoever plans the batch. Its samples and micro-batches inherit it."""
 
     @property
     def has_other_rows(self) -> bool:
@@ -64,55 +50,36 @@ class Layout(ABC):
 
     def whole(self) -> MicroBatch:
         """The batch itself. A step may change it in place, so this layout moves to a copy."""
-        whole = MicroBatch(self.batch, range(self.count), self.packing)
+        whole = MicroBatch(self.batch, range(self.count))
         self._move_to(tree.fresh(self.batch))
+        vars(self).pop("tensors", None)
         return whole
 
     def _move_to(self, batch: Any) -> None:
         self.batch = batch
 
-    def for_trial(self, rows: Sequence[int]) -> Sample:
-        return Sample(self.shape(rows), partial(self._in_trial, rows))
-
-    @contextmanager
-    def _in_trial(self, rows: Sequence[int]) -> Iterator[Any]:
-        sample = self.sample(rows)
-        with MicroBatch(sample.batch, range(sample.count), sample.packing).guarded():
-            yield sample.batch
-
-    def shape(self, rows: Sequence[int] | None = None) -> Shape:
-        rows = range(self.count) if rows is None else rows
-        extent = self.width or self._values_per_row
-        if self.packing is None:
-            return Shape(len(rows), self.widths, extent)
-        return Shape(len(rows), self.widths, extent, self.packing.of_rows(rows).lengths(), self.packing.slack)
-
     @cached_property
-    def _values_per_row(self) -> int:
+    def tensors(self) -> list[Tensor]:
+        """With those that objects of the user's own hold."""
         leaves = tree.leaves(self.batch).values()
         held = (each for leaf in leaves for each in (leaf, *getattr(leaf, "__dict__", {}).values()))
-        values = sum(each.numel() for each in held if isinstance(each, Tensor))
-        return max(1, values // self.count)
+        return [each for each in held if isinstance(each, Tensor)]
 
     @cached_property
-    def widths(self) -> tuple[int, ...]:
-        """Of each tensor of sequences."""
-        tensors = tree.tensors(self.batch)
-        tokens = [tensor for tensor in tensors if tensor.ndim == 2 and not tensor.is_floating_point()]
-        features = [tensor for tensor in tensors if tensor.ndim == 3 and tensor.is_floating_point()]
-        return tuple(tensor.shape[1] for tensor in tokens or features)
+    def row_size(self) -> int:
+        """The values in one row."""
+        return max(1, sum(each.numel() for each in self.tensors) // self.count)
 
-    @property
+    @cached_property
     def width(self) -> int | None:
-        return max(self.widths, default=None)
+        """Of its widest tensor of sequences."""
+        tokens = [tensor for tensor in self.tensors if tensor.ndim == 2 and not tensor.is_floating_point()]
+        features = [tensor for tensor in self.tensors if tensor.ndim == 3 and tensor.is_floating_point()]
+        return max((tensor.shape[1] for tensor in tokens or features if not tensor.is_nested), default=None)
 
     def lengths(self) -> np.ndarray:
         """What looks like the real tokens of each row."""
         return np.full(self.count, self.width or 1)
-
-    def counts(self, rows: range) -> Mapping[Hashable, int]:
-        """Of entries in these rows, one of which may be that of their labels."""
-        return {}
 
     def by_length(self) -> list[int]:
         """The rows, the shortest first."""
@@ -122,12 +89,9 @@ class Layout(ABC):
 class RowLayout(Layout):
     """A batch whose parts are split along their first axis."""
 
-    def __init__(self, rows: Rows, device: torch.device, *, with_floats: bool = True) -> None:
-        self.rows = rows
+    def __init__(self, rows: Rows, device: torch.device) -> None:
+        self.rows, self.device = rows, device
         self.batch, self.count = rows.batch, rows.count
-        self.structure = tuple((path, getattr(part, "ndim", None)) for path, part in rows.parts.items())
-        self.device = device
-        self._with_floats = with_floats
         self._on_host = {
             path: found for path, part in rows.parts.items() if (found := host.original_of(part)) is not None
         }
@@ -146,7 +110,7 @@ class RowLayout(Layout):
     @cached_property
     def may_be_padded(self) -> bool:
         return any(
-            tensor.ndim in (2, 3) and self._with_floats if tensor.is_floating_point() else tensor.ndim == 2
+            tensor.ndim in (2, 3) if tensor.is_floating_point() else tensor.ndim == 2
             for tensor in self.rows.tensors.values()
         )
 
@@ -158,22 +122,16 @@ class RowLayout(Layout):
         guess = self.profile.guess if self.may_be_padded else None
         return super().lengths() if guess is None else sum(axis.row_lengths(self.profile) for axis in guess.axes)  # type: ignore[return-value]
 
-    def counts(self, rows: range) -> Mapping[Hashable, int]:
-        self.was_counted = True
-        return self.profile.counts(rows) if self._on_host else {}
-
     def micro_batches(self, groups: Sequence[range]) -> Iterator[MicroBatch]:
         for group in groups:
             sample = self.sample(group)
             origins = {id(part): self.rows.parts[path] for path, part in sample.rows.parts.items()}
-            yield MicroBatch(sample.batch, group, sample.packing, origins)
+            yield MicroBatch(sample.batch, group, origins)
 
     def sample(self, rows: Sequence[int]) -> "RowLayout":
         index = torch.tensor(list(rows)).to(self.device, non_blocking=True)
         parts = {path: select(part, rows, index) for path, part in self.rows.parts.items()}
-        sample = RowLayout(self.rows.with_parts(len(rows), parts), self.device, with_floats=self._with_floats)
-        sample.packing = self.packing and self.packing.of_rows(rows)
-        return sample
+        return RowLayout(self.rows.with_parts(len(rows), parts), self.device)
 
 
 class HookLayout(Layout):
@@ -211,8 +169,8 @@ class HookLayout(Layout):
 class OpaqueLayout(Layout):
     """A batch that cannot be split; ``reason`` says why."""
 
-    def __init__(self, batch: Any, reason: str, *, can_be_tried: bool = True) -> None:
-        self.batch, self.count, self.reason, self.can_be_tried = batch, 1, reason, can_be_tried
+    def __init__(self, batch: Any, reason: str) -> None:
+        self.batch, self.count, self.reason = batch, 1, reason
 
     def micro_batches(self, groups: Sequence[range]) -> Iterator[MicroBatch]:
         yield self.whole()
@@ -228,13 +186,10 @@ class LayoutReader:
         self._split_hook = module_hook(module, "efficient_split_batch")
         self._device = trainer.strategy.root_device
         self._finder = RowFinder()
-        self._batches = 0
-        self._has_padded_floats = False
 
     def read(self, batch: Any, expected_rows: int | None) -> Layout:
         if any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in tree.leaves(batch).values()):
-            reason = "it was computed with gradients before the step; do that in `training_step`"
-            return OpaqueLayout(batch, reason, can_be_tried=False)
+            return OpaqueLayout(batch, "it was computed with gradients before the step; do that in `training_step`")
         if self._split_hook is not None:
             return HookLayout(batch, self._split_hook)
         rows = self._finder.find(batch, expected_rows)
@@ -242,11 +197,4 @@ class LayoutReader:
             return OpaqueLayout(
                 batch, f"a {type(batch).__name__} shows no rows; give the module `efficient_split_batch(batch, size)`"
             )
-        # Looking for padding in floats costs a pass over them, so without a find it is done ever more rarely.
-        self._batches += 1
-        looks = self._batches.bit_count() == 1 and not self._has_padded_floats
-        layout = RowLayout(rows, self._device, with_floats=looks or self._has_padded_floats)
-        if looks and layout.may_be_padded and (guess := layout.profile.guess) is not None:
-            markers = (rows.parts[path] for axis in guess.axes for path, _ in axis.markers)
-            self._has_padded_floats = any(marker.is_floating_point() for marker in markers)
-        return layout
+        return RowLayout(rows, self._device)

@@ -1,4 +1,4 @@
-"""The torchmetrics objects of a module while its batch runs in micro-batches."""
+"""This module lets a torchmetrics object see one batch whole while that batch runs in micro-batches."""
 
 from typing import Any
 

@@ -1,20 +1,20 @@
-"""Reads batches from a loader without using them up, or moving its shuffling on."""
+"""This module reads batches from a loader without using them up, or moving its shuffling on."""
 
 import copy
 import random
-from collections.abc import Iterator, Sequence, Sized
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager
 from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, DistributedSampler, IterableDataset, Subset
 
 from lit_efficient.core import private, tree
 from lit_efficient.core.generators import generator_states, generators_restored, remember_generators
-from lit_efficient.core.variables import Variable, variables_of
-from lit_efficient.techniques.batching.attributes import Holdings, Undo
+from lit_efficient.core.saved_state import Contents, SavedState
 
 _CPU = torch.device("cpu")
 _OF_A_SOURCE = ("get_nowait", "recv")
@@ -43,10 +43,11 @@ class Peek:
     def first_batch(self, batch_size: int | None = None) -> Any:
         """``None`` if the loader is empty."""
         # A dataset may count its reads, or pop its rows from a list.
-        state = Holdings().add_variables([] if self.is_stream else _variables_of(self.loader))
-        with generators_restored(_CPU), ExitStack() as stack:
-            stack.callback(state.restore)
+        saved = SavedState(Contents(nn.Module()), [] if self.is_stream else _datasets_of(self.loader), _CPU)
+        try:
             return next(iter(self.stand_in(batch_size)), None)
+        finally:
+            saved.restore()
 
     def has_samples(self, count: int) -> bool:
         """Whether a stream is long enough for a batch of ``count``; true where that cannot be seen."""
@@ -71,7 +72,7 @@ class _Stream(IterableDataset[Any]):
         self.taken: list[Any] = []
         self.rest: Iterator[Any] | None = None
         self.has_ended = self._has_drawn = False
-        self._generators: Undo | None = None
+        self._generators: Callable[[], None] | None = None
 
     def lend_to(self, loader: DataLoader[Any]) -> None:
         self._start_again_if_random()
@@ -155,28 +156,16 @@ def is_used_up_by_reading(loader: DataLoader[Any]) -> bool:
     """Whether its dataset takes from a queue or a connection where that cannot be given back."""
     if isinstance(loader.dataset, IterableDataset) and not loader.num_workers:
         return False
-    return any(hasattr(type(each.get()), name) for each in _variables_of(loader) for name in _OF_A_SOURCE)
+    held = (value for dataset in _datasets_of(loader) for value in vars(dataset).values())
+    return any(hasattr(type(value), name) for value in held for name in _OF_A_SOURCE)
 
 
-def _variables_of(loader: DataLoader[Any]) -> list[Variable]:
+def _datasets_of(loader: DataLoader[Any]) -> list[Any]:
     datasets: list[Any] = [loader.dataset]
     for dataset in datasets:
         datasets += [dataset.dataset] if isinstance(dataset, Subset) else []
         datasets += dataset.datasets if isinstance(dataset, ConcatDataset | ChainDataset) else []
-    return variables_of([], datasets, entries=("__getitem__", "__getitems__", "__iter__"))
-
-
-def first_batch(loader: Any) -> Any:
-    """The first batch of a loader or list, left in place; ``None`` for an iterable that cannot be read so."""
-    if isinstance(loader, DataLoader):
-        if is_used_up_by_reading(loader) or (loader.num_workers and isinstance(loader.dataset, IterableDataset)):
-            return None  # a worker's stream may have a source that shows in no variable
-        peek = Peek(loader)
-        try:
-            return peek.first_batch()
-        finally:
-            peek.give_back(loader)
-    return tree.fresh(loader[0]) if isinstance(loader, Sequence) and loader else None
+    return [dataset for dataset in datasets if hasattr(dataset, "__dict__")]
 
 
 def batch_size_of(loader: Any) -> int | None:

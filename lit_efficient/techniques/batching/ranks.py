@@ -1,6 +1,6 @@
-"""What the ranks of a run exchange, and all that a step knows of sharding. On one device every method is free.
+"""This module holds what the ranks of a run exchange. On one device every method is free.
 
-Steps run past the DDP wrapper, so that ranks may have different numbers of micro-batches, or fail, without waiting for
+Micro-batches run past the DDP wrapper, so that ranks may have different numbers of them, or fail, without waiting for
 each other. The gradients are reduced during backward if every rank runs its batch whole, and else when all have
 finished. An engine that shards them communicates in every pass instead: then all ranks run as many passes, and trials
 run at agreed moments on gathered weights.
@@ -8,7 +8,7 @@ run at agreed moments on gathered weights.
 
 import atexit
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -23,7 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lit_efficient.core import log, private
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.devices import Number, as_number
-from lit_efficient.core.errors import MemoryLimitError, RedoError, SettingsError
+from lit_efficient.core.errors import MemoryLimitError, SettingsError
 from lit_efficient.core.sharding import lockstep_of
 
 Item = TypeVar("Item")
@@ -39,12 +39,14 @@ def _let_gloo_finish() -> None:
         time.sleep(0.1)
 
 
-class Ranks:
-    """Unless ``together``, each rank decides for itself. Unless it ``reduces``, DDP's own wrapper does."""
+class RepeatedGradientError(Exception):
+    """A weight gets its gradient in parts, as under reentrant checkpointing, so DDP cannot reduce it on arrival."""
 
-    def __init__(
-        self, trainer: Trainer, module: LightningModule, *, together: bool = True, reduces: bool = True
-    ) -> None:
+
+class Ranks:
+    """Unless ``together``, each rank decides for itself."""
+
+    def __init__(self, trainer: Trainer, module: LightningModule, *, together: bool = True) -> None:
         self._strategy, self._module = trainer.strategy, module
         wrapper = trainer.strategy.model
         self._wrapper = wrapper if isinstance(wrapper, DistributedDataParallel) else None
@@ -54,24 +56,27 @@ class Ranks:
         self.can_overlap = self.are_several and self._wrapper is not None and not self.in_lockstep
         """Whether ranks ask each other if they will reduce during backward."""
         self._has_repeated_gradients = self._is_unfinished = False
-        if together and reduces and self._wrapper is not None and self._wrapper.static_graph:
-            raise SettingsError(
-                "Packing, micro-batches and weighted batches cannot work with `static_graph=True`, which expects "
-                "one backward a step. Remove that argument from the DDP strategy."
-            )
         # Decisions travel between the hosts, so that they do not wait for the devices.
         needs_host_group = self.are_several and dist.get_backend() != "gloo"
         self._hosts = dist.new_group(backend="gloo") if needs_host_group else None
 
-    def any(self, flag: bool) -> bool:
-        return self._any_of_each(flag)[0]
+    def refuse_static_graph(self) -> None:
+        if self._wrapper is not None and self._wrapper.static_graph:
+            raise SettingsError(
+                "MicroBatching cannot work with `static_graph=True`, which expects one backward a step. Remove that "
+                "argument from the DDP strategy."
+            )
 
-    def _any_of_each(self, *flags: bool) -> list[bool]:
+    def any(self, flag: bool) -> bool:
+        return bool(self.largest(flag)[0])
+
+    def largest(self, *numbers: int) -> list[int]:
+        """Of each number, on any rank."""
         if not self.are_several:
-            return list(flags)
-        counts = torch.tensor(flags, dtype=torch.int64, device="cpu")
-        dist.all_reduce(counts, group=self._hosts)
-        return counts.bool().tolist()
+            return list(numbers)
+        found = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        dist.all_reduce(found, dist.ReduceOp.MAX, group=self._hosts)
+        return found.tolist()
 
     def gather(self, item: Item) -> list[Item]:
         if not self.are_several:
@@ -80,13 +85,6 @@ class Ranks:
         dist.all_gather_object(items, item, group=self._hosts)
         return items
 
-    @contextmanager
-    def apart(self) -> Iterator[None]:
-        """Inside, each rank decides for itself."""
-        with Attachments() as attachments:
-            attachments.set(self, "are_several", False)
-            yield
-
     def total(self, value: Number) -> Number:
         if not self.are_several:
             return value
@@ -94,12 +92,8 @@ class Ranks:
         dist.all_reduce(summed)
         return as_number(summed)
 
-    def shared(self, value: Number) -> Number:
-        """The same on all ranks, if their gradients are added up before they are scaled."""
-        return self.total(value) / dist.get_world_size() if self.in_lockstep else value
-
     def passes_to_add(self, own: int) -> int:
-        return max(self.gather(own)) - own if self.in_lockstep else 0
+        return self.largest(own)[0] - own if self.in_lockstep else 0
 
     def refuse_retry(self, error: Exception) -> None:
         if self.in_lockstep:
@@ -110,12 +104,12 @@ class Ranks:
             ) from error
 
     @contextmanager
-    def trials(self, are_wanted: Callable[[], bool]) -> Iterator[bool | None]:
-        """Says whether trials may run inside. ``None`` if no rank wants any; false if the weights have no room."""
+    def trials(self, are_wanted: bool) -> Iterator[bool]:
+        """Says whether trials may run inside. Under an engine, all ranks gather the weights if one wants any."""
         if self._engine is None:
             yield True
-        elif not (self._has_room_for_trials and self.any(are_wanted())):
-            yield None
+        elif not (self._has_room_for_trials and self.any(are_wanted)):
+            yield False
         else:
             with self._engine.whole_weights(self._strategy.root_device) as fit:
                 self._has_room_for_trials = not self.any(not fit)
@@ -148,7 +142,7 @@ class Ranks:
         self._announce_backward(shares_buffers=True).backward()
 
     def all_overlap(self, is_ready: bool) -> bool:
-        is_refused, is_unfinished = self._any_of_each(not is_ready or self._has_repeated_gradients, self._is_unfinished)
+        is_refused, is_unfinished = self.largest(not is_ready or self._has_repeated_gradients, self._is_unfinished)
         if is_unfinished:
             self._is_unfinished = False
             private.abandon_reduction(self._wrapper)
@@ -167,7 +161,7 @@ class Ranks:
         def refuse_again(key: int, *_: object) -> None:
             if key not in waiting:
                 self._has_repeated_gradients = True
-                raise RedoError("a weight gets its gradient in parts, as under reentrant checkpointing")
+                raise RepeatedGradientError
 
         try:
             with Attachments() as attachments:

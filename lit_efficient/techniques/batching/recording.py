@@ -1,4 +1,4 @@
-"""Holds back what the micro-batches log, return and feed to metrics, and passes it on once, as the whole batch's."""
+"""This module holds back what micro-batches log, return and feed to metrics, and passes it on once for the batch."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -82,20 +82,13 @@ class Recording:
         self._held_updates: dict[Key, tuple[str, Any]] = {}
         self._batch_metrics: dict[Key, metrics.AnyMetric] = {}
         self._output: Any = None
-        self._inside_metric = self._is_released = False
+        self._inside_metric = False
         self._values: dict[Key, Any] = {}
         self._calls: Counter[tuple[str, str]] = Counter()
         self._metric_results: dict[int, tuple[Any, _Final]] = {}
         self._step_values: dict[Key, Any] = {}
 
-    @property
-    def keys(self) -> set[Key]:
-        """The values that the running micro-batch has given so far."""
-        return set(self._values)
-
     def hold_log(self, log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        if self._is_released:
-            return log(name, value, *args, **kwargs)
         key = self._next_key("logged", name)
         self._hold(key, value)
         if kwargs.get("batch_size") is not None:
@@ -103,7 +96,6 @@ class Recording:
         self._log_calls[key] = lambda joined, **batch_size: log(name, joined, *args, **(kwargs | batch_size))
         reduction = kwargs.get("reduce_fx")
         self.reductions[key] = reduction.lower() if isinstance(reduction, str) else getattr(reduction, "__name__", None)
-        return None
 
     def begin_micro_batch(self, micro_batch: MicroBatch) -> None:
         self._share_of_rows = len(micro_batch.rows) / self._rows
@@ -121,7 +113,7 @@ class Recording:
         return call(*args, **kwargs)
 
     def watch_metric(self, name: str, method: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._inside_metric or self._is_released:  # `forward` calls `update`, and a collection its members
+        if self._inside_metric:  # `forward` calls `update`, and a collection its members
             return call(*args, **kwargs)
         key = self._next_key("metric", name)
         given = tree.leaves((args, kwargs), lambda node: isinstance(node, list))
@@ -208,11 +200,6 @@ class Recording:
             return None
         returned: dict[Any, Any] = {key.detail: value for key, value in joined.items() if key.kind == "returned"}
         return tree.replace(self._output, returned)
-
-    def release(self, rules: JoinRules) -> None:
-        """Pass on what a step that is still running has given, and hold nothing back from now on."""
-        self._is_released = True
-        self.pass_on(rules)
 
     def _note_update(self, key: Key, given: dict[tree.Path, Any]) -> None:
         """Of one that is too large to hold back."""

@@ -1,4 +1,4 @@
-"""Follows the axis of a batch's rows through operators, by shapes and strides alone."""
+"""This module follows the axis of a batch's rows through operators, by shapes and strides alone."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lit_efficient.core import private, tree
-from lit_efficient.techniques.recomputation.store import is_plain
 
 STATISTIC = "statistic"
 """A tensor that was reduced over the rows."""
@@ -71,7 +70,7 @@ class RowAxes(private.DispatchMode):
 
     def _set(self, tensor: Tensor, kind: RowAxis | str | None) -> None:
         if isinstance(kind, RowAxis):
-            fits = is_plain(tensor) and kind.count > 1 and kind.dim in range(tensor.ndim) and tensor.numel()
+            fits = _is_plain(tensor) and kind.count > 1 and kind.dim in range(tensor.ndim) and tensor.numel()
             kind = kind if fits and tensor.shape[kind.dim] % kind.length == 0 else None
         if kind is None:
             self.of.pop(tensor, None)
@@ -84,7 +83,7 @@ class RowAxes(private.DispatchMode):
         (source, axis), dims = rows[0], named.get("dim")
         dims = [dims] if isinstance(dims, int) else dims or range(source.ndim)
         dims = [dim % (source.ndim + (name == "stack")) for dim in dims]
-        if not is_plain(result):
+        if not _is_plain(result):
             return None
         if not result.ndim or name in _COUNTS or (name in _REDUCTIONS and axis.dim in dims):
             return STATISTIC
@@ -129,6 +128,10 @@ class RowAxes(private.DispatchMode):
 
 def _in_view(view: Tensor, step: int, count: int) -> RowAxis | None:
     """In memory, rows are still ``step`` apart."""
-    strides = enumerate(view.stride()) if is_plain(view) and step else ()
+    strides = enumerate(view.stride()) if _is_plain(view) and step else ()
     axes = (RowAxis(dim, count, step // stride) for dim, stride in strides if stride and step % stride == 0)
     return next((axis for axis in axes if view.shape[axis.dim] % axis.length == 0), None)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested

@@ -1,4 +1,4 @@
-"""Finds code in which one row's result can depend on another row, whatever their values.
+"""This module finds code in which one row's result can depend on another row, whatever their values.
 
 A comparison of results misses what only rare rows show: a class weight counted in the batch, a margin that few pairs
 violate, the worst eight of six rows.

@@ -1,19 +1,22 @@
-"""Chooses the few rows that a trial runs on: able to tell the answers apart, and ever smaller until they fit."""
+"""This module chooses the few rows that a check runs on: unlike enough to tell, and small enough to fit."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from lit_efficient.techniques.batching.layout import Layout, OpaqueLayout, RowLayout
-from lit_efficient.techniques.batching.narrowing import WIDTHS, narrowed
-from lit_efficient.techniques.batching.estimator import Sample
+from lit_efficient.core import tree
+from lit_efficient.core.rows import Rows
+from lit_efficient.techniques.batching.layout import Layout, RowLayout
 
-MOST_SAMPLE_ROWS = 6
+MOST_SAMPLE_ROWS = 7
+"""A prime, so that a slice such as ``[:24]`` does not look like whole copies of the batch."""
+
+_NARROW_WIDTHS = (44, 11)
 # Unequal sizes tell a mean over rows from a mean over micro-batches.
-_SIZES = {2: (1, 1), 3: (1, 2), 4: (1, 3), 5: (2, 3), 6: (1, 2, 3)}
-_SIZES_WITHOUT_SINGLES = {4: (2, 2), 5: (2, 3), 6: (2, 4)}
+_SIZES = {2: (1, 1), 3: (1, 2), 4: (1, 3), 5: (1, 4), 6: (1, 2, 3), 7: (1, 2, 4)}
+_SIZES_WITHOUT_SINGLES = {4: (2, 2), 5: (2, 3), 6: (2, 4), 7: (2, 5)}
 
 
 def sample_split(count: int, fewest_rows: int) -> list[range] | None:
@@ -22,35 +25,22 @@ def sample_split(count: int, fewest_rows: int) -> list[range] | None:
     return None if sizes is None else [range(*ends) for ends in pairwise([0, *accumulate(sizes)])]
 
 
-def first_samples(layout: Layout) -> Iterator[Sample]:
-    """To measure in turn: a row may have no labels, and BatchNorm or ``squeeze()`` may need several.
-
-    The whole batch comes last, for parts that belong to its rows and do not show it, such as their images.
-    """
-    order = layout.by_length()
-    middle = (len(order) - 1) // 2
-    few = (order[middle : middle + 1], order[-1:], order[:2], order[-4:])
-    yield from map(layout.for_trial, () if isinstance(layout, OpaqueLayout) else few)
-    yield replace(layout.for_trial(range(layout.count)), is_all=True)
-
-
-def longest_rows(layout: Layout, count: int) -> list[int] | range:
-    return range(layout.count) if count >= layout.count else layout.by_length()[-count:]
-
-
-def shrinking(layout: Layout, rows: list[int], fewest: int = 2) -> Iterator[Layout]:
-    """A sample of ``rows``, then of fewer of them, and then of a few columns in which they still differ."""
-    count = len(rows)
-    while True:
+def shrinking(layout: Layout, rows: list[int], fewest: int, most: int) -> Iterator[Layout]:
+    """Samples of at ``most`` so many of ``rows``, ever fewer, and then of a few columns in which they still differ."""
+    count = min(len(rows), most)
+    while count >= fewest:
         yield layout.sample(_spread(rows, count))
-        if count <= fewest:
-            break
-        count = max(fewest, count * 2 // 3)
+        count = max(fewest, count * 2 // 3) if count > fewest else 0
     sample = layout.sample(_spread(rows, min(len(rows), max(3, fewest))))
-    for width in WIDTHS if isinstance(sample, RowLayout) else ():
+    for width in _NARROW_WIDTHS if isinstance(sample, RowLayout) else ():
         narrow = narrowed(sample, width)
-        if narrow is not None and sample.profile.differences.keys() <= narrow.profile.differences.keys():  # type: ignore[attr-defined]
+        if narrow is not None and differences(sample) <= differences(narrow):
             yield narrow
+
+
+def differences(layout: Layout) -> set[Hashable]:
+    """The ways in which its rows differ that a loss may count."""
+    return set(layout.profile.differences) if isinstance(layout, RowLayout) else set()
 
 
 def _spread(rows: list[int], count: int) -> list[int]:
@@ -75,3 +65,39 @@ def unlike_rows(layout: Layout, count: int, reach: float) -> list[int]:
     chosen = list(dict.fromkeys([*chosen, *_spread(pool, count), *pool]))[:count]
     chosen.sort(key=lambda row: [values[row] for values in measures])
     return chosen if len(chosen) > 1 else chosen * 2  # one row, doubled, still tells a sum from a mean
+
+
+def narrowed(sample: Layout, width: int) -> RowLayout | None:
+    """``width`` columns around the end of the shortest row, where rows still differ; ``None`` if there are none."""
+    if not isinstance(sample, RowLayout) or sample.width is None or sample.width <= 2 * width:
+        return None
+    lengths = {path for axis in (sample.profile.guess.axes if sample.profile.guess else ()) for path in axis.lengths}
+    others = replace(sample.rows, parts={path: part for path, part in sample.rows.parts.items() if path not in lengths})
+    if may_point_past(others, width, sample.width, with_sequences=sample.device.type != "cpu"):
+        return None
+    parts = dict(sample.rows.parts)
+    if sample.profile.guess is None:
+        wide = {path: each for path, each in sample.rows.tensors.items() if each.shape[1:2] == (sample.width,)}
+        parts |= {path: each[:, :width].contiguous() for path, each in wide.items()}
+    for axis in sample.profile.guess.axes if sample.profile.guess else ():
+        full = axis.width(sample.rows)
+        end = min(full, max(int(axis.row_lengths(sample.profile).min()) + width // 2, width))
+        start = max(end - width, 0)
+        for path, dim, offset in axis.members:
+            parts[path] = parts[path].narrow(dim, full - end if axis.left else start, end - start + offset).contiguous()
+        parts |= {path: (parts[path].clamp(max=end) - start).clamp(min=0) for path in axis.lengths}
+    return RowLayout(sample.rows.with_parts(sample.count, parts), sample.device)
+
+
+def may_point_past(rows: Rows, width: int, full_width: int, *, with_sequences: bool = True) -> bool:
+    """Whether a part could hold numbers of columns, such as an answer's start, that lie beyond ``width``.
+
+    A model may clamp those, and so change its loss. A sequence of them only makes it fail, which ends a GPU's process.
+    """
+    return any(
+        width <= int(tensor.max()) <= full_width
+        for path, tensor in rows.tensors.items()
+        if tensor.numel() and not (tensor.is_floating_point() or tensor.is_complex())
+        if not tree.name_of(path).endswith(("position_ids", "input_ids"))
+        if with_sequences or full_width not in tensor.shape[1:]
+    )

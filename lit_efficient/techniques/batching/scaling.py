@@ -1,4 +1,4 @@
-"""``BatchScaling``."""
+"""This module holds ``BatchScaling``, which gives the training loader the batch size that trials find best."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,19 +10,17 @@ from typing_extensions import override
 
 from lit_efficient.core import aligned_sizes, log, packages, private
 from lit_efficient.core.attach import Attachments
-from lit_efficient.core.errors import MemoryLimitError, one_of, positive_int
+from lit_efficient.core.errors import MemoryLimitError, SettingsError, one_of, positive_int
+from lit_efficient.core.generators import remember_generators
 from lit_efficient.core.order import Stage
 from lit_efficient.core.report import Applied
 from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.technique import Report, Run, Technique
-from lit_efficient.techniques.batching.loops import EvaluationLoop, refuse_own_loops
-from lit_efficient.techniques.scaling import search
+from lit_efficient.techniques.batching import peek, search
+from lit_efficient.techniques.batching.callbacks import refuse_own_loops
 from lit_efficient.techniques.batching.scaling_trials import SizeTrials
-from lit_efficient.techniques.batching import limits, peek
-from lit_efficient.core.budget import Budget
-from lit_efficient.techniques.batching.search import largest
-from lit_efficient.techniques.batching.snapshot import FullSnapshot
 from lit_efficient.techniques.batching.trial import CommunicatesError
+from lit_efficient.techniques.recomputation.fitting import Fitting
 
 _STORED_AS = "batch_scaling"
 # A small model on an endless stream would otherwise fill all memory with one batch.
@@ -64,6 +62,10 @@ class BatchScaling(Technique):
         refuse_own_loops(self, run)
 
     @override
+    def _brings(self, trainer: Trainer) -> list[Technique]:
+        return [Fitting()]
+
+    @override
     def _prepare(self, run: Run) -> None:
         self._scaler = _Scaler(self, run)
 
@@ -71,11 +73,7 @@ class BatchScaling(Technique):
     def _apply(self, run: Run) -> Report:
         scaler, self._scaler = self._scaler, None
         assert scaler is not None
-        limit = limits.keep_to_limits(run)
-        budget = Budget(run.trainer, run.module, limit, copies_of_gradients=1 + run.accumulates)
-        rows = scaler.scale(budget)
-        if not any(each._stage == Stage.BATCHING and each._in_evaluation for each in run.techniques):
-            EvaluationLoop(run, budget).check_before_training()
+        rows = scaler.scale()
         return lambda: rows
 
 
@@ -102,7 +100,7 @@ class _Scaler:
             if trainer.ckpt_path is not None:
                 self._size = self._run.restored.get(_STORED_AS, {}).get("size")
             else:
-                self._throwaway.callback(FullSnapshot(self._run.module, trainer.strategy.root_device).restore)
+                self._throwaway.callback(remember_generators(trainer.strategy.root_device))
                 self._throwaway.callback(private.forget_training_loader, trainer)
                 self._throwaway.set(self._source, "dataloader", self._peek.stand_in)
                 # Lightning would rebuild the stand-in from the arguments of the real loader.
@@ -110,7 +108,7 @@ class _Scaler:
         with self._resizing_own_loaders():
             set_up(trainer)
 
-    def scale(self, budget: Budget) -> list[tuple[str, str]]:
+    def scale(self) -> list[tuple[str, str]]:
         """Returns the rows of the report."""
         if peek.batch_size_of(self._loader) is None:
             return self._unchanged("the training data is not one DataLoader with a `batch_size`")
@@ -125,7 +123,7 @@ class _Scaler:
             return [Applied("batch", f"{self._size} rows, from the checkpoint")]
         before = peek.batch_size_of(self._peek.loader)
         assert before is not None
-        trials = SizeTrials(self._run, self._peek, budget)
+        trials = SizeTrials(self._run, self._peek)
         with self._throwaway, self._run.trying(Stage.OPTIMIZER):
             size, reason = self._agreed(trials, before)
         self._size = size or before
@@ -155,24 +153,20 @@ class _Scaler:
         cap, cap_reason = self._cap(before)
         try:
             first = self._smallest(trials, min(before, cap))
-        except MemoryLimitError:
+        except (MemoryLimitError, SettingsError):
             raise
         except CommunicatesError:
             return None, "the step exchanges data with other ranks"
         except Exception as error:  # it may need a hook that has not run yet; a real fault comes again in training
             return None, f"a trial step failed ({log.summary(error)})"
         steps = aligned_sizes.multiples(self._trainer.strategy.root_device, str(self._trainer.precision))
-        # The optimizer's step is dear to take back and rarely depends on the batch, so at first it only confirms.
-        for with_optimizer in (False, True):
-            fits = partial(self._fits, trials, with_optimizer=with_optimizer)
-            fastest, most = None, largest(first, min(before, cap), fits, search.PRECISION)
-            if most == min(before, cap):
-                if self._settings.goal == "fastest":
-                    fastest, most = search.plateau(most, cap, fits, trials.seconds)
-                if fastest is None or fastest > (1 - search.MARGIN) * most:
-                    fastest, most = None, largest(most, cap, fits, search.PRECISION)
-            if with_optimizer or fits(most, with_optimizer=True):
-                break
+        fits = partial(self._fits, trials)
+        fastest, most = None, search.largest(first, min(before, cap), fits, search.PRECISION)
+        if most == min(before, cap):
+            if self._settings.goal == "fastest":
+                fastest, most = search.plateau(most, cap, fits, trials.seconds)
+            if fastest is None or fastest > (1 - search.MARGIN) * most:
+                fastest, most = None, search.largest(most, cap, fits, search.PRECISION)
         if fastest is not None:
             return fastest, "larger batches were no faster"
         if most == cap:
@@ -183,24 +177,22 @@ class _Scaler:
         # Each worker fills its own batches from its share of a stream.
         shares = max(1, self._peek.loader.num_workers) if trials.ran_dry else 1
         size = search.with_margin(most // shares, first, steps)
-        while size > first and size not in trials.needs and not trials.fits(size, with_optimizer=False):
+        while size > first and size not in trials.needs and not trials.fits(size):
             size = search.with_margin(size, first, steps)
         if trials.ran_dry:
             return size, f"the stream has about {most} samples"
         return size, f"{most} is the most that fits, less a margin"
 
-    def _fits(self, trials: SizeTrials, size: int, *, with_optimizer: bool) -> bool:
-        return (
-            self._peek is not None and self._peek.has_samples(size) and trials.fits(size, with_optimizer=with_optimizer)
-        )
+    def _fits(self, trials: SizeTrials, size: int) -> bool:
+        return self._peek is not None and self._peek.has_samples(size) and trials.fits(size)
 
     def _smallest(self, trials: SizeTrials, usual: int) -> int:
         """Start small, since nothing is known yet; but BatchNorm or `squeeze()` may need more than a row."""
         for size in dict.fromkeys((1, min(2, usual), usual)):
             try:
-                fits = trials.fits(size, with_optimizer=True)
-            except Exception:
-                if size == usual:
+                fits = trials.fits(size)
+            except Exception as error:
+                if size == usual or isinstance(error, SettingsError):
                     raise
             else:
                 if trials.ran_dry:

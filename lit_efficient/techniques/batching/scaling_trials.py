@@ -1,114 +1,134 @@
-"""Tries whole batches of other sizes from the training loader."""
+"""This module tries whole batches of other sizes from the training loader, for ``BatchScaling``."""
 
 import math
-from contextlib import nullcontext
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
-from lit_efficient.core import log, private, tree
-from lit_efficient.core.devices import is_out_of_memory
+import torch
+
+from lit_efficient.core import log, private, timer, tree
+from lit_efficient.core.budget import budget_of
+from lit_efficient.core.devices import is_out_of_memory, is_synchronous, release_memory
 from lit_efficient.core.errors import MemoryLimitError
+from lit_efficient.core.footprint import Footprint
+from lit_efficient.core.gradients import take_gradients
+from lit_efficient.core.meter import bytes_of
+from lit_efficient.core.steps import index_arguments, loss_of
 from lit_efficient.core.technique import Run
 from lit_efficient.techniques.batching.layout import LayoutReader, OpaqueLayout
-from lit_efficient.core.budget import Budget
-from lit_efficient.core.footprint import Footprint
-from lit_efficient.techniques.batching.memory_model import MemoryModel
-from lit_efficient.core.meter import Shape
+from lit_efficient.techniques.batching.measuring import measure
 from lit_efficient.techniques.batching.peek import Peek
-from lit_efficient.techniques.batching.trial_steps import Failure, MakeBatch, StepTrials, attempt, index_arguments, release_memory
-from lit_efficient.techniques.batching.trial import trial
+from lit_efficient.techniques.batching.trial import (
+    Failure,
+    OverLimitError,
+    attempt,
+    backward,
+    has_lazy_weights,
+    trial,
+)
 
-_TIMINGS = 3
+_TIMINGS = _STEPS_IN_A_ROW = 3
+_PASSES_OF_AN_UPDATE = 5
+"""An update takes about as long as this many passes over the gradients."""
 
 
 class SizeTrials:
-    """A size is predicted from the smaller ones before it is loaded, and again before it runs."""
+    """A size is predicted from the smaller ones before it is loaded, so that no trial goes far over the limit."""
 
-    def __init__(self, run: Run, peek: Peek, budget: Budget) -> None:
-        self._run, self._peek = run, peek
-        trainer, args = run.trainer, index_arguments(run.module.training_step)
-        self._trials = StepTrials(trainer, run.module, lambda batch: trainer.strategy.training_step(batch, *args))
-        self.budget = budget
-        self._model = MemoryModel()
-        self._shape: Shape | None = None
-        self._bytes_per_row = self._rows_for_one = 0.0
+    def __init__(self, run: Run, peek: Peek) -> None:
+        self._trainer, self._module, self._peek = run.trainer, run.module, peek
+        self.budget = budget_of(run)
+        self._rows_for_one = 0.0
+        self._failure: str | None = None
+        self._least: Footprint | None = None
         self.ran_dry = False
         """A stream had too few samples for some size."""
-        self._optimizer_seconds: float | None = None
-        self._failure: str | None = None
         self.needs: dict[int, Footprint] = {}
         """Of the sizes that ran."""
 
-    def fits(self, size: int, *, with_optimizer: bool) -> bool:
+    @cached_property
+    def _fixed(self) -> Footprint:
+        return self.budget.fixed()
+
+    def fits(self, size: int) -> bool:
         """Errors other than running out of memory pass."""
+        if has_lazy_weights(self._module):
+            raise ValueError("lazy layers get their shapes in the first step")
         self._failure = None
-        if self._shape and not self._is_predicted_to_fit(replace(self._shape, rows=size)):
+        if self._predicted(size) > self.budget.limit.usable:
             return False
         try:
-            return self._measure(size, with_optimizer)
+            return self._measure(size)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            self._failure = log.summary(error)
+            self._failure = None if isinstance(error, OverLimitError) else log.summary(error)
         release_memory()
         return False
 
     def seconds(self, size: int) -> float:
         """Of a step with its update, which a larger batch spreads over more rows."""
-        batch = self._load(size)
-        if self._optimizer_seconds is None:
-            update = self._trials.time_optimizer(_copies_of(batch))
-            self._optimizer_seconds = update / self._run.trainer.accumulate_grad_batches
-        timings = [attempt(lambda: self._trials.time(_copies_of(batch), alone=True)) for _ in range(_TIMINGS)]
-        best = min((each for each in timings if not isinstance(each, Failure)), default=math.inf)
-        return best + self._optimizer_seconds
+        timings = [attempt(partial(self._time, self._load(size))) for _ in range(_TIMINGS)]
+        return min((each for each in timings if not isinstance(each, Failure)), default=math.inf)
 
     def error(self, size: int) -> MemoryLimitError:
         """For the smallest size, which did not fit."""
-        need = self._need(self._shape) if self._shape else self.budget.fixed
-        return self.budget.error(f"A training step on a batch of {size}", need, self._failure)
+        return self.budget.error(f"A training step on a batch of {size}", self._least or self._fixed, self._failure)
 
-    def _measure(self, size: int, with_optimizer: bool) -> bool:
+    def _predicted(self, size: int) -> float:
+        """On the line through the two nearest sizes. The peak is convex, so above them that runs low if anything."""
+        nearest = sorted(self.needs, key=lambda known: abs(known - size))[:2]
+        if len(nearest) < 2:
+            return 0
+        first, second = (self.needs[each].total for each in nearest)
+        return first + (second - first) * (size - nearest[0]) / (nearest[1] - nearest[0])
+
+    def _measure(self, size: int) -> bool:
         batch = self._load(size)
-        if batch is None:
+        if batch is None or self._is_short(batch, size):
             self.ran_dry = True
             return False
-        self.budget.see_batch(batch)
-        self._bytes_per_row = self.budget.batch_bytes / size
-        layout = LayoutReader(self._run.trainer, self._run.module).read(batch, size)
-        if (
-            self._peek.is_stream
-            and not isinstance(layout, OpaqueLayout)
-            and self._rows_for_one == 1
-            and layout.count < size
-        ):
-            self.ran_dry = True
+        # The loader has the next batch ready.
+        need = replace(self._fixed, other=self._fixed.other + 2 * bytes_of(tree.tensors(batch), self.budget.device))
+        # The first size is measured whatever it takes, so that an error can give its need.
+        room = self.budget.limit.usable - need.total if self.needs else math.inf
+        found = measure(self._trainer, self._module, self._step, batch, room, trains=True, split=False)
+        need = replace(need, activations=max(found.peak + found.kept, self.budget.for_update()))
+        self._least = self._least or need
+        if need.total <= self.budget.limit.usable:
+            self.needs[size] = need
+        return size in self.needs
+
+    def _is_short(self, batch: Any, size: int) -> bool:
+        layout = LayoutReader(self._trainer, self._module).read(batch, size)
+        if not self._peek.is_stream or isinstance(layout, OpaqueLayout):
             return False
         self._rows_for_one = self._rows_for_one or layout.count / size  # a collate function may pack samples
-        shape = Shape(size) if isinstance(layout, OpaqueLayout) else replace(layout.shape(), rows=size)
-        if not self._is_predicted_to_fit(shape):
-            return False
-        measurement = self._trials.measure(_copies_of(batch), shape, with_optimizer)
-        self._model.add(shape, measurement.timeline, measurement.chunk_growth)
-        self._shape = shape
-        self.budget.learn(measurement)
-        if not self._is_predicted_to_fit(shape):  # the optimizer's state was not there beside the activations
-            return False
-        self.needs[size] = self._need(shape)
-        return True
+        return self._rows_for_one == 1 and layout.count < size
 
     def _load(self, size: int) -> Any:
         batch = self._peek.first_batch(size)
-        with trial(self._run.trainer, self._run.module):
-            return None if batch is None else private.transferred(self._run.trainer, batch)
+        with trial(self._trainer, self._module):
+            return None if batch is None else tree.fresh(private.transferred(self._trainer, batch))
 
-    def _need(self, shape: Shape) -> Footprint:
-        self.budget.batch_bytes = int(self._bytes_per_row * shape.rows)
-        return self.budget.need(self._model.peak(shape) if self._shape else 0)
+    def _step(self, batch: Any) -> Any:
+        return self._trainer.strategy.training_step(batch, *index_arguments(self._module.training_step))
 
-    def _is_predicted_to_fit(self, shape: Shape) -> bool:
-        return self._need(shape).total <= self.budget.limit.usable
+    def _time(self, batch: Any) -> float:
+        device, weights = self.budget.device, private.weights_of(self._module)
+        # In a run, the host queues the next step while the device still works on this one.
+        count = 1 if is_synchronous(device) else _STEPS_IN_A_ROW
 
+        def steps() -> None:
+            for _ in range(count):
+                take_gradients(weights)
+                if (loss := loss_of(self._step(tree.fresh(batch)))) is not None:
+                    backward(loss)
 
-def _copies_of(batch: Any) -> MakeBatch:
-    return lambda: nullcontext(tree.fresh(batch))
+        with trial(self._trainer, self._module, pretends=True):
+            seconds = timer.seconds(steps, device) / count
+            gradients = [weight.grad for weight in weights if weight.grad is not None]
+            with torch.no_grad():
+                one_pass = timer.seconds(partial(private.scale_all, gradients, 0.5), device)
+        return seconds + _PASSES_OF_AN_UPDATE * one_pass / self._trainer.accumulate_grad_batches

@@ -1,90 +1,224 @@
-"""Divides a batch into the fewest runs of consecutive rows that keep to the user's sizes and fit in memory."""
+"""This module decides how many rows a micro-batch has: no more than the user allows, and no more than fit.
+
+An accelerator's allocator stops a call that is too large, so there the real steps teach the size. A CPU's does not, and
+an engine that shards cannot start a batch again, so there trials grow from one row until the size is known.
+"""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
-from lit_efficient.core import aligned_sizes
+from lit_efficient.core import aligned_sizes, private
+from lit_efficient.core.budget import budget_of
+from lit_efficient.core.footprint import Footprint
+from lit_efficient.core.meter import bytes_of
+from lit_efficient.core.sharding import lockstep_of
+from lit_efficient.core.steps import TRAINING
+from lit_efficient.core.technique import Run
 from lit_efficient.techniques.batching.layout import HookLayout, Layout
-from lit_efficient.techniques.batching.estimator import MemoryEstimator
-from lit_efficient.techniques.batching.memory_limit import MemoryLimit
-from lit_efficient.techniques.batching.search import largest
-from lit_efficient.techniques.batching.trial_steps import StepTrials
+from lit_efficient.techniques.batching.measuring import Measurement, measure
+from lit_efficient.techniques.batching.trial import CommunicatesError, Failure, StepFunction, attempt, has_lazy_weights
+from lit_efficient.techniques.recomputation.fitting import Fitter
 
 INEXACT_SPLIT = "inexact_split"
 """The entry of a strategy's ``allow``."""
 
-_MOST_TRIALS_PER_BATCH = 5
+_MOST_TRIALS = 32
+_LEAST_GROWTH, _MOST_GROWTH = 1.15, 8
+_ROWS_THAT_ANY_STEP_TAKES = 4
+_BYTES_FOR_A_FEATURE = 32
+"""More than any layer keeps for one feature of one position."""
+_FIRST_PATIENCE, _MOST_PATIENCE = 2, 4096
 
 
 @dataclass(frozen=True)
-class Sizer:
-    """``multiples`` are those that the device likes."""
-
+class SizeSettings:
     size: int | None = None
     max_tokens: int | None = None
-    multiples: tuple[int, ...] = (1,)
-    may_split_inexactly: bool = False
-    limit: MemoryLimit = field(default_factory=MemoryLimit)
+    allows_inexact: bool = False
 
     @property
     def is_explicit(self) -> bool:
         return self.size is not None or self.max_tokens is not None
 
     @property
-    def has_consent(self) -> bool:
-        """Whether the user has agreed to micro-batches for any step."""
-        return self.is_explicit or self.may_split_inexactly
+    def splits_any_step(self) -> bool:
+        return self.is_explicit or self.allows_inexact
 
-    def asked_rows(self, layout: Layout) -> int:
+    def rows(self, layout: Layout) -> int:
         by_tokens = layout.count if self.max_tokens is None else self.max_tokens // (layout.width or 1)
         return max(1, min(layout.count, self.size or layout.count, by_tokens))
 
-    def fits(self, layout: Layout, estimator: MemoryEstimator, room: float, rows: range) -> bool:
-        shape = layout.shape(rows)
-        return shape.cells <= self.limit.cells and (not estimator.has_measured or estimator.peak(shape) <= room)
 
-    def divide(
-        self, layout: Layout, estimator: MemoryEstimator, room: float, fewest: int, trials: StepTrials | None = None
-    ) -> tuple[range, ...]:
-        """Predictions from afar run high, so while they hold the micro-batches back, the largest is measured."""
-        fits = partial(self.fits, layout, estimator, room)
-        groups = self._divide(layout, fits, fewest)
-        for _ in range(_MOST_TRIALS_PER_BATCH if estimator.has_measured and math.isfinite(room) else 0):
-            if (
-                trials is None
-                or estimator.trials_left <= 0
-                or len(groups) <= math.ceil(layout.count / self.asked_rows(layout))
-            ):
+class _Known(NamedTuple):
+    """The memory of one call."""
+
+    rows: int
+    row_size: int
+    found: Measurement
+
+    def bytes_for_a_row(self, row_size: int) -> float:
+        """At most, in a call that is no smaller. Attention grows with the square of a row's length."""
+        return self.found.peak / (self.rows * self.row_size) * row_size * max(1, row_size / self.row_size)
+
+
+class Backoff:
+    """A bound on the values in a micro-batch, set by running out of memory.
+
+    It doubles back after a while, and waits longer each time that fails.
+    """
+
+    def __init__(self) -> None:
+        self.values = math.inf
+        self._patience, self._wait, self._is_testing = _FIRST_PATIENCE, 0, False
+
+    def after_shortage(self, rows: int, row_size: int) -> None:
+        if self._is_testing:
+            self._patience = min(4 * self._patience, _MOST_PATIENCE)
+        self._is_testing, self._wait = False, self._patience
+        self.values = min(self.values, math.ceil(rows / 2) * row_size)
+
+    def after_batch(self, values: int) -> None:
+        self._wait -= 1
+        if self._wait < 0 and self.values < math.inf:
+            self._is_testing = values > self.values
+            self.values = 2 * self.values if self._is_testing else math.inf
+
+
+class Sizer:
+    """Serves one step on the batches of one loader."""
+
+    def __init__(self, run: Run, hook: str, settings: SizeSettings) -> None:
+        self._run, self._hook, self.settings = run, hook, settings
+        self.budget, self.backoff = budget_of(run), Backoff()
+        self._multiples = aligned_sizes.multiples(self.budget.device, str(run.trainer.precision))
+        # A size by hand with no limit starts at once.
+        self._measures = self.budget.asked is not None or not settings.is_explicit
+        self.uses_trials = self.budget.device.type != "cuda" or lockstep_of(run.trainer) is not None
+        self._state: object = None
+        self._trained: list[bool] = []
+        self._last_need: float | None = None
+        self._forget()
+
+    def _forget(self) -> None:
+        self._known: list[_Known] = []
+        self._settled: list[int] = []
+        self._most_values = math.inf
+        self._trials_left = _MOST_TRIALS
+
+    def see(self, layout: Layout) -> None:
+        """A new batch, before anything else is asked about it."""
+        trainer, weights = self._run.trainer, private.weights_of(self._run.module)
+        trained = [weight.requires_grad for weight in weights]
+        if trained != self._trained:  # layers that thaw bring gradients, state and activations
+            self._trained = trained
+            self._forget()
+        # The first update may bring state, and so may a callback at an epoch's end.
+        if (state := (trained, trainer.global_step > 0, trainer.current_epoch)) != self._state:
+            self._state, self._is_lazy = state, has_lazy_weights(self._run.module)
+            self.fixed = self.budget.fixed() if self._hook == TRAINING else self.budget.held()
+            shapes = [] if self._is_lazy else [getattr(weight, "ds_shape", weight.shape) for weight in weights]
+            self._features, self._weights = sum(max(shape, default=1) for shape in shapes), len(shapes)
+        # The batch, the copy that a retry needs, and the next one.
+        self._batch_bytes = 3 * bytes_of(layout.tensors, self.budget.device)
+
+    @property
+    def room(self) -> float:
+        return self.budget.limit.usable - self.fixed.total - self._batch_bytes
+
+    @property
+    def room_for_check(self) -> float:
+        """Its trials make their own gradients."""
+        return self.room + self.fixed.gradients * (self._hook == TRAINING) / self.budget.copies_of_gradients
+
+    def is_at_risk(self, layout: Layout) -> bool:
+        """False if the batch would fit even if each of its values passed through every layer as a token does."""
+        features = self._features + self._weights * (layout.width or 1) + layout.count
+        return self._measures and _BYTES_FOR_A_FEATURE * layout.count * layout.row_size * features > self.room
+
+    def rows(self, layout: Layout) -> int:
+        """The most in a micro-batch."""
+        asked, fitting = self.settings.rows(layout), self.rows_that_fit(layout)
+        return asked if asked <= fitting else aligned_sizes.round_down(fitting, self._multiples)
+
+    def rows_that_fit(self, layout: Layout) -> int:
+        most = self.backoff.values / layout.row_size
+        if (self._known or self._settled) and self.is_at_risk(layout):
+            most = min(most, self._predicted_rows(layout))
+        return max(1, int(min(most, layout.count)))
+
+    def need(self, layout: Layout, rows: int) -> Footprint | None:
+        """By the nearest measurement, if there is any."""
+        if not self._known:
+            return None
+        nearest = min(self._known, key=lambda each: abs(each.rows * each.row_size - rows * layout.row_size))
+        activations = rows * nearest.bytes_for_a_row(layout.row_size)
+        return replace(self.fixed, activations=activations, other=self.fixed.other + self._batch_bytes)
+
+    def wants_trials(self, layout: Layout) -> bool:
+        if not (self.uses_trials and self._trials_left > 0 and layout.count > 1) or self._is_lazy:
+            return False
+        if any(known / 2 <= layout.row_size <= _LEAST_GROWTH * known for known in self._settled):
+            return False
+        return self.is_at_risk(layout) and self._predicted_rows(layout) < self.settings.rows(layout)
+
+    def run_trials(self, layout: Layout, step: StepFunction) -> str | None:
+        """Each is predicted to fit by the one before it. Gives the reason if the step cannot be measured."""
+        order, tried = layout.by_length(), 0
+        while self._trials_left > 0 and (predicted := int(self._predicted_rows(layout))) < self.settings.rows(layout):
+            rows = min(predicted, _MOST_GROWTH * tried or predicted) or (1 if self._known else 2 * tried or 1)
+            if rows <= _LEAST_GROWTH * tried:
+                self._settled.append(layout.row_size)
                 break
-            unknown = [
-                rows for rows in groups if fits(rows) and not estimator.model.is_near_a_measurement(layout.shape(rows))
-            ]
-            if not unknown or estimator.measure(layout.for_trial(max(unknown, key=len)), trials) is not None:
+            outcome = self._measure(layout.sample(order[-rows:]), step)
+            if isinstance(outcome, Failure) and outcome.out_of_memory:
+                self._most_values = min(self._most_values, max(tried, rows // 2) * layout.row_size or math.inf)
+                self._settled.append(layout.row_size)
                 break
-            groups = self._divide(layout, fits, fewest)
-        return groups
+            # BatchNorm, `squeeze()` and some metrics fail on a single row.
+            if isinstance(outcome, Failure) and (self._known or rows >= min(_ROWS_THAT_ANY_STEP_TAKES, layout.count)):
+                self._trials_left = 0
+                return None if self._known else outcome.summary
+            tried = rows
+        return None
 
-    def _divide(self, layout: Layout, fits: Callable[[range], bool], fewest: int) -> tuple[range, ...]:
-        asked, groups, start = self.asked_rows(layout), [], 0
-        fewest = 1 if isinstance(layout, HookLayout) else fewest
-        size = None
-        while start < layout.count:
-            if size is None or layout.packing is not None:  # packed rows differ in what they need
-                cap = min(asked, layout.count - start)
-                size = cap if fits(range(start, start + cap)) else largest(1, cap, partial(_fit_from, fits, start))
-                if size < cap and layout.packing is None:
-                    size = aligned_sizes.round_down(size, self.multiples)
-            groups.append(range(start, start := min(start + max(size, fewest), layout.count)))
-        if len(groups) > 1 and len(groups[-1]) < fewest:
-            first, stop = groups[-2].start, layout.count
-            middle = stop - (stop - first) // 2
-            groups[-2:] = (
-                [range(first, middle), range(middle, stop)] if stop - middle >= fewest else [range(first, stop)]
-            )
-        return tuple(groups)
+    def after_call(self, layout: Layout, rows: int) -> None:
+        """Of a real micro-batch, whose activations may have been counted."""
+        fitter = self._run.services.get(Fitter)
+        if not self.uses_trials and fitter is not None and (need := fitter.need(self._hook)) != self._last_need:
+            self._last_need = need
+            self._known = [_Known(rows, layout.row_size, Measurement(need))] if need else self._known
+
+    def _measure(self, sample: Layout, step: StepFunction) -> Measurement | Failure:
+        self._trials_left -= 1
+        work = partial(measure, self._run.trainer, self._run.module, step, sample.batch, self.room)
+        try:
+            outcome = attempt(partial(work, trains=self._hook == TRAINING, split=True))
+        except CommunicatesError:
+            return Failure("the step exchanges data with other ranks")
+        if isinstance(outcome, Measurement):
+            self._known.append(_Known(sample.count, sample.row_size, outcome))
+        return outcome
+
+    def _predicted_rows(self, layout: Layout) -> float:
+        if not self._known:
+            return 0
+        for_a_row = min(each.bytes_for_a_row(layout.row_size) for each in self._known)
+        room = self.room
+        if layout.count * for_a_row > room:  # what the micro-batches leave adds up, and joining it makes a copy
+            kept = min(each.found.kept / (each.rows * each.row_size) for each in self._known)
+            room -= 2 * kept * layout.count * layout.row_size
+        return max(0, min(room / for_a_row, self._most_values / layout.row_size))
 
 
-def _fit_from(fits: Callable[[range], bool], start: int, count: int) -> bool:
-    return fits(range(start, start + count))
+def divide(layout: Layout, rows: int, fewest: int) -> list[range]:
+    """Runs of consecutive rows. The last two share theirs out if the last would have too few."""
+    fewest = 1 if isinstance(layout, HookLayout) else fewest
+    rows = max(rows, fewest)
+    groups = [range(start, min(start + rows, layout.count)) for start in range(0, layout.count, rows)]
+    if len(groups) > 1 and len(groups[-1]) < fewest:
+        first, stop = groups[-2].start, layout.count
+        middle = stop - (stop - first) // 2
+        groups[-2:] = [range(first, middle), range(middle, stop)] if stop - middle >= fewest else [range(first, stop)]
+    return groups

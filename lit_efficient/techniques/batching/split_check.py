@@ -1,167 +1,167 @@
-"""Compares weighted micro-batches with the same rows together, and finds the weighting that makes them equal."""
+"""This module keeps what is known of whether a step may be split, and of how its micro-batches are put together.
+
+The check runs when a batch first has to be split. It runs again only if it could not tell, or if a real micro-batch
+shows a term or a logged name that it has not seen.
+"""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
-from lit_efficient.core.blocks import batch_norm_in
-from lit_efficient.techniques.batching import blame, weighting
-from lit_efficient.techniques.batching.check import ROUNDING, GradientCheck, Replay
-from lit_efficient.techniques.batching.layout import Layout
-from lit_efficient.techniques.batching.sampling import sample_split, shrinking, unlike_rows
-from lit_efficient.techniques.batching.weighting import BySamples, Summed, Weighting
-from lit_efficient.core.gradients import Sketch, relative_error, weighted_sum
-from lit_efficient.techniques.batching.trial_steps import Failure
+from lightning.pytorch import LightningModule
 
+from lit_efficient.techniques.batching.comparison import Comparer, Comparison, Verdict
+from lit_efficient.techniques.batching.denominators import COMPILED
+from lit_efficient.techniques.batching.join_rules import JoinRules
+from lit_efficient.techniques.batching.joining import Part
+from lit_efficient.techniques.batching.layout import Layout, OpaqueLayout
+from lit_efficient.techniques.batching.ranks import Ranks
+from lit_efficient.techniques.batching.replay import Replay, Replayer
+from lit_efficient.techniques.batching.sampling import differences
+from lit_efficient.techniques.batching.trial import CommunicatesError, has_lazy_weights
+from lit_efficient.techniques.batching.weighting import (
+    AskedWeighting,
+    ByDenominator,
+    BySamples,
+    Summed,
+    Weighting,
+    obstacle_in,
+)
 
-@dataclass
-class SplitResult:
-    """What one comparison showed. Ranks exchange these."""
-
-    cause: str = ""
-    """Why no rule passed, or why nothing could be compared."""
-    error: float | None = None
-    """Of the best rule, or of ``guess`` if none passed; ``None`` if nothing was compared."""
-    sample: str = ""
-    passed: list[Weighting] = field(default_factory=list)
-    failed: set[Weighting] = field(default_factory=set)
-    guess: Weighting | None = None
-    fewest_rows: int = 1
-    full_precision: bool = True
-    communicates: bool = False
+# Data with endless novelty, such as a log name for each sample, must not make every step a check.
+_MOST_CHECKS = 16
 
 
-@dataclass
-class Comparison:
-    """A result with the trials behind it."""
-
-    result: SplitResult
-    whole: Replay | None = None
-    split: Replay | None = None
-    sample: Layout | None = None
-
-
-@dataclass(frozen=True)
 class SplitCheck:
-    check: GradientCheck
-    weight_by: str
-    hook: Weighting | None
-    reads_graph: bool
-    """False where real steps hide the graph that trials would read denominators from."""
+    """All ranks hold the same ``verdict`` and ``rule``. Each learns its own ``joins``."""
 
-    def run(self, layout: Layout, most_rows: int) -> Comparison:
-        """On a few unlike rows: on fewer if memory is short, and on others if they give no gradient."""
-        count = max(2, min(most_rows, layout.count))
-        for reach in (0.6, 1.0, -0.5):
-            outcome = self._on_what_fits(layout, unlike_rows(layout, count, reach), 1)
-            if isinstance(outcome, Failure) and not outcome.out_of_memory and layout.count >= 4:
-                # BatchNorm, `squeeze()` and some metrics fail on a single row.
-                outcome = self._on_what_fits(layout, unlike_rows(layout, max(count, 4), reach), 2) or outcome
-            if isinstance(outcome, Comparison):
-                return outcome
-            if outcome is not None and not outcome.out_of_memory:
-                return Comparison(SplitResult(f"the step fails on a few rows ({outcome.summary})", math.inf))
-            if outcome is not None:
-                batch_norm = batch_norm_in(self.check.module)
-                no_room = SplitResult("two rows do not fit in memory together")
-                return Comparison(no_room if batch_norm is None else SplitResult(batch_norm, math.inf))
-        return Comparison(SplitResult("the rows tried gave no gradient"))
+    def __init__(self, module: LightningModule, ranks: Ranks, weight_by: str) -> None:
+        self._module, self._ranks = module, ranks
+        self.asked, self.joins = AskedWeighting(module, weight_by), JoinRules()
+        self.verdict: Verdict | None = None
+        self.rule: Weighting | None = None
+        """The one that passed, or else the best guess."""
+        self._refuted: set[Weighting] = set()
+        self._traits: set[Hashable] = set()
+        self._differences: set[Hashable] | None = None
+        """Those of the rows checked so far, while other rows could still tell another story."""
+        self._has_news = False
+        self._checks = self._batches = self._next_try = 0
 
-    def _on_what_fits(self, layout: Layout, rows: list[int], fewest_rows: int) -> Comparison | Failure | None:
-        outcome = None
-        for sample in shrinking(layout, rows, 2 * fewest_rows):
-            outcome = self._compare(sample, fewest_rows)
-            if isinstance(outcome, Comparison):
-                columns = f" of {sample.width} columns" * (sample.width != layout.width)
-                outcome.result.sample, outcome.result.fewest_rows = f"{sample.count} rows{columns}", fewest_rows
-            if not isinstance(outcome, Failure) or not outcome.out_of_memory:
-                break
-        return outcome
+    @property
+    def is_exact(self) -> bool:
+        return self.verdict is not None and bool(self.verdict.passed) and not self.verdict.cause
 
-    def _compare(self, sample: Layout, fewest_rows: int) -> Comparison | Failure | None:
-        if (groups := sample_split(sample.count, fewest_rows)) is None:
-            return None
-        whole = self.check.reference(sample, [range(sample.count)])
-        if isinstance(whole, Failure) or not whole.has_gradient:
-            return whole if isinstance(whole, Failure) else None
-        if isinstance(split := self.check.replay(sample, groups), Failure):
-            return split
+    @property
+    def is_inexact(self) -> bool:
+        """Shown to be wrong, as opposed to not checked."""
+        return self.verdict is not None and self.verdict.error is not None and not self.is_exact
 
-        ran = [*whole.parts, *(part for part in split.parts if part.loss is not None)]
-        read = weighting.denominators([part.reading for part in ran], [len(part.micro_batch.rows) for part in ran])
-        read = read if self.reads_graph else []
-        labels = weighting.label_counts(whole.parts[0].micro_batch.batch)
-        rules = [*read, BySamples(), *labels, Summed()]
-        if self.hook is None:
-            asked = [rule for rule in rules if weighting.allowed(rule, self.weight_by)]
-            counted = read or (labels if self.weight_by == "tokens" else [])
-            guess = weighting.unproven(self.weight_by, whole.parts[0].reading, counted)
-        else:
-            asked, guess = [self.hook], self.hook
-        shares = {rule: _shares(rule, split) for rule in (*rules, *asked)}  # many rules give the same
-        by_shares = {each: relative_error(_joined(each, split), whole.gradient) for each in set(shares.values())}
-        errors = {rule: by_shares[shares[rule]] for rule in shares}
-        best = min((errors[rule] for rule in asked), default=math.inf)
-        near = [rule for rule in errors if errors[rule] <= max(ROUNDING, 10 * min(errors.values()))]
-        passed = {
-            each for each in {shares[rule] for rule in near} if self.check.compare(_joined(each, split), whole).passed
-        }
-        exact = [rule for rule in near if shares[rule] in passed]
+    @property
+    def communicates(self) -> bool:
+        return self.verdict is not None and self.verdict.communicates
 
-        result = SplitResult(guess=guess, failed=set(asked) - set(exact), full_precision=self.check.full_precision)
-        if _state_error(split, whole) <= self.check.rounding:
-            result.passed = [rule for rule in asked if rule in exact and errors[rule] <= max(ROUNDING, 3 * best)]
-        result.error = errors.get(result.passed[0] if result.passed else guess, best)
-        if not result.passed:
-            result.cause = self._likely_cause(whole, split, not set(asked).isdisjoint(exact), bool(exact))
-            watches = (
-                [] if exact or batch_norm_in(self.check.module) else [whole.watch, split.watch][: 1 + split.is_complete]
-            )
-            doubt = next((watch.doubt for watch in watches if watch and watch.doubt), None)
-            if doubt:
-                result.cause = blame.with_line(doubt, self.check, sample)
-            elif watches and (site := blame.mixing_line(self.check, sample, groups[0])) is not None:
-                result.cause += f"; see {site}"
-        for part in split.parts:
-            part.weights.update({rule: part.weight(rule) for rule in (BySamples(), *read, *labels)})
-        return Comparison(result, whole, split, sample)
+    @property
+    def fewest_rows(self) -> int:
+        return 1 if self.verdict is None else self.verdict.fewest_rows
 
-    def _likely_cause(self, whole: Replay, split: Replay, gradient_matches: bool, another_rule_matches: bool) -> str:
-        if gradient_matches:
-            return f"each call of the step updates {next(iter(split.state | whole.state))}"
-        if another_rule_matches:
-            if self.hook is not None:
-                return "efficient_loss_weight does not return the loss's denominator; without it the split is exact"
-            return f"the loss is not weighted by {self.weight_by}; with `weight_by: auto` the split is exact"
-        if (batch_norm := batch_norm_in(self.check.module)) is not None:
-            return batch_norm
-        if whole.drew_random_numbers:
-            return "the step mixes or samples rows at random, in a way that cannot be switched off for a comparison"
-        if any(part.loss is None for part in split.parts):
-            return "the step returns None for some rows that count in the whole batch"
-        if whole.parts[0].reading.terms > 1:
-            return (
-                "the loss has terms with different denominators, or a term in which rows interact (in-batch negatives)"
-            )
-        return (
-            "rows interact in the loss (in-batch negatives, batch statistics), or its denominator is hidden, in which "
-            "case `efficient_loss_weight(batch)` can return it"
-        )
+    def doubt(self) -> str:
+        """Why a split is not known to be exact."""
+        if (verdict := self.verdict) is None:
+            return "it has not been checked"
+        if verdict.passed or verdict.error is None or not math.isfinite(verdict.error):
+            return verdict.cause
+        error = f"{100 * verdict.error:.2g}%" if verdict.error < 0.1 else f"{verdict.error:.0%}"
+        return f"gradient error {error} on {verdict.sample}; likely cause: {verdict.cause}"
 
+    def is_due(self, layout: Layout) -> bool:
+        if self._checks >= _MOST_CHECKS or isinstance(layout, OpaqueLayout):
+            return False
+        if self._has_news or self.is_inexact:
+            return self._has_news
+        if not self.is_exact:
+            return self._batches >= self._next_try
+        return self._differences is not None and not differences(layout) <= self._differences
 
-def _shares(rule: Weighting, split: Replay) -> tuple[float, ...]:
-    weights = [part.weight(rule) for part in split.parts]
-    total = 1.0 if isinstance(rule, Summed) else sum(weights)
-    return tuple(weight / total if total > 0 else 0.0 for weight in weights)
+    def see(self, traits: set[Hashable]) -> bool:
+        """Takes the forms of loss and the names of values of a batch that was split. True if they need a check."""
+        is_new, was_compiled = not traits <= self._traits, COMPILED in self._traits
+        if is_new and self._checks < _MOST_CHECKS and self.verdict is not None and self.verdict.error is not None:
+            self._traits |= traits
+            self._has_news = self.is_exact or (COMPILED in traits and not was_compiled)
+        return self._has_news
 
+    def after_batch(self) -> None:
+        self._batches += 1
 
-def _joined(shares: tuple[float, ...], split: Replay) -> Sketch:
-    return weighted_sum(zip(shares, (part.gradient for part in split.parts), strict=True))
+    def run(self, layout: Layout, replayer: Replayer, rows_that_fit: int) -> None:
+        """On this batch's rows. All ranks call this together."""
+        self._checks, self._next_try, self._has_news = self._checks + 1, self._batches + 2**self._checks, False
+        comparison = self._compare(layout, replayer, rows_that_fit)
+        verdict, whole, split = comparison.verdict, comparison.whole, comparison.split
+        if whole is not None and split is not None:
+            self._traits |= whole.traits | split.traits
+            self._learn_joins(whole, split, replayer, next(iter(verdict.passed), verdict.guess))
+            if verdict.passed and not verdict.cause:
+                obstacle = obstacle_in(self._module) if replayer.trains else None
+                verdict.cause = obstacle or split.recording.doubt(self.joins, len(split.calls)) or ""
+        if self.asked.hook is not None:  # a bound method would take the module along to the other ranks
+            verdict.failed, verdict.guess, verdict.passed = set(), None, [BySamples()] * bool(verdict.passed)
+        self._judge(self._ranks.gather(verdict))
+        # A lone mean in the graph holds for any rows. Other rules may have passed only because these rows were alike.
+        is_settled = whole is not None and whole.calls[0].reading.terms < 2 and isinstance(self.rule, ByDenominator)
+        needs_no_more = is_settled or not replayer.trains
+        self._differences = None if needs_no_more else differences(layout) | (self._differences or set())
 
+    def rows_to_compare(self, values: Mapping[Any, Sequence[Part]]) -> list[tuple[Sequence[int], Sequence[int]]]:
+        return self.joins.rows_to_compare(values) if self.joins.undecided else []
 
-def _state_error(found: Replay, expected: Replay) -> float:
-    """The largest error of a weight or buffer that the steps wrote to."""
-    if found.state.keys() != expected.state.keys():
-        return 1.0
-    return max(
-        (relative_error({name: found.state[name]}, {name: expected.state[name]}) for name in found.state), default=0
-    )
+    def compare_rows(
+        self, layout: Layout, replayer: Replayer, pairs: list[tuple[Sequence[int], Sequence[int]]]
+    ) -> None:
+        """Settle how to join a value that the checked rows did not show, such as the count of a rare event."""
+        for first, second in pairs:
+            sample = layout.sample([*first, *second])
+            whole = replayer.whole(sample)
+            split = replayer.split(sample, [range(len(first)), range(len(first), sample.count)])
+            if isinstance(whole, Replay) and isinstance(split, Replay):
+                for call in split.calls if replayer.trains else ():
+                    call.weights.update({rule: call.weight(rule) for rule in self.joins.weightings})
+                self._learn_joins(whole, split, replayer, self.rule)
+        self.joins.give_up_on_undecided()
+        if self.verdict is not None and self.is_exact and self.joins.inexact:
+            key = min(map(str, self.joins.inexact))
+            self.verdict.cause = f"micro-batches do not give the whole batch's value of {key}"
+
+    def _compare(self, layout: Layout, replayer: Replayer, rows_that_fit: int) -> Comparison:
+        if isinstance(layout, OpaqueLayout):
+            return Comparison(Verdict(layout.reason))
+        if has_lazy_weights(self._module):
+            return Comparison(Verdict("lazy layers get their shapes in the first step"))
+        try:
+            comparison = Comparer(replayer, self.asked, COMPILED not in self._traits).run(layout, rows_that_fit)
+        except CommunicatesError:
+            return Comparison(Verdict("the step exchanges data with other ranks", math.inf, communicates=True))
+        if layout.has_other_rows and not comparison.verdict.cause:
+            comparison.verdict.cause = "the parts of the batch have different numbers of rows"
+        return comparison
+
+    def _judge(self, verdicts: list[Verdict]) -> None:
+        compared = [verdict for verdict in verdicts if verdict.error is not None]
+        if not compared:
+            self.verdict = self.verdict if self.is_exact or self.is_inexact else verdicts[0]
+            return
+        self._refuted.update(*(verdict.failed for verdict in compared))
+        worst = max(compared, key=lambda each: (each.communicates, not each.passed, bool(each.cause), each.error))
+        worst.fewest_rows = max(self.fewest_rows, *(verdict.fewest_rows for verdict in compared))
+        left = [rule for verdict in compared for rule in verdict.passed if rule not in self._refuted]
+        if worst.passed and not left:
+            worst.passed, worst.cause = [], "the loss is averaged differently from one batch to another"
+        self.verdict = worst
+        self.rule = self.asked.hook or (left[0] if worst.passed else worst.guess)
+
+    def _learn_joins(self, whole: Replay, split: Replay, replayer: Replayer, rule: Weighting | None) -> None:
+        for call in split.calls if replayer.trains else ():
+            call.weights[None] = call.weight(BySamples() if rule is None or isinstance(rule, Summed) else rule)
+        recording = split.recording
+        self.joins.learn(whole.recording.joinable(), recording.joinable(), recording.reductions, replayer.tolerance)

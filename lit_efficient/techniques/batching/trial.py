@@ -1,100 +1,152 @@
-"""Trial steps: the user's own step on a live module, with everything that it changes put back."""
+"""This module runs the user's step on the live module, and throws the results away.
+
+A trial puts back what ``SavedState`` covers, the gradients and the optimizers' settings. It does not search for other
+state. If the step has written to a weight, of which there is no copy, the run stops.
+"""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger, Logger
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.utils.weak import WeakIdKeyDictionary
-from torchmetrics import Metric
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.overrides import TorchFunctionMode
 
-from lit_efficient.core import private
+from lit_efficient.core import ambient, log, private
 from lit_efficient.core.attach import Attachments
+from lit_efficient.core.devices import is_out_of_memory, release_memory
+from lit_efficient.core.errors import MemoryLimitError, SettingsError
+from lit_efficient.core.gradients import gradients_set_aside
+from lit_efficient.core.meter import MemoryMeter
+from lit_efficient.core.saved_state import Contents, SavedState
 from lit_efficient.core.sites import is_library
 from lit_efficient.core.technique import callbacks_of
-from lit_efficient.core.tf32 import without_tf32
-from lit_efficient.techniques.batching.alone import pretend_collectives
-from lit_efficient.core.gradients import gradients_set_aside
-from lit_efficient.techniques.batching.snapshot import FullSnapshot, written_by_steps
-from lit_efficient.techniques.batching.writes import WriteWatch, address_of
 
 Result = TypeVar("Result")
+StepFunction = Callable[[Any], Any]
+"""One of the strategy's steps, for one batch or micro-batch."""
 
-_FLIPPED_AT_ONCE = 2**16
-_depth = 0
-_observer: Callable[[], AbstractContextManager[Any]] = nullcontext
+_PROBED_VALUES = 16
+_WITHOUT_NEW_TENSORS = (
+    *("all_reduce", "reduce", "broadcast", "barrier", "scatter", "reduce_scatter", "reduce_scatter_tensor"),
+    *("all_to_all", "all_to_all_single", "broadcast_object_list"),
+)
 
 
 class CommunicatesError(Exception):
     """The step exchanges data with other ranks, so a trial on one rank would leave them waiting."""
 
 
-class Trial(WriteWatch):
-    """What a running trial has changed. Weights and large tensors are copied only when a step is about to write."""
-
-    def __init__(self, trainer: Trainer, module: LightningModule) -> None:
-        # A step can reach these through the trainer.
-        around = (*callbacks_of(trainer), getattr(trainer, "datamodule", None))
-        others = [each for each in around if not is_library(type(each).__module__)]
-        self.snapshot = FullSnapshot(module, trainer.strategy.root_device, others)
-        self._has_other_ranks = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
-        self._weights = {name: (weight, weight.data) for name, weight in module.named_parameters()}
-        self._watched = {id(each): each for each in (*module.parameters(), *self.snapshot.uncopied)}
-        self._written = written_by_steps.setdefault(module, WeakIdKeyDictionary())
-        self._copies: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
-        super().__init__(self._watched.values, partial(_copy, self._watched, self._copies))
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self._has_other_ranks and (getattr(func, "__module__", None) or "").startswith("torch.distributed."):
-            raise CommunicatesError
-        self.see(func, args, kwargs)
-        return func(*args, **kwargs)
-
-    def stop_watching(self, tensors: Iterable[Tensor]) -> None:
-        """The caller is about to write to these, and has its own way to put them back."""
-        for tensor in tensors:
-            self._watched.pop(id(tensor), None)
-
-    @property
-    def has_seen_writes(self) -> bool:
-        return bool(self._copies)
-
-    @property
-    def needs_watching(self) -> bool:
-        """Whether it has written to what only the watch can put back. The snapshot has copies of small buffers."""
-        return not all(self.snapshot.has_copy(tensor) for tensor, _, _ in self._copies.values())
-
-    def written_weights(self) -> dict[str, Tensor]:
-        return {
-            name: weight
-            for name, (weight, data) in self._weights.items()
-            if id(weight) in self._copies or address_of(weight) != address_of(data)
-        }
-
-    def changed_buffers(self) -> dict[str, Tensor]:
-        return self.snapshot.changed_buffers(tensor for tensor, _, _ in self._copies.values())
-
-    def restore(self) -> None:
-        for name, weight in self.written_weights().items():
-            weight.data = self._weights[name][1]
-        for tensor, data, values in self._copies.values():
-            self._written[tensor] = None
-            if not data.is_inference() or torch.is_inference_mode_enabled():
-                data.copy_(values)
-        self._copies.clear()
-        self.snapshot.restore()
+class OverLimitError(MemoryError):
+    """A trial has been stopped by its meter."""
 
 
-def _copy(watched: dict[int, Tensor], copies: dict[int, tuple[Tensor, Tensor, Tensor]], tensor: Tensor) -> None:
-    if id(tensor) in watched and id(tensor) not in copies:
-        copies[id(tensor)] = tensor, tensor.data, tensor.data.to("cpu", copy=True)
+@dataclass(frozen=True)
+class Failure:
+    """A call that raised. It holds no traceback, which would keep the call's activations alive."""
+
+    summary: str
+    out_of_memory: bool = False
+
+
+class StoppingMeter(MemoryMeter):
+    """Ends a trial that takes more than ``most`` bytes, which a CPU's allocator would let it."""
+
+    def __init__(self, device: torch.device, most: float) -> None:
+        super().__init__(device)
+        self._most = most
+
+    def after_allocation(self, tensor: Tensor, size: int) -> None:
+        if self.live > self._most:
+            self._most = float("inf")  # cleaning up may allocate too
+            raise OverLimitError("the trial would pass the memory limit")
+
+
+def attempt(work: Callable[[], Result]) -> Result | Failure:
+    """Run a trial. A fault of the user's step is not raised here: the real step meets it again."""
+    try:
+        return work()
+    except (CommunicatesError, SettingsError, MemoryLimitError):
+        raise
+    except Exception as error:
+        failure = Failure(log.summary(error), is_out_of_memory(error))
+    if failure.out_of_memory:
+        release_memory()
+    return failure
+
+
+def save_state(trainer: Trainer, contents: Contents) -> SavedState:
+    """Of every layer, and of the user's objects that a step reaches through the trainer."""
+    around = (*callbacks_of(trainer), getattr(trainer, "datamodule", None))
+    others = [each for each in around if not is_library(type(each).__module__)]
+    # A lazy layer that has got its shape keeps it.
+    layers = [layer for layer in contents.layers if not isinstance(layer, LazyModuleMixin)]
+    return SavedState(contents, [*layers, *others, *trainer.optimizers], trainer.strategy.root_device)
+
+
+def has_lazy_weights(module: nn.Module) -> bool:
+    """Their first call has to be a real one, since it draws their values."""
+    return any(map(nn.parameter.is_lazy, private.weights_of(module)))
+
+
+@contextmanager
+def trial(trainer: Trainer, module: LightningModule, *, pretends: bool = False) -> Iterator[None]:
+    """A trial that ``pretends`` to reach the other ranks has the right sizes, and wrong values."""
+    contents = Contents(module)
+    saved, probes = save_state(trainer, contents), _probes(contents.weights)
+    try:
+        with Attachments() as attachments:
+            attachments.callback(saved.restore)
+            for group in (group for optimizer in trainer.optimizers for group in optimizer.param_groups):
+                attachments.callback(group.update, dict(group))
+            attachments.enter_context(ambient.pushed(ambient.trials, None))
+            attachments.enter_context(gradients_set_aside(list(contents.weights)))
+            # Under a mode, and at a trial's odd shapes, compiled code would recompile or give up for good.
+            attachments.enter_context(torch.compiler.set_stance("force_eager"))
+            _silence(trainer, module, attachments)
+            for weight in contents.weights:  # these hooks may step an optimizer
+                attachments.callback((hooks := private.hooks_after_accumulation(weight)).update, dict(hooks))
+                hooks.clear()
+            attachments.set(trainer.strategy, "model", module)  # past the DDP wrapper, which expects all ranks
+            if trainer.world_size > 1:
+                _isolate(contents, attachments, pretends=pretends)
+            yield
+    finally:
+        if not saved.is_complete or not all(map(torch.equal, probes, _probes(contents.weights))):
+            raise SettingsError(
+                "The step writes to a weight or to a large buffer, and a trial of it has done so in a way that cannot "
+                "be put back. Move that write to a hook such as `on_train_batch_end`, or do without MicroBatching and "
+                "BatchScaling: `strategy: efficient` fits the batch and runs no trial."
+            )
+
+
+def backward(loss: Tensor, scale: float = 1.0) -> None:
+    """``loss.backward()`` that keeps torch function modes on, so that checkpointed blocks recompute alike."""
+    # A call that names a tensor is itself sent to the modes, which are then off until it returns.
+    torch.autograd.backward([get_gradient_edge(loss)], [torch.full_like(loss, scale)])
+
+
+def _probes(weights: list[nn.Parameter]) -> list[Tensor]:
+    """A few values of each weight, since a write through ``.data`` leaves its version as it was."""
+    plain = (each.detach() for each in weights if type(each) is nn.Parameter and each.layout == torch.strided)
+    rows = (torch.atleast_1d(each[(-1,) * (each.ndim - 1)]) for each in plain if each.numel())
+    return [row[:_PROBED_VALUES].nan_to_num() for row in rows if row.is_floating_point() and row.itemsize > 1]
+
+
+def _silence(trainer: Trainer, module: LightningModule, attachments: Attachments) -> None:
+    attachments.enter_context(warnings.catch_warnings(action="ignore"))
+    attachments.set(trainer, "loggers", [_SilentLogger(logger) for logger in trainer.loggers])
+    attachments.set(trainer, "should_stop", trainer.should_stop)
+    for name in ("log", "print"):
+        attachments.set(module, name, _do_nothing)
 
 
 class _SilentLogger(DummyLogger):
@@ -111,133 +163,41 @@ class _SilentLogger(DummyLogger):
     root_dir = property(lambda self: self._real.root_dir)
 
 
-@contextmanager
-def trial(
-    trainer: Trainer, module: LightningModule, *, watched: bool = True, compiled: bool = False, pretends: bool = False
-) -> Iterator[Trial]:
-    """Run steps that leave no trace.
-
-    A step that a ``watched`` trial has shown to write to no large tensor may run unwatched, at its real speed, and then
-    also ``compiled``. One that ``pretends`` to reach the other ranks has the right sizes, and wrong values.
-    """
-    global _depth
-    with nullcontext() if _depth else _observer(), Attachments() as attachments:
-        state = Trial(trainer, module)
-        attachments.callback(state.restore)
-        attachments.enter_context(gradients_set_aside(list(module.parameters())))
-        attachments.enter_context(warnings.catch_warnings(action="ignore"))
-        # Under a mode, and at the trial's odd shapes, compiled code would recompile or give up for good.
-        if watched or not compiled:
-            attachments.enter_context(torch.compiler.set_stance("force_eager"))
-        attachments.set(trainer, "loggers", [_SilentLogger(logger) for logger in trainer.loggers])
-        attachments.set(module, "log", _log_nothing)
-        attachments.set(module, "print", _log_nothing)
-        attachments.set(trainer, "should_stop", trainer.should_stop)
-        attachments.set(trainer.strategy, "model", module)  # past the DDP wrapper, which expects all ranks
-        for weight in module.parameters():  # they may step an optimizer
-            attachments.callback((hooks := private.hooks_after_accumulation(weight)).update, dict(hooks))
-            hooks.clear()
-        if trainer.world_size > 1:
-            if pretends:
-                pretend_collectives(attachments)
-            for collective in () if pretends else ("reduce", "all_gather", "broadcast", "barrier"):
-                attachments.set(trainer.strategy, collective, _refuse_to_communicate)
-            for metric in (layer for layer in module.modules() if isinstance(layer, Metric)):
-                attachments.set(metric, "dist_sync_on_step", False)
-        if watched:
-            attachments.enter_context(state)
-        _depth += 1
-        try:
-            yield state
-        except Exception as error:
-            state.snapshot.spare_causes_of(error)
-            raise
-        finally:
-            _depth -= 1
+def _isolate(contents: Contents, attachments: Attachments, *, pretends: bool) -> None:
+    stand_ins: dict[str, Callable[..., None]] = dict.fromkeys(_WITHOUT_NEW_TENSORS, _do_nothing)
+    stand_ins |= {"all_gather": _gather, "all_gather_into_tensor": _gather_into_tensor, "all_gather_object": _repeat}
+    for name, stand_in in stand_ins.items():
+        attachments.set(dist, name, stand_in if pretends else partial(_refuse, name))
+    for metric in contents.metrics:
+        attachments.set(metric, "dist_sync_on_step", False)
+    attachments.enter_context(_NoCollectives())
 
 
-@contextmanager
-def observed_by(observer: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
-    """Run each trial that starts in the block inside ``observer()``."""
-    global _observer
-    earlier, _observer = _observer, observer
-    try:
-        yield
-    finally:
-        _observer = earlier
+class _NoCollectives(TorchFunctionMode):
+    """Catches those that the step has imported by name."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (getattr(func, "__module__", None) or "").startswith("torch.distributed."):
+            _refuse(func.__name__)
+        return func(*args, **(kwargs or {}))
 
 
-def is_running() -> bool:
-    """Whether the running step is a trial."""
-    return _depth > 0
+def _refuse(name: str, /, *args: Any, **kwargs: Any) -> None:
+    raise CommunicatesError(name)
 
 
-def backward(loss: Tensor, scale: float = 1.0, **options: Any) -> None:
-    """``loss.backward()`` that keeps torch function modes on, so that checkpointed blocks recompute alike."""
-    # A call that names a tensor is itself sent to the modes, which are then off until it returns.
-    torch.autograd.backward([get_gradient_edge(loss)], [torch.full_like(loss, scale)], **options)
-
-
-def in_full_precision(
-    trainer: Trainer, module: LightningModule, work: Callable[[], Result], dtype: torch.dtype
-) -> Result:
-    """Call ``work`` with autocast and TF32 off, and with coarser weights replaced by copies in ``dtype``."""
-    widened = {
-        name: tensor.detach().to(dtype).requires_grad_(tensor.requires_grad)
-        for name, tensor in (*module.named_parameters(), *module.named_buffers())
-        if is_coarser(tensor, dtype)
-    }
-    with Attachments() as attachments:
-        if trainer.precision != "64-true":
-            attachments.set(trainer.precision_plugin, "train_step_context", nullcontext)
-        attachments.enter_context(without_tf32())
-        return with_tensors(module, widened, work)
-
-
-def with_tensors(module: nn.Module, tensors: dict[str, Tensor], work: Callable[[], Result]) -> Result:
-    """Call ``work`` while these stand in for the module's weights and buffers of their names."""
-    named = {f"module.{name}": tensor for name, tensor in tensors.items()}
-    return torch.func.functional_call(_Caller(module), named, (work,)) if named else work()
-
-
-def is_coarser(value: object, dtype: torch.dtype = torch.float32) -> bool:
-    floats = torch.float16, torch.bfloat16, torch.float32
-    return isinstance(value, Tensor) and value.dtype in floats and value.itemsize < dtype.itemsize
-
-
-@contextmanager
-def last_bits_flipped(module: nn.Module) -> Iterator[None]:
-    """Move every 32-bit weight by one rounding step and back, to see what rounding alone does to a result."""
-
-    def flip() -> None:
-        for weight in module.parameters():
-            if weight.dtype == torch.float32 and type(weight) is nn.Parameter and weight.ndim and weight.numel():
-                for part in weight.data.split(max(1, _FLIPPED_AT_ONCE * len(weight) // weight.numel())):
-                    # Zeros stay: their neighbours are denormal, which is very slow on a CPU.
-                    is_normal = (part.abs() >= torch.finfo(torch.float32).tiny) & part.isfinite()
-                    part.view(torch.int32).bitwise_xor_(is_normal)
-
-    flip()
-    try:
-        yield
-    finally:
-        flip()
-
-
-class _Caller(nn.Module):
-    """Lets ``functional_call`` swap a module's tensors around any function, backward included."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, work: Callable[[], Result]) -> Result:
-        return work()
-
-
-def _log_nothing(*args: Any, **kwargs: Any) -> None:
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-def _refuse_to_communicate(*args: Any, **kwargs: Any) -> None:
-    raise CommunicatesError
+def _gather(tensor_list: list[Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+    for each in tensor_list:
+        each.data.copy_(tensor.detach())
+
+
+def _gather_into_tensor(output_tensor: Tensor, input_tensor: Tensor, *args: Any, **kwargs: Any) -> None:
+    output_tensor.data.view(-1, input_tensor.numel()).copy_(input_tensor.detach().flatten())
+
+
+def _repeat(object_list: list[Any], obj: Any, *args: Any, **kwargs: Any) -> None:
+    object_list[:] = [obj] * len(object_list)

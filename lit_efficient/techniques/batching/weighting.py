@@ -1,14 +1,20 @@
-"""The rules that may give a micro-batch its share of the loss. A check finds out which one is right."""
+"""This module holds the rules that may give a micro-batch its share of the loss.
+
+The check in ``split_check`` finds out which one is right.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from lit_efficient.core import tree
+from lit_efficient.core import private, sites, tree
+from lit_efficient.core.blocks import batch_norm_in, router_in
 from lit_efficient.core.devices import Number, as_number, choose
 from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.technique import module_hook
 from lit_efficient.techniques.batching.denominators import LossReading
 from lit_efficient.techniques.batching.layout import MicroBatch
 
@@ -32,15 +38,6 @@ class Summed(Weighting):
 
     def __str__(self) -> str:
         return "added up, as the loss is a sum"
-
-
-@dataclass(frozen=True)
-class Alike(Summed):
-    """Whole batches, each with the weight that Lightning gives it."""
-
-
-def as_lightning(micro_batch: MicroBatch, reading: LossReading) -> Weighting:
-    return Alike()
 
 
 @dataclass(frozen=True)
@@ -137,15 +134,47 @@ def denominators(readings: Sequence[LossReading], rows: Sequence[int]) -> list[W
     return rules
 
 
-def allowed(rule: Weighting, weight_by: str) -> bool:
-    kinds = {"samples": (BySamples,), "tokens": (ByDenominator, ByLabels), "sum": (Summed,)}
-    return isinstance(rule, kinds.get(weight_by, Weighting))
+class AskedWeighting:
+    """What the user has said of the loss's denominator, by ``weight_by`` or the module's ``efficient_loss_weight``."""
+
+    def __init__(self, module: LightningModule, weight_by: str) -> None:
+        hook = module_hook(module, "efficient_loss_weight")
+        self.weight_by, self.hook = weight_by, None if hook is None else ByHook(hook)
+        self._guess: Weighting | None = None
+
+    @property
+    def is_given(self) -> bool:
+        return self.hook is not None or self.weight_by != "auto"
+
+    @property
+    def prefers_graph(self) -> bool:
+        return self.hook is None and self.weight_by == "tokens"
+
+    def among(self, rules: Sequence[Weighting]) -> list[Weighting]:
+        kinds = {"samples": (BySamples,), "tokens": (ByDenominator, ByLabels), "sum": (Summed,)}
+        allowed = [rule for rule in rules if isinstance(rule, kinds.get(self.weight_by, Weighting))]
+        return allowed if self.hook is None else [self.hook]
+
+    def guess(self, reading: LossReading, counted: Sequence[Weighting]) -> Weighting:
+        """For where no rule is proven. ``counted`` are the rules that count labels, the likeliest first."""
+        if self.hook is not None or self.weight_by == "sum":
+            return self.hook or Summed()
+        if self.weight_by != "samples" and counted:
+            return counted[0]
+        return Summed() if self.weight_by == "auto" and reading.has_sum else BySamples()
+
+    def rule(self, micro_batch: MicroBatch, reading: LossReading) -> Weighting:
+        """One guess for the whole run, so that all weights are in one unit."""
+        if self._guess is None:
+            innermost = [ByDenominator(len(reading.denominators) - 1)] if reading.denominators else []
+            labels = label_counts(micro_batch.batch) if self.prefers_graph else []
+            self._guess = self.guess(reading, [*innermost, *labels])
+        return self._guess
 
 
-def unproven(weight_by: str, reading: LossReading, counted: Sequence[Weighting]) -> Weighting:
-    """The best guess where no rule is proven. ``counted`` are the rules that count labels, the likeliest first."""
-    if weight_by == "sum":
-        return Summed()
-    if weight_by != "samples" and counted:
-        return counted[0]
-    return Summed() if weight_by == "auto" and reading.has_sum else BySamples()
+def obstacle_in(module: LightningModule) -> str | None:
+    """Why no weights would make several calls of this module one, whatever its loss."""
+    for name, weight in module.named_parameters():
+        if sites.are_users(private.gradient_hooks(weight)):
+            return f"a hook sees each call's part of the gradient of {name}"
+    return batch_norm_in(module) or router_in(module)

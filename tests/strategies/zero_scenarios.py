@@ -32,7 +32,7 @@ from lit_efficient import (
     SequencePacking,
     ZeroStrategy,
 )
-from tests.step.ddp_scenarios import gathered_negatives, llama_loss, logging_step, reads_padding_later
+from tests.batching.ddp_scenarios import gathered_negatives, llama_loss, logging_step, reads_padding_later
 from tests.support import models
 from tests.support.models import class_loss, in_batches, rows_of, table_batches, text_batch, text_batches, token_loss
 from tests.support.optimizers import wide

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import nn
 
-from lit_efficient import EfficientStrategy
+from lit_efficient import EfficientStrategy, MicroBatching
 from tests.support.memory import peak_of_fit
 from tests.support.models import class_loss
 from tests.support.training import Evaluated, fit
@@ -49,14 +49,24 @@ def same_run(module, batches, *callbacks, limit=LIMIT, stored=(), tolerance=1e-5
     """Fits under the strategy. Gives that record, after comparing it with the plain one."""
     strategy = EfficientStrategy(memory_limit=limit, allow=allow)
     found = seeded_fit(module, batches, *callbacks, strategy=strategy, **options)
-    plain = seeded_fit(module, batches, *callbacks, **options)
+    assert_same_run(found, seeded_fit(module, batches, *callbacks, **options), stored, tolerance)
+    return found
+
+
+def same_split_run(module, batches, *callbacks, limit=LIMIT, stored=(), tolerance=1e-5, **options):
+    """As ``same_run``, under ``MicroBatching`` with a limit."""
+    found = seeded_fit(module, batches, MicroBatching(memory_limit=limit), *callbacks, **options)
+    assert_same_run(found, seeded_fit(module, batches, *callbacks, **options), stored, tolerance)
+    return found
+
+
+def assert_same_run(found, plain, stored=(), tolerance=1e-5):
     for own, known in zip(found.gradients, plain.gradients, strict=True):
         assert (own - known).norm() <= tolerance * known.norm()  # both are zero where the step skips its batch
     torch.testing.assert_close(found.module.state_dict(), plain.module.state_dict(), rtol=1e-4, atol=1e-5)
     assert found.logged == [pytest.approx(row, rel=1e-4, abs=1e-6, nan_ok=True) for row in plain.logged]
     for name in stored:
         torch.testing.assert_close(getattr(found.module, name), getattr(plain.module, name), rtol=1e-4, atol=1e-5)
-    return found
 
 
 def is_split(record, batches):

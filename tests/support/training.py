@@ -75,6 +75,8 @@ class Record(Callback):
     """For each batch, the batches of the real (not trial) calls of the step that reached backward."""
     warnings: list = field(default_factory=list)
     last_seen: Notes = field(default_factory=Notes)
+    calls: int = 0
+    """Of the training step, trials and retries included."""
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         self.micro_batches.append([])
@@ -151,6 +153,7 @@ def fit(module, batches, *callbacks, validation=None, ckpt_path=None, seed=0, **
 
     def watched(batch, batch_idx):
         record.last_seen[:] = [batch]
+        record.calls += 1
         return training_step(batch, batch_idx)
 
     record.module.training_step = watched

@@ -82,8 +82,9 @@ class Accumulation:
             self._first_rows = sum(self._ranks.gather(self._rows))
             self._obstacle = obstacle_in(self._module)
         loss = output.get("loss") if isinstance(output, Mapping) else output
-        has_graph = isinstance(loss, Tensor) and loss.requires_grad
-        self._weight = self._weight_of(batch, loss) if has_graph and self._window.needs_weights else None
+        self._weight = None
+        if isinstance(loss, Tensor) and loss.requires_grad and self._window.needs_weights:
+            self._weight = self._weight_of(batch, loss)
         if self._short_epoch is not None:
             self._short_epoch.after_batch(self._rows)
         return output

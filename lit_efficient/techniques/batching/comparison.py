@@ -96,7 +96,9 @@ class Comparer:
         verdict.full_precision = replayer.full_precision
         if verdict.passed:
             mixing = replayer.mixing(sample, may_divide=self.asked.hook is not None)
-            verdict.cause = mixing or self._difference_beside_gradients(whole, split) or ""
+            # A term whose factor is still zero shows in no gradient.
+            has_unlike_terms = whole.calls[0].reading.terms > 1 and not _count_alike(split)
+            verdict.cause = mixing or self._side_effect(whole, split) or _UNLIKE_TERMS * has_unlike_terms
         return Comparison(verdict, whole, split)
 
     def _of_gradients(self, whole: Replay, split: Replay) -> Verdict:
@@ -122,22 +124,21 @@ class Comparer:
         error = errors.get(passed[0] if passed else guess, best)
         return Verdict(cause, error, passed=passed, failed=set(asked) - set(exact), guess=guess)
 
-    def _difference_beside_gradients(self, whole: Replay, split: Replay) -> str | None:
+    def _side_effect(self, whole: Replay, split: Replay) -> str | None:
         for name, value in whole.state.items():
             if not distance(split.state.get(name), value) <= self.replayer.tolerance:
                 return f"each call of the step updates {name}"
         if whole.has_drawn_outside_torch:
             return "the step draws from a generator of Python or NumPy, and would do so for each micro-batch"
-        # A term whose factor is still zero shows in no gradient.
-        return _UNLIKE_TERMS if whole.calls[0].reading.terms > 1 and not _count_alike(split) else None
+        return None
 
     def _likely_cause(self, whole: Replay, split: Replay, *, another_rule_matches: bool) -> str:
         if another_rule_matches:
             if self.asked.hook is not None:
                 return "efficient_loss_weight does not return the loss's denominator; without it the split is exact"
             return f"the loss is not weighted by {self.asked.weight_by}; with `weight_by: auto` the split is exact"
-        if (batch_norm := batch_norm_in(self.replayer.module)) is not None:
-            return batch_norm
+        if (cause := batch_norm_in(self.replayer.module) or self._side_effect(whole, split)) is not None:
+            return cause
         if whole.has_drawn:
             return "the step mixes or samples rows at random, in a way that cannot be switched off for a comparison"
         if any(call.loss is None for call in split.calls):

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from lit_efficient.core import private
-from lit_efficient.core.devices import Number, as_number
+from lit_efficient.core.devices import Number, as_number, choose
 from lit_efficient.techniques.batching.graphs import Edge, compares_rows, edges_below, kind_of, shape_of, top_of
 
 COMPILED = "compiled"
@@ -61,7 +61,7 @@ class LossReading:
 def read_loss(loss: Tensor) -> LossReading:
     """Read ``loss`` before its backward, which frees what the graph saved."""
     reading = LossReading()
-    for node, is_term in _arithmetic(loss):
+    for node, is_term in _arithmetic(top_of(loss)):
         kind, denominator = kind_of(node), _denominator(node)
         if denominator is not None and len(reading.denominators) < _MOST_DENOMINATORS:
             reading.denominators.append(_number(denominator))
@@ -81,9 +81,14 @@ def silence_if_empty(loss: Tensor, count: Number) -> None:
     def silence(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
         return tuple(None if each is None else torch.where(is_empty, 0.0, each) for each in gradients)
 
-    for node, _ in _arithmetic(loss):
+    for node, _ in _arithmetic(top_of(loss)):
         if kind_of(node) in _SCALING:
             node.register_hook(silence)
+
+
+def unless_clamped(count: Number, loss: Tensor) -> Number:
+    """Reads 0 / 1 as a batch without labels, since ``count.clamp(min=1)`` is a common guard."""
+    return choose((count == 1) & (as_number(loss) == 0), 0.0, count)
 
 
 class _Term(NamedTuple):
@@ -115,7 +120,8 @@ def weight_in_graph(loss: Tensor, rows: int | None) -> Weight | None:
     # A mean times the number of its entries is a sum.
     may_be_sum = any(term.factor > 1 and term.factor in (rows, _on_host(term.size)) for term in terms)
     is_doubtful = may_be_sum or any(term.may_be_constant for term in terms)
-    return Weight(first.size, _code(form), 0 if first.unit is None else _code(first.unit), is_doubtful)
+    count = first.size if first.unit is not None else unless_clamped(first.size, loss)
+    return Weight(count, _code(form), 0 if first.unit is None else _code(first.unit), is_doubtful)
 
 
 def _terms(edge: Edge, factor: float, rows: int | None) -> list[_Term] | None:
@@ -145,9 +151,10 @@ def _scaled_terms(node: Node, factor: float, rows: int | None) -> list[_Term] | 
     if len(below) > 1 or (divides and not is_first):
         return None  # a learned factor, or a ratio of two sums
     operand = private.saved(node, "other" if is_first else "self")
-    if divides and _is_our_loss(below[0][0]):
+    sources = [each for each, is_term in _arithmetic(below[0]) if is_term or kind_of(each) == "Div"] * divides
+    if sources and all(map(_is_our_loss, sources)):
         return [_Term(_number(operand), factor, None, may_be_constant=False)]
-    if divides and _is_sum(below[0][0]):
+    if sources and all(_is_sum(each) or _is_our_loss(each) for each in sources):
         count = _number(operand)
         if not isinstance(operand, Tensor) or operand.is_floating_point():
             if not math.isfinite(count := float(count)) or count < 0 or abs(count - round(count)) > 1e-3:
@@ -160,10 +167,10 @@ def _scaled_terms(node: Node, factor: float, rows: int | None) -> list[_Term] | 
     return _terms(below[0], factor / value if divides else factor * value, rows)
 
 
-def _arithmetic(loss: Tensor) -> list[tuple[Node, bool]]:
-    """The nodes from the loss down to its terms, each with whether it is a term."""
+def _arithmetic(top: Edge | None) -> list[tuple[Node, bool]]:
+    """The nodes from ``top`` down to its terms, each with whether it is a term."""
     found: dict[Node, bool] = {}
-    pending = [] if (top := top_of(loss)) is None else [top]
+    pending = [] if top is None else [top]
     while pending:
         node = pending.pop()[0]
         kind, below = kind_of(node), edges_below(node)

@@ -23,7 +23,7 @@ from lit_efficient.techniques.batching.replay import Replayer
 from lit_efficient.techniques.batching.report import StepReport
 from lit_efficient.techniques.batching.sizing import Sizer, divide
 from lit_efficient.techniques.batching.split_check import SplitCheck
-from lit_efficient.techniques.batching.trial import StepFunction, save_state
+from lit_efficient.techniques.batching.trial import StepFunction, StepState
 from lit_efficient.techniques.batching.work import Work
 from lit_efficient.techniques.recomputation.fitting import Fitter
 
@@ -52,11 +52,12 @@ class Executor:
         ranks, failed = self._ranks, list[range]()
         while True:
             groups = self._divide(layout, work, step)
-            saved = None if ranks.in_lockstep else save_state(self._run.trainer, Contents(self._run.module))
+            saved = None if ranks.in_lockstep else StepState(self._run.trainer, Contents(self._run.module))
             recording, shortage, starts_again = self._attempt(layout, groups, work)
             if saved is None or not ranks.any(starts_again):
                 break
             del recording
+            ranks.after_failure()
             work.undo()
             saved.restore()
             if not saved.is_complete:

@@ -142,11 +142,13 @@ class Ranks:
         self._announce_backward(shares_buffers=True).backward()
 
     def all_overlap(self, is_ready: bool) -> bool:
-        is_refused, is_unfinished = self.largest(not is_ready or self._has_repeated_gradients, self._is_unfinished)
-        if is_unfinished:
+        return not self.any(not is_ready or self._has_repeated_gradients)
+
+    def after_failure(self) -> None:
+        """All ranks call this before they start a batch again."""
+        if self.can_overlap and self.any(self._is_unfinished):
             self._is_unfinished = False
             private.abandon_reduction(self._wrapper)
-        return not is_refused
 
     @contextmanager
     def averaging(self) -> Iterator[None]:

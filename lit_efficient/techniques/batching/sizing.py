@@ -58,9 +58,13 @@ class _Known(NamedTuple):
     row_size: int
     found: Measurement
 
+    @property
+    def values(self) -> int:
+        return self.rows * self.row_size
+
     def bytes_for_a_row(self, row_size: int) -> float:
         """At most, in a call that is no smaller. Attention grows with the square of a row's length."""
-        return self.found.peak / (self.rows * self.row_size) * row_size * max(1, row_size / self.row_size)
+        return self.found.peak / self.values * row_size * max(1, row_size / self.row_size)
 
 
 class Backoff:
@@ -120,8 +124,8 @@ class Sizer:
             self.fixed = self.budget.fixed() if self._hook == TRAINING else self.budget.held()
             shapes = [] if self._is_lazy else [getattr(weight, "ds_shape", weight.shape) for weight in weights]
             self._features, self._weights = sum(max(shape, default=1) for shape in shapes), len(shapes)
-        # The batch, the copy that a retry needs, and the next one.
-        self._batch_bytes = 3 * bytes_of(layout.tensors, self.budget.device)
+        # A retry needs a copy of the batch.
+        self._batch_bytes = 2 * bytes_of(layout.tensors, self.budget.device)
 
     @property
     def room(self) -> float:
@@ -152,7 +156,7 @@ class Sizer:
         """By the nearest measurement, if there is any."""
         if not self._known:
             return None
-        nearest = min(self._known, key=lambda each: abs(each.rows * each.row_size - rows * layout.row_size))
+        nearest = min(self._known, key=lambda each: abs(each.values - rows * layout.row_size))
         activations = rows * nearest.bytes_for_a_row(layout.row_size)
         return replace(self.fixed, activations=activations, other=self.fixed.other + self._batch_bytes)
 
@@ -206,8 +210,10 @@ class Sizer:
             return 0
         for_a_row = min(each.bytes_for_a_row(layout.row_size) for each in self._known)
         room = self.room
-        if layout.count * for_a_row > room:  # what the micro-batches leave adds up, and joining it makes a copy
-            kept = min(each.found.kept / (each.rows * each.row_size) for each in self._known)
+        few, many = (pick(self._known, key=lambda each: each.values) for pick in (min, max))
+        if layout.count * for_a_row > room and many.values > few.values:
+            # What the micro-batches leave adds up, and joining it makes a copy.
+            kept = max(0, many.found.kept - few.found.kept) / (many.values - few.values)
             room -= 2 * kept * layout.count * layout.row_size
         return max(0, min(room / for_a_row, self._most_values / layout.row_size))
 

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
+from typing_extensions import override
 
 from lit_efficient.core import ambient, log, private
 from lit_efficient.core.attach import Attachments
@@ -83,13 +84,23 @@ def attempt(work: Callable[[], Result]) -> Result | Failure:
     return failure
 
 
-def save_state(trainer: Trainer, contents: Contents) -> SavedState:
-    """Of every layer, and of the user's objects that a step reaches through the trainer."""
-    around = (*callbacks_of(trainer), getattr(trainer, "datamodule", None))
-    others = [each for each in around if not is_library(type(each).__module__)]
-    # A lazy layer that has got its shape keeps it.
-    layers = [layer for layer in contents.layers if not isinstance(layer, LazyModuleMixin)]
-    return SavedState(contents, [*layers, *others, *trainer.optimizers], trainer.strategy.root_device)
+class StepState(SavedState):
+    """Covers every layer, the optimizers' settings, and the user's callbacks and data module."""
+
+    def __init__(self, trainer: Trainer, contents: Contents) -> None:
+        around = (*callbacks_of(trainer), getattr(trainer, "datamodule", None))
+        others = [each for each in around if not is_library(type(each).__module__)]
+        # A lazy layer that has got its shape keeps it.
+        layers = [layer for layer in contents.layers if not isinstance(layer, LazyModuleMixin)]
+        contents.weights = [weight for weight in contents.weights if not nn.parameter.is_lazy(weight)]
+        super().__init__(contents, [*layers, *others, *trainer.optimizers], trainer.strategy.root_device)
+        self._groups = [(group, dict(group)) for optimizer in trainer.optimizers for group in optimizer.param_groups]
+
+    @override
+    def restore(self) -> None:
+        super().restore()
+        for group, settings in self._groups:
+            group.update(settings)
 
 
 def has_lazy_weights(module: nn.Module) -> bool:
@@ -101,12 +112,10 @@ def has_lazy_weights(module: nn.Module) -> bool:
 def trial(trainer: Trainer, module: LightningModule, *, pretends: bool = False) -> Iterator[None]:
     """A trial that ``pretends`` to reach the other ranks has the right sizes, and wrong values."""
     contents = Contents(module)
-    saved, probes = save_state(trainer, contents), _probes(contents.weights)
+    saved, probes = StepState(trainer, contents), _probes(contents.weights)
     try:
         with Attachments() as attachments:
             attachments.callback(saved.restore)
-            for group in (group for optimizer in trainer.optimizers for group in optimizer.param_groups):
-                attachments.callback(group.update, dict(group))
             attachments.enter_context(ambient.pushed(ambient.trials, None))
             attachments.enter_context(gradients_set_aside(list(contents.weights)))
             # Under a mode, and at a trial's odd shapes, compiled code would recompile or give up for good.

@@ -15,7 +15,7 @@ from lit_efficient.core.blocks import batch_norm_in, router_in
 from lit_efficient.core.devices import Number, as_number, choose
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.technique import module_hook
-from lit_efficient.techniques.batching.denominators import LossReading
+from lit_efficient.techniques.batching.denominators import LossReading, unless_clamped
 from lit_efficient.techniques.batching.layout import MicroBatch
 
 WEIGHT_BY = ("auto", "samples", "tokens", "sum")
@@ -55,13 +55,12 @@ class ByDenominator(Weighting):
 
     position: int
     clamped: bool = True
-    """Reads 0 / 1 as an empty micro-batch: ``count.clamp(min=1)`` is a common guard."""
 
     def __call__(self, micro_batch: MicroBatch, loss: Tensor, reading: LossReading) -> Number:
         if not reading.denominators:  # a stand-in, such as `0 * logits.sum()` when there are no labels
             return choose(as_number(loss) == 0, 0.0, float(len(micro_batch.rows)))
         count = reading.denominators[min(self.position, len(reading.denominators) - 1)]
-        return choose((count == 1) & (as_number(loss) == 0), 0.0, count) if self.clamped else count
+        return unless_clamped(count, loss) if self.clamped else count
 
     def __str__(self) -> str:
         return "weighted by what the loss itself divides by"
@@ -108,7 +107,7 @@ class ByHook(Weighting):
 
 
 def label_counts(batch: Any) -> list[Weighting]:
-    """Every way to count labels in ``batch`` that its values suggest."""
+    """Every way to count labels in ``batch`` that its values suggest. Tensors with a -100 in them come first."""
     rules: list[Weighting] = []
     for path, leaf in tree.leaves(batch, is_leaf=lambda node: isinstance(node, list) and len(node) > 8).items():
         if not isinstance(leaf, Tensor) or leaf.is_sparse or leaf.is_complex() or not leaf.ndim or not leaf.numel():
@@ -118,7 +117,8 @@ def label_counts(batch: Any) -> list[Weighting]:
         else:
             ends = leaf[:, -1].tolist() if leaf.ndim == 2 else [int(leaf.max())]
             ignored = list(dict.fromkeys([-100, min(int(leaf.min()), 0), 0, max(ends, key=ends.count)]))
-        rules += [ByLabels(path, value, shifted) for value in ignored for shifted in (False, True)[: leaf.ndim]]
+        own = [ByLabels(path, value, shifted) for value in ignored for shifted in (False, True)[: leaf.ndim]]
+        rules = [*own, *rules] if -100 in ignored and int(leaf.min()) == -100 else [*rules, *own]
     return rules
 
 

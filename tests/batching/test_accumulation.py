@@ -10,7 +10,7 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from lit_efficient import AveragedAccumulation, MicroBatching
 from lit_efficient.core.errors import SettingsError
-from tests.step.test_gradients import masked_mean, skips_without_labels
+from tests.batching.test_gradients import masked_mean, skips_without_labels
 from tests.support.models import (
     class_loss,
     gpt,

@@ -19,9 +19,10 @@ class Predicting(Task):
         return self.step(self, batch)
 
 
-def predict(module, *loaders, **options):
+def predict(module, *loaders, callback=None, **options):
     loaders = [loader_of(each) for each in loaders]
-    return make_trainer(**options).predict(copy.deepcopy(module), loaders if len(loaders) > 1 else loaders[0])
+    trainer = make_trainer(*filter(None, [callback]), **options)
+    return trainer.predict(copy.deepcopy(module), loaders if len(loaders) > 1 else loaders[0])
 
 
 OUTPUTS = {

@@ -27,7 +27,7 @@ from lit_efficient import (
     MicroBatching,
     ZeroStrategy,
 )
-from tests.step.test_manual import ByHand
+from tests.fitting.test_manual import ByHand
 from tests.support import models
 from tests.support.memory import At, Tight, out_of_memory
 from tests.support.models import (
@@ -158,6 +158,21 @@ def too_large(rank):
     return {}
 
 
+def unused(rank):
+    try:
+        fit(mlp(unused=torch.nn.Linear(2, 2)), table_batches(6), strategy="efficient", devices=2)
+    except RuntimeError as error:
+        return {"error": str(error)}
+    return {"error": ""}
+
+
+def unlike_losses(rank):
+    """Only the first rank's loss is a mean."""
+    module, batches = gpt(partial(token_loss, reduction=("mean", "sum")[rank])), text_batches(lengths=[5, 9 + rank])
+    options = {"devices": 2, "use_distributed_sampler": False}
+    return {name: fit(module, batches, strategy=name, **options).weights for name in ("ddp", "efficient")}
+
+
 def deep():
     return wide(depth=8, optimizer=adamw)
 
@@ -210,6 +225,12 @@ SCENARIOS = {
     "llama": lambda: Scenario(llama(), text_batches(), [MicroBatching(size=2), ChunkedLoss()], first=5),
     "accumulated micro-batches": lambda: Scenario(gpt(), text_batches(), [MicroBatching(size=2)], accumulate=2),
     "averaged accumulation": lambda: Scenario(gpt(), text_batches(), [AveragedAccumulation()], accumulate=2),
+    "averaged, with unused parameters": lambda: Scenario(
+        gpt(unused=torch.nn.Linear(2, 2), optimizer=adamw),
+        text_batches(),
+        [AveragedAccumulation()],
+        ddp={"find_unused_parameters": True},
+    ),
     "sum": lambda: Scenario(
         gpt(partial(token_loss, reduction="sum")), text_batches(), [MicroBatching(size=2, weight_by="sum")]
     ),
@@ -286,11 +307,9 @@ if __name__ == "__main__":
             "logged": record.logged,
             "messages": record.messages,
             "told": "\n".join(each.getMessage() for each in told.buffer),
-            "plan": next(
-                (each._stored.get("plan") for each in record.trainer.callbacks if getattr(each, "_stored", None)), None
-            ),
+            "calls": record.calls,
             "rows": list(rows[-1:]),
         }
     torch.manual_seed(0)
-    results |= {job.__name__: job(rank) for job in (scaled, overlap, too_large)}
+    results |= {job.__name__: job(rank) for job in (scaled, overlap, too_large, unlike_losses, unused)}
     torch.save(results, f"{sys.argv[1]}/{rank}.pt")

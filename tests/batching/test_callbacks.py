@@ -131,19 +131,20 @@ def reads_per_step(count_reads, callbacks, **options):
 
 
 @pytest.mark.parametrize("size", [1, 4])
-def test_one_read_a_step_for_the_lengths_and_one_for_each_mask(size, monkeypatch):
+def test_micro_batches_add_no_read_from_the_device(size, monkeypatch):
     def count_reads(work):
         with CountsReads() as reads:
             work()
         return reads.count
 
     monkeypatch.setattr("lit_efficient.core.devices.is_synchronous", lambda device: False)
-    assert reads_per_step(count_reads, [MicroBatching(size=size)])[2:] == [1 + reads_per_step(count_reads, [])[-1]] * 2
+    found = reads_per_step(count_reads, [MicroBatching(size=size, trim_padding=False)])
+    assert found[2:] == [reads_per_step(count_reads, [])[-1]] * 2
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [1, 4])
-def test_one_host_sync_a_step_on_cuda(size):
+def test_micro_batches_add_no_host_sync_on_cuda(size):
     def count_syncs(work):
         import warnings
 
@@ -156,4 +157,5 @@ def test_one_host_sync_a_step_on_cuda(size):
         return sum("synchroniz" in str(each.message) for each in caught)
 
     plain = reads_per_step(count_syncs, [], accelerator="cuda")[-1]
-    assert reads_per_step(count_syncs, [MicroBatching(size=size)], accelerator="cuda")[-1] <= 1 + plain * (8 // size)
+    callbacks = [MicroBatching(size=size, trim_padding=False)]
+    assert reads_per_step(count_syncs, callbacks, accelerator="cuda")[-1] <= plain * (8 // size)

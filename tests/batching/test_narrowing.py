@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from lit_efficient import MicroBatching
 from lit_efficient.core.rows import RowFinder
 from lit_efficient.techniques.batching.layout import RowLayout
-from lit_efficient.techniques.batching.narrowing import may_point_past, narrowed
+from lit_efficient.techniques.batching.sampling import may_point_past, narrowed
 from tests.support.models import encoded, text_batch, token_loss
 from tests.support.stacks import decoder, llama
 from tests.support.training import assert_same_gradients, fit

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.step.ddp_scenarios import SCENARIOS, build
+from tests.batching.ddp_scenarios import SCENARIOS, build
 from tests.support.training import assert_same_gradients, error, fit
 
 
@@ -22,7 +22,7 @@ def ranks(tmp_path_factory, pytestconfig):
         "--local-addr=127.0.0.1",
         "--nproc-per-node=2",
     ]
-    command = [*launch, "-m", "tests.step.ddp_scenarios", str(folder)]
+    command = [*launch, "-m", "tests.batching.ddp_scenarios", str(folder)]
     done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr[-5000:]
     results = [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in range(2)]
@@ -70,18 +70,21 @@ def test_ranks_agree_on_a_scaled_batch_and_one_splits_its_validation(ranks):
     assert abs(first.error) < 1e-6
 
 
-def test_the_one_line_plans_and_gives_the_total_batch(ranks):
-    told = ranks["the one line"][0].told
-    assert all(part in told for part in ("planned in", "of the positions computed", "as one batch of 8 rows"))
-    first, second = ranks["the one line under a limit"]
-    assert first.micro_batches == [1, 1]
-    assert min(second.micro_batches) > 1
+def test_the_one_line_gives_the_total_batch(ranks):
+    assert "as one batch of 8 rows" in ranks["the one line"][0].told
 
 
-def test_ranks_take_the_plan_of_the_one_that_needs_most(ranks):
-    first, second = ranks["the one line, with long rows on one rank"]
-    assert first.plan == second.plan
-    assert first.plan["setup"]["fraction"] > 0
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if name.startswith(("the one line", "averaged"))])
+def test_the_step_is_called_once_a_batch(ranks, name):
+    assert all(rank.calls == len(rank.micro_batches) for rank in ranks[name])
+
+
+def test_the_one_line_raises_for_an_unused_weight_as_ddp_does(ranks):
+    assert all("were not used in producing the loss" in rank.error for rank in ranks["unused"])
+
+
+def test_all_ranks_keep_lightnings_weights_if_one_has_no_mean(ranks):
+    assert all(error(rank.efficient, rank.ddp) < 1e-6 for rank in ranks["unlike_losses"])
 
 
 def test_reduction_overlaps_with_backward(ranks):

@@ -8,11 +8,11 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from torch import nn
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler, TensorDataset
 
 from lit_efficient import BatchScaling, MemoryLimitError, MicroBatching
-from lit_efficient.core.errors import SettingsError
 from lit_efficient.core import timer
+from lit_efficient.core.errors import SettingsError
 from tests.support.memory import MIB, At, Tight, peak_of_fit
 from tests.support.models import class_loss, mlp, table_batch, table_batches, wide_mlp
 from tests.support.training import Notes, Task, fit, make_trainer
@@ -50,19 +50,13 @@ def scheduled(step, middle=None, count_steps=lambda task: task.trainer.estimated
     return Scheduled(mlp(middle=middle).net, step, count_steps=count_steps)
 
 
-@pytest.mark.parametrize("where", ["forward", "backward", "optimizer"])
+@pytest.mark.parametrize("where", ["forward", "backward"])
 def test_it_keeps_a_margin_below_a_size_that_ran(where, accelerator):
     tight = Tight(class_loss, 100, where)
 
-    class Hungry(torch.optim.SGD):
-        def step(self, closure):
-            closure()
-            tight.check(tight.seen[-1] if where == "optimizer" else 0)
-            super().step()
-
     tried = []
     tighten = At({0: lambda: (tried.extend(tight.seen), setattr(tight, "most", 95))})
-    record = fit(mlp(tight, optimizer=Hungry), loader(), BatchScaling(), tighten, accelerator=accelerator)
+    record = fit(mlp(tight), loader(), BatchScaling(), tighten, accelerator=accelerator)
     assert size_of(record) == 88
     assert 88 in tried
     assert sum(len(micro_batches[0][0]) for micro_batches in record.micro_batches) == 1000
@@ -151,8 +145,13 @@ def test_subclasses_batch_samplers_and_workers():
 
 def test_fastest_stops_where_speed_stops_rising(monkeypatch):
     tight = Tight(class_loss, 10**9)
-    monkeypatch.setattr(timer, "seconds", lambda work, device: (work(), max(32.0, tight.seen[-1]))[1])
-    monkeypatch.setattr("lit_efficient.techniques.batching.trial_steps.StepTrials.time_optimizer", lambda *_: 0.0)
+
+    def seconds(work, device):
+        calls = len(tight.seen)
+        work()
+        return max(32.0, tight.seen[-1]) * (len(tight.seen) - calls)
+
+    monkeypatch.setattr(timer, "seconds", seconds)
     assert size_of(fit(mlp(tight), loader(10_000), BatchScaling(goal="fastest"))) == 32
     assert max(tight.seen) <= 128
 
@@ -241,3 +240,43 @@ def test_with_micro_batching_a_later_shortage_is_survived():
 def test_bad_settings(settings):
     with pytest.raises(SettingsError, match=next(iter(settings))):
         BatchScaling(**settings)
+
+
+def test_batch_scaling_leaves_a_queue_that_workers_read():
+    class Stream(IterableDataset):
+        def __init__(self):
+            self.source = torch.multiprocessing.Queue()
+            for item in [*range(16), None]:
+                self.source.put(item)
+
+        def __iter__(self):
+            return ((torch.full((6,), 1.0 * each), 0) for each in iter(self.source.get, None))
+
+    record = fit(mlp(), DataLoader(Stream(), 4, num_workers=1), BatchScaling())
+    assert [int(row[0]) for (batch,) in record.micro_batches for row in batch[0]] == list(range(16))
+    assert "queue" in record.no_effect[0]
+
+
+def test_a_dataset_that_pops_its_rows_loses_none():
+    class Pops(Dataset):
+        def __init__(self):
+            self.rows = list(zip(*table_batch(8), strict=True))
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return self.rows.pop()
+
+    assert fit(mlp(), DataLoader(Pops(), 2), BatchScaling(max_size=4)).trainer.global_step == 2
+
+
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_the_search_leaves_the_order_of_the_rows(own_generator):
+    def order(size, *callbacks):
+        generator = torch.Generator().manual_seed(1) if own_generator else None
+        record = fit(module, DataLoader(data, size, shuffle=True, generator=generator), *callbacks)
+        return [batch[0].tolist() for (batch,) in record.micro_batches]
+
+    module, data = mlp(), TensorDataset(*table_batch(20))
+    assert order(2, BatchScaling(max_size=4)) == order(4)

@@ -16,7 +16,7 @@ from torch import nn
 from lit_efficient import MemoryLimitError, MicroBatching
 from tests.support.memory import At, Tight, out_of_memory
 from tests.support.models import class_loss, gpt, mlp, table_batches, text_batches, token_loss
-from tests.support.training import Notes, assert_same_gradients, error, fit
+from tests.support.training import Notes, Task, assert_same_gradients, error, fit
 
 
 def squeeze(tight, most):
@@ -111,7 +111,7 @@ def test_micro_batches_grow_back_after_an_outlier_and_stay_small_in_a_lasting_sh
 
     tight = Tight(class_loss, 16)
     fit(mlp(tight), batches, MicroBatching(size=16), At({2: squeeze(tight, 4)}))
-    assert tight.failures <= 6  # one of them in the check on many rows
+    assert tight.failures <= 6
 
 
 def test_the_failed_micro_batches_activations_are_freed_before_the_retry():
@@ -247,26 +247,44 @@ def test_a_real_allocation_failure_is_survived(pytestconfig):
 
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
-@pytest.mark.parametrize("failing", [5, 45])
-def test_one_shortage_leaves_no_trace_in_a_step_that_is_not_plain(failing, where):
+@pytest.mark.parametrize("listed", [False, True])
+def test_one_shortage_leaves_no_trace_in_a_step_that_keeps_state(listed, where):
     def passing():
         tight.most = 10
         return out_of_memory()
 
     def step(task, batch):
         task.n += 1
-        task.seen["rows"].append(len(batch[0]))
+        task.seen.append(len(batch[0]))
         task.total.update(batch[1])
-        task.teacher.weight.data.lerp_(task.net[0].weight.data, 0.1)
         task.log("mean", batch[0].mean(), on_epoch=True, reduce_fx="sum")
         return class_loss(task, batch)
 
-    tight, batches = Tight(step, 10, where, error=passing), table_batches(50)
-    state = {"n": 0, "seen": {"rows": []}, "total": tm.SumMetric(), "teacher": nn.Linear(6, 12).requires_grad_(False)}
+    tight, batches = Tight(step, 10, where, error=passing), table_batches(4)
+    state = {"n": 0, "seen": [], "total": tm.SumMetric()}
     module = mlp(tight, nn.BatchNorm1d(12), **state)
-    plain, found = fit(module, batches), fit(module, batches, At({failing: squeeze(tight, 0)}), strategy="efficient")
+    callbacks, strategy = ([MicroBatching()], "auto") if listed else ([], "efficient")
+    plain, found = fit(module, batches), fit(module, batches, *callbacks, At({2: squeeze(tight, 0)}), strategy=strategy)
     assert tight.failures == 1
     torch.testing.assert_close(found.module.state_dict(), plain.module.state_dict())
-    assert (found.module.n, found.module.seen) == (50, plain.module.seen)
+    assert (found.module.n, found.module.seen) == (4, plain.module.seen)
     assert found.module.total.compute() == plain.module.total.compute()
     assert found.logged == plain.logged
+
+
+def test_lazy_layers_survive_a_shortage_in_the_first_step():
+    tight = Tight(class_loss, 5)
+    record = fit(Task(nn.LazyLinear(4), tight), table_batches(3), MicroBatching())
+    assert tight.failures
+    assert record.trainer.global_step == 3
+
+
+def test_a_step_that_has_written_to_a_weight_is_not_started_again():
+    def step(task, batch):
+        with torch.no_grad():
+            task.teacher.weight.lerp_(task.net[0].weight, 0.1)
+        return class_loss(task, batch)
+
+    module = mlp(Tight(step, 5), teacher=nn.Linear(6, 12).requires_grad_(False))
+    with pytest.raises(MemoryLimitError, match="has written to a weight"):
+        fit(module, table_batches(), MicroBatching())

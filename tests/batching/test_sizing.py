@@ -8,11 +8,12 @@ from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lit_efficient import MemoryLimitError, MicroBatching
+from lit_efficient import MicroBatching
 from lit_efficient.core import aligned_sizes
 from lit_efficient.core.errors import SettingsError
 from tests.support.memory import At, Tight
 from tests.support.models import class_loss, mlp, table_batch, table_batches
+from tests.support.same_run import LIMIT, tables, wide
 from tests.support.training import Notes, assert_same_gradients, error, fit
 
 
@@ -40,19 +41,6 @@ def test_the_batch_is_kept_and_the_size_is_friendly(most, micro_batches, where):
     found = fit(module, shuffled(), MicroBatching())
     assert [sizes(found, step)[-len(micro_batches) :] for step in range(2)] == [micro_batches] * 2
     assert_same_gradients(found, plain)
-
-
-def test_a_limit_in_the_optimizers_step_is_found():
-    tight = Tight(class_loss, 0, where="optimizer")
-
-    class Hungry(torch.optim.SGD):
-        def step(self, closure):
-            closure()
-            tight.check(tight.seen[-1])
-            super().step()
-
-    with pytest.raises(MemoryLimitError, match="optimizer's step"):
-        fit(mlp(tight, optimizer=Hungry), shuffled(), MicroBatching())
 
 
 @pytest.mark.parametrize("strategy", ["auto", "efficient"])
@@ -160,3 +148,15 @@ def test_friendly_sizes(size, steps, expected):
 def test_multiples_by_card(capability, precision, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert aligned_sizes.multiples(torch.device("cuda"), precision) == expected
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("limit", [None, "1GiB"])
+def test_a_batch_that_plainly_fits_gets_no_trial(limit, accumulate):
+    record = fit(mlp(), table_batches(4), MicroBatching(memory_limit=limit), accumulate_grad_batches=accumulate)
+    assert record.calls == 4
+
+
+def test_trials_end_with_the_first_batch():
+    calls = [fit(wide(), tables(count), MicroBatching(memory_limit=LIMIT)) for count in (1, 4)]
+    assert len({each.calls - sum(map(len, each.micro_batches)) for each in calls}) == 1

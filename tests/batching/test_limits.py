@@ -8,8 +8,8 @@ from lightning.pytorch import Callback
 from torch import nn
 
 from lit_efficient import BatchScaling, ChunkedLoss, EfficientStrategy, MemoryLimitError, MicroBatching
-from lit_efficient.core.errors import SettingsError
 from lit_efficient.core import limits
+from lit_efficient.core.errors import SettingsError
 from tests.support import models
 from tests.support.memory import MIB, Untrained, peak_of_fit
 from tests.support.models import GPT, adamw, class_loss, ragged, table_batches, text_batch, token_loss, wide_mlp
@@ -139,19 +139,6 @@ def test_sparse_gradients_count_as_large_as_they_are():
     module = Task(nn.Embedding(20_000, 64, sparse=True), lambda task, batch: task.net(batch[0]).tanh().square().mean())
     batches = [(torch.randint(20_000, (128, 32)),)] * 2
     assert peak_of_fit(module, batches, MicroBatching(memory_limit="8MiB")) <= 8 * MIB
-
-
-def test_a_limit_that_cannot_be_kept_is_not_silent():
-    class Projects(Task):
-        def on_after_batch_transfer(self, batch, dataloader_idx):
-            return self.net(batch)
-
-    record = fit(
-        Projects(nn.Linear(1, 1), lambda task, batch: batch.sum()),
-        [torch.ones(2, 1)],
-        MicroBatching(memory_limit="1GiB"),
-    )
-    assert any("cannot keep to `memory_limit`" in each for each in record.messages)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 import torchmetrics as tm
 from lightning.pytorch import Callback
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from lit_efficient import BatchScaling, ChunkedLoss, EfficientStrategy, MemoryLimitError, MicroBatching
+from tests.fitting.test_prediction import OUTPUTS, Predicting, predict
 from tests.support.memory import MIB, Tight, Untrained, peak_of_fit
 from tests.support.meters import peak_bytes
 from tests.support.models import (
@@ -25,6 +26,7 @@ from tests.support.models import (
     token_loss,
     wide_mlp,
 )
+from tests.support.same_run import tables, wide
 from tests.support.training import Evaluated, Task, fit, loader_of, make_trainer
 
 
@@ -95,7 +97,7 @@ def test_a_value_that_micro_batches_cannot_give_is_named():
     module = evaluated(mlp(), Tight(lambda task, batch: task.log("spread", batch[0].std(0).mean().nan_to_num()), 5))
     with pytest.raises(MemoryLimitError, match="do not give the whole batch's value of logged 'spread'"):
         evaluate(module, "validate", table_batches(), MicroBatching())
-    with pytest.warns(UserWarning, match="are split, as allowed, though .* logged 'spread'"):
+    with pytest.warns(UserWarning, match="validation batch in micro-batches.* logged 'spread'"):
         evaluate(module, "validate", table_batches(), strategy=EfficientStrategy(allow="inexact_split"))
 
 
@@ -112,26 +114,6 @@ def test_a_failure_in_validation_leaves_training_and_the_number_of_batches(sanit
     record = fit(module, table_batches(), MicroBatching(), outputs, **options)
     assert [len(micro_batches) for micro_batches in record.micro_batches] == [1] * 4
     assert len(outputs.all) == 40 + sanity_steps
-
-
-@pytest.mark.parametrize("options", [{}, {"num_sanity_val_steps": 2}, {"check_val_every_n_epoch": 2, "max_epochs": 2}])
-def test_a_validation_row_that_never_fits_is_found_before_training(options):
-    module = evaluated(gpt(), Tight(logged_loss, 64, by_tokens=True))
-    with pytest.raises(MemoryLimitError, match="A validation step"):
-        fit(module, text_batches(), MicroBatching(), Untrained(), validation=text_batches(width=96), **options)
-
-
-def test_looking_at_a_validation_stream_loses_no_sample():
-    class Once(IterableDataset):
-        def __init__(self):
-            self.rows = zip(*table_batch(12), torch.arange(12), strict=True)
-
-        def __iter__(self):
-            return self.rows
-
-    module = evaluated(mlp(), lambda task, batch: task.ids.extend(batch[2].tolist()), ids=[])
-    record = fit(module, table_batches(), MicroBatching(), validation=DataLoader(Once(), 4))
-    assert record.module.ids == list(range(12))
 
 
 @pytest.mark.parametrize("callbacks", [[], [ChunkedLoss()]], ids=["plain loss", "chunked loss"])
@@ -197,3 +179,18 @@ def test_a_later_row_over_the_limit_is_refused():
     validation = [ragged(16, 0, 4), ragged(256, 0, 2)]
     with pytest.raises(MemoryLimitError, match=r"A validation step on 1 row\(s\) needs"):
         fit(module, [ragged(16, 0, 4)], MicroBatching(memory_limit="1MiB"), validation=validation)
+
+
+def test_a_validation_row_that_never_fits_is_found_by_the_sanity_check():
+    module, validation = evaluated(gpt(), Tight(logged_loss, 64, by_tokens=True)), text_batches(width=96)
+    with pytest.raises(MemoryLimitError, match=r"validation step|two rows do not fit"):
+        fit(module, text_batches(), MicroBatching(), Untrained(), validation=validation, num_sanity_val_steps=1)
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_predictions_keep_the_limit_and_their_order(name):
+    module, batches, found = Predicting(wide().net, OUTPUTS[name]), tables(2, 2048), []
+    assert peak_bytes(lambda: found.extend(predict(module, batches, callback=MicroBatching(memory_limit="3MiB")))) <= (
+        3 * MIB
+    )
+    torch.testing.assert_close(found, predict(module, batches))

@@ -14,11 +14,12 @@ from torch import nn
 from torchmetrics import SumMetric
 
 from lit_efficient import MemoryLimitError, MicroBatching
+from lit_efficient.core.errors import SettingsError
 from tests.support import models
 from tests.support.memory import Tight, out_of_memory
 from tests.support.models import LENGTHS, class_loss, gpt, mlp, table_batches, text_batch, text_batches, token_loss
 from tests.support.positions import Positions
-from tests.support.training import Task, assert_same_gradients, error, fit, flat
+from tests.support.training import Notes, Task, assert_same_gradients, error, fit, flat
 
 
 def in_batch_negatives(task, batch):
@@ -50,7 +51,7 @@ INEXACT = {
     "BatchNorm": lambda: (mlp(middle=nn.BatchNorm1d(12)), table_batches()),
     "in-batch negatives": lambda: (mlp(in_batch_negatives), table_batches()),
     "different denominators": lambda: (gpt(two_denominators), text_batches()),
-    "one random draw": lambda: (mlp(mixup), table_batches()),
+    "at random": lambda: (mlp(mixup), table_batches()),
 }
 
 
@@ -136,11 +137,11 @@ def test_a_term_that_joins_the_loss_later_is_checked_before_it_is_split():
     assert split_until_it_is_wrong(step, text_batches(4)) == 2
 
 
-def test_a_term_whose_factor_starts_at_zero_is_checked_again():
+def test_a_term_whose_factor_starts_at_zero_is_found():
     def step(task, batch):
         return two_denominators(task, batch, task.global_step / 10)
 
-    assert split_until_it_is_wrong(step, text_batches(3)) == 1
+    assert split_until_it_is_wrong(step, text_batches(3)) == 0
 
 
 def test_a_first_batch_without_labels_only_delays_the_checks(caplog):
@@ -261,68 +262,69 @@ def test_a_real_gradient_scaler(accelerator):
     assert split_scale == plain_scale == 2.0**14
 
 
+def test_lazy_layers_are_initialised_by_the_real_step():
+    module = Task(nn.LazyLinear(4), class_loss)
+    record = fit(copy.deepcopy(module), table_batches(3), MicroBatching(size=4))
+    assert error(record.weights, fit(module, table_batches(3)).weights) < 1e-6
+
+
 class Restless(Task):
-    """Changes everything that a step can, in ways that add up alike over any micro-batches."""
+    """Changes all that a trial puts back."""
 
     def __init__(self):
         super().__init__(mlp(middle=nn.Dropout(0.2)).net, None)
         self.register_buffer("rows_seen", torch.zeros(()))
         self.rows, self.calls, self.history = SumMetric(), 0, []
-        self.generator = torch.Generator().manual_seed(1)
 
     def training_step(self, batch, batch_idx):
         self.rows_seen += len(batch[0])
         self.rows.update(torch.ones(len(batch[0])))
         self.calls += 1
-        self.history.append((random.random(), np.random.rand(), float(torch.rand((), generator=self.generator))))
-        self.net[0].weight.data.clamp_(-0.2, 0.2)
+        self.history.append((random.random(), np.random.rand()))
         self.net[3].training = not self.net[3].training
+        self.optimizers().param_groups[0]["lr"] *= 0.7
+        if len(batch[0]) == 10:
+            self.shortages.append(None)
+            if len(self.shortages) == 1:
+                raise out_of_memory()
         self.logger.log_metrics({"direct": 1.0})
         self.log("rows", float(len(batch[0])), on_epoch=True, reduce_fx="sum")
         return class_loss(self, batch)
 
 
 def test_the_check_leaves_no_trace(caplog):
-    """The batches stay whole, so the check of their weights is the only difference from a plain run."""
+    """One shortage brings the check, which finds that the batches have to stay whole."""
     module, runs = Restless(), []
     for callbacks in ([], [MicroBatching()]):
         random.seed(0), np.random.seed(0)
-        runs.append(fit(module, table_batches(3), *callbacks, accumulate_grad_batches=3))
+        module.shortages = Notes([] if callbacks else [None])
+        runs.append(fit(module, table_batches(3), *callbacks))
     plain, checked = runs
-    assert "gradient error" in caplog.text
-    assert error(checked.weights, plain.weights) < 1e-7
+    assert "cannot be split exactly" in caplog.text
+    assert torch.equal(checked.weights, plain.weights)
     assert checked.logged == plain.logged
     for name in ("calls", "history", "rows_seen"):
         assert getattr(checked.module, name) == getattr(plain.module, name)
     assert checked.module.rows.compute() == plain.module.rows.compute() == 30
-    assert [layer.training for layer in checked.module.modules()] == [
-        layer.training for layer in plain.module.modules()
-    ]
+    assert checked.module.net[3].training == plain.module.net[3].training
 
 
-def test_a_teacher_that_the_step_updates_is_neither_touched_by_the_check_nor_updated_twice():
+def test_trials_print_nothing(capsys):
+    fit(
+        mlp(lambda task, batch: task.print("a step") or class_loss(task, batch)),
+        table_batches(1),
+        MicroBatching(size=5),
+    )
+    assert capsys.readouterr().out.count("a step") == 2
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_trial_that_has_written_to_a_weight_stops_the_run(through_data):
     def distilling(task, batch):
         with torch.no_grad():
-            for teacher, student in zip(task.teacher.parameters(), task.net.parameters(), strict=True):
-                teacher.data.mul_(0.5).add_(student, alpha=0.5)
-        return class_loss(task, batch) + F.mse_loss(task.net(batch[0]), task.teacher(batch[0]))
+            (task.teacher.weight.data if through_data else task.teacher.weight).lerp_(task.net[0].weight, 0.5)
+        return class_loss(task, batch)
 
-    module = mlp(distilling, teacher=mlp().net.requires_grad_(False))
-    plain, failures = fit(module, table_batches()), []
-
-    def fails_once(task, batch):
-        if len(batch[0]) == 10 and not failures:
-            failures.append(1)
-            raise out_of_memory()
-        return distilling(task, batch)
-
-    module.step = fails_once
-    record = fit(module, table_batches(), MicroBatching())
-    assert error(record.weights, plain.weights) < 1e-7
-    assert [len(each) for each in record.micro_batches] == [1, 1]
-
-
-def test_lazy_layers_are_initialised_by_the_real_step():
-    module = Task(nn.LazyLinear(4), class_loss)
-    record = fit(copy.deepcopy(module), table_batches(3), MicroBatching(size=4))
-    assert error(record.weights, fit(module, table_batches(3)).weights) < 1e-6
+    module = mlp(distilling, teacher=nn.Linear(6, 12).requires_grad_(False))
+    with pytest.raises(SettingsError, match=r"writes to a weight.*on_train_batch_end"):
+        fit(module, table_batches(), MicroBatching(size=4))

@@ -7,8 +7,9 @@ import torchmetrics as tm
 
 from lit_efficient import MicroBatching
 from lit_efficient.core import devices
+from tests.support.memory import Tight
 from tests.support.models import VOCABULARY, class_loss, gpt, mlp, table_batches, text_batches
-from tests.support.training import fit
+from tests.support.training import Evaluated, fit
 
 
 def assert_same_logs(module, batches, size=3, **options):
@@ -130,18 +131,15 @@ def returning_step(task, batch):
     }
 
 
-def test_returned_dicts(caplog, accelerator):
+def test_returned_dicts(accelerator):
     module, batches = gpt(returning_step), text_batches()
     split = fit(module, batches, MicroBatching(size=3), accelerator=accelerator)
     plain = fit(module, batches, accelerator=accelerator)
-    for found, expected, (tokens, _) in zip(split.outputs, plain.outputs, batches, strict=True):
+    for found, expected in zip(split.outputs, plain.outputs, strict=True):
         assert list(found) == list(expected)
         for name in ("names", "note"):
             assert found.pop(name) == expected.pop(name)
-        assert found["logits"].shape == expected["logits"].shape
-        torch.testing.assert_close(found.pop("logits")[tokens != 0], expected.pop("logits")[tokens != 0])
         torch.testing.assert_close(found, expected)
-    assert "returned 'logits'" in caplog.text
 
 
 def test_none_for_the_whole_batch_skips_it_and_still_logs():
@@ -152,3 +150,21 @@ def test_none_for_the_whole_batch_skips_it_and_still_logs():
     split, plain = assert_same_logs(mlp(step, optimizer=torch.optim.Adam), table_batches(3))
     assert split.outputs[1] == plain.outputs[1] == {}
     torch.testing.assert_close(split.weights, plain.weights, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("stage", ["training", "validation"])
+def test_a_metric_that_guesses_whether_it_gets_logits(stage):
+    def step(task, batch):
+        logits = 3 * task.net(batch[0])[:, 0]
+        task.auroc.update(logits, batch[1] % 2)
+        task.log("auroc", task.auroc, on_step=False, on_epoch=True)
+        return F.binary_cross_entropy_with_logits(logits, batch[1] % 2 * 1.0)
+
+    tight, batches = Tight(step, 16), table_batches(2, 16)
+    module = Evaluated(
+        mlp().net, tight if stage == "training" else class_loss, evaluate=tight, auroc=tm.AUROC("binary")
+    )
+    options = {"validation": batches} if stage == "validation" else {}
+    plain = fit(module, batches, **options)
+    tight.most = 3
+    assert fit(module, batches, MicroBatching(), **options).logged[-1] == pytest.approx(plain.logged[-1])

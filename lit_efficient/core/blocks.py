@@ -3,12 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
-from lit_efficient.core import layers, private
+from lit_efficient.core import layers
 from lit_efficient.core.errors import SettingsError
 
 Layers = dict[str, nn.Module]
@@ -17,7 +16,6 @@ NONE_FOUND = "no repeated blocks were found; name them with `blocks`"
 
 _MOST_DESCRIBED = 4
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_outer_names: WeakKeyDictionary[nn.Module, tuple[list[int], dict[str, int]]] = WeakKeyDictionary()
 
 
 def find_blocks(setting: str, wanted: Sequence[str] | None, module: nn.Module) -> Layers:
@@ -37,13 +35,12 @@ def find_blocks(setting: str, wanted: Sequence[str] | None, module: nn.Module) -
 
 def outer_layers(module: nn.Module) -> Layers:
     """Those with weights that a step may call itself: all but the module, and what lies inside a block."""
-    every = private.layers_of(module)
-    if _outer_names.get(module, (None,))[0] != list(map(id, every)):
-        inside = {layer for block in _blocks_in(module) for layer in block.modules() if layer is not block}
-        named = enumerate(module.named_modules())
-        places = {name: at for at, (name, layer) in named if name and layer not in inside and has_weights(layer)}
-        _outer_names[module] = list(map(id, every)), places
-    return {name: every[at] for name, at in _outer_names[module][1].items()}
+    inside = {layer for block in _blocks_in(module) for layer in block.modules() if layer is not block}
+    return {name: each for name, each in module.named_modules() if name and each not in inside and has_weights(each)}
+
+
+def talks_to_other_ranks(layer: nn.Module) -> bool:
+    return any(isinstance(each, nn.SyncBatchNorm) for each in layer.modules())
 
 
 def has_weights(layer: nn.Module) -> bool:

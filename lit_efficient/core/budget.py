@@ -156,7 +156,8 @@ class Budget:
                 return 0
             return max(0, need.total - with_adapters(need, self._module, quantized=quantized).total)
 
-        mixed = "mixed precision (`AutoPrecision`), which changes the numbers"
+        way = "`allow: [mixed_precision]`" if hasattr(self._trainer.strategy, "allow") else "`AutoPrecision`"
+        mixed = f"mixed precision ({way}), which changes the numbers"
         return {
             "checkpointing": ("taking `ActivationCheckpointing` out of `exclude`", 0.7 * activations * is_excluded),
             "loss": ("`ChunkedLoss`", 0.4 * activations * has_logits),

@@ -86,13 +86,17 @@ def check_block(
     check = _Check(block, sample, may_write, is_compiled)
     try:
         with warnings.catch_warnings(action="ignore") if not is_compiled else nullcontext():
-            check.read_structure(structure or (lambda arguments, _: plain(arguments) and None))
+            check.read_structure(structure or partial(_call_once, plain), may_widen)
             return check.compare(plain, changed, may_widen)
     except Exception as error:
         if isinstance(error, SettingsError) or is_out_of_memory(error):
             raise
         is_ours = isinstance(error, UnsuitableError)
         return Verdict(str(error) if is_ours else f"it fails when called alone ({log.summary(error)})")
+
+
+def _call_once(way: Way, arguments: Arguments, watch: OperatorWatch) -> None:
+    way(arguments)
 
 
 class _Check:
@@ -102,16 +106,20 @@ class _Check:
         self._device = next((each.device for each in tensors if not each.is_cpu), torch.device("cpu"))
         self._has_16_bits = torch.is_autocast_enabled(self._device.type) or any(map(is_coarser, tensors))
 
-    def read_structure(self, structure: Structure) -> None:
+    def read_structure(self, structure: Structure, may_widen: bool) -> None:
         """This comes first, since its watch stops a write to the real weights."""
         held = (value for layer in private.layers_of(self._block) for value in vars(layer).values())
         if not self._may_write and any(isinstance(each, GENERATORS) for each in held):
             raise UnsuitableError("it holds a random generator of Python or NumPy")
-        with isolated(self._block, self._device, wakes_zeros=not self._is_compiled) as isolation, torch.no_grad():
-            watch, generators = OperatorWatch(isolation.shared), states_outside_torch()
+        dtype = torch.float32 if may_widen else None
+        with (
+            isolated(self._block, self._device, dtype, wakes_zeros=not self._is_compiled) as isolation,
+            torch.no_grad(),
+        ):
             arguments = isolation.take(self._sample)
+            watch, generators = OperatorWatch(isolation.writable), states_outside_torch()
             try:
-                with watch, torch.compiler.set_stance("force_eager"):
+                with watch, self._in_precision(dtype), torch.compiler.set_stance("force_eager"):
                     structure(arguments, watch)
                 obstacle = None
             except UnsuitableError as error:

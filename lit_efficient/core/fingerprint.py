@@ -51,7 +51,9 @@ class Fingerprint:
         self._trained = [each.requires_grad for each in self.weights]
         # Handlers are bound in front of `forward` when they are first needed, and the block's own hooks are outside.
         own = {id(each) for each in private.hook_tables([self._block])}
-        entries = (table.items() if isinstance(table, dict) else enumerate(table) for table in tables if id(table) not in own)
+        entries = (
+            table.items() if isinstance(table, dict) else enumerate(table) for table in tables if id(table) not in own
+        )
         summary = [(key, _summary(value)) for key, value in chain.from_iterable(entries) if key != "forward"]
         self.key = hash((*summary, *self._trained, len(self.hooks)))
 

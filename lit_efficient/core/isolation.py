@@ -39,8 +39,6 @@ class Isolation:
         self.layers = private.layers_of(block)
         self.leaves: list[Tensor] = []
         """The stand-ins that get gradients, in an order that is the same for every isolation of the same call."""
-        self.shared: list[Tensor] = []
-        """Those whose memory is the block's own, and must not be written."""
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._addresses: list[tuple[Tensor, int]] = []
         self._arguments: list[tuple[Tensor, int]] = []
@@ -49,7 +47,16 @@ class Isolation:
 
     def take(self, arguments: Arguments) -> Arguments:
         """Copies of a call's arguments, cut off from the step's graph."""
-        return Copier(self._argument, {}).copy(arguments, _ARGUMENT_DEPTH)
+        args, kwargs = Copier(self._argument, {}).copy(arguments, _ARGUMENT_DEPTH)
+        holder = nn.Module()
+        vars(holder).update({f"argument {key}": each for key, each in (*enumerate(args), *kwargs.items())})
+        self._before |= {place: (table, table.copy()) for place, table in tables_of([holder]).items()}
+        return args, kwargs
+
+    @property
+    def writable(self) -> list[Tensor]:
+        """The copies of small buffers and of arguments."""
+        return [each for each, _ in (*self._copies, *self._arguments)]
 
     def note_state(self) -> None:
         self._before = {place: (table, table.copy()) for place, table in tables_of(self.layers).items()}
@@ -59,7 +66,8 @@ class Isolation:
         for (layer, name), (table, before) in self._before.items():
             changed = [key for key in _differences(table, before) if not _is_bookkeeping(layer, name or key)]
             if changed:
-                return f"its attribute `{name if name and name[0] != '_' else changed[0]}`"
+                own = name if name and name not in private.TABLES_OF_A_CALL else changed[0]
+                return "an argument" if layer not in self.layers else f"its attribute `{own}`"
         if any(not torch.equal(each.nan_to_num(), values.nan_to_num()) for each, values in self._copies):
             return "a buffer"
         if any(each.data_ptr() != address for each, address in self._addresses):
@@ -78,9 +86,9 @@ class Isolation:
         elif is_small and not tensor.requires_grad and not is_weight:
             is_factor = self._wakes_zeros and values.is_floating_point() and values.numel() == 1 and not values.any()
             self._copies.append((values := values + 0.1 if is_factor else values.clone(), values.clone()))
-        elif values.data_ptr() == tensor.data_ptr():
-            self.shared.append(values)
-        stand_in = nn.Parameter(values, tensor.requires_grad) if is_weight else values.requires_grad_(tensor.requires_grad)
+        stand_in = (
+            nn.Parameter(values, tensor.requires_grad) if is_weight else values.requires_grad_(tensor.requires_grad)
+        )
         self.leaves += [stand_in] * tensor.requires_grad
         self._addresses += [(stand_in, stand_in.data_ptr())] * is_weight
         return stand_in
@@ -89,6 +97,8 @@ class Isolation:
         if not tree.is_plain(tensor):
             raise UnsuitableError(f"it is given a {type(tensor).__name__}, which cannot be copied")
         leaf = self._widened(tensor.detach())
+        if 0 in leaf.stride() and not tensor.requires_grad:  # a copy of an expanded mask would be large
+            return leaf
         if tensor.requires_grad and torch.is_grad_enabled():
             self.leaves.append(leaf.requires_grad_())
         self._arguments.append((copy := leaf.clone(), private.version(copy)))  # no leaf, so it may be written
@@ -102,7 +112,7 @@ class Isolation:
 def isolated(
     block: nn.Module, device: torch.device, dtype: torch.dtype | None = None, *, wakes_zeros: bool = False
 ) -> Iterator[Isolation]:
-    """Inside, the block can be called with no lasting effect, as long as it writes nothing in ``Isolation.shared``."""
+    """Inside, the block can be called with no lasting effect, as long as it writes only ``Isolation.writable``."""
     with Attachments() as attachments:
         # Outside inference mode, so that writes to tensors show in their versions.
         has_gradients = torch.is_grad_enabled()

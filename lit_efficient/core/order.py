@@ -18,9 +18,10 @@ from enum import IntEnum, auto
 class Stage(IntEnum):
     """The steps of the order above that have a technique."""
 
+    OUTERMOST = auto()
     SLICING = auto()
     TILING = auto()
-    """These two are places in front of a layer. The callback of slices comes at ``CACHING``."""
+    """These three are places in front of a layer. The callback of slices comes at ``CACHING``."""
     EXPERTS = auto()
     ATTENTION = auto()
     LOSS = auto()
@@ -29,8 +30,9 @@ class Stage(IntEnum):
     LAYOUT = auto()
     CHECKPOINTING = auto()
     COMPILE = auto()
+    CONVOLUTION = auto()
     CASTING = auto()
-    """A place in front of a layer, for the precision plugin."""
+    """Two places in front of a layer, for the layout and for the precision plugin."""
     CACHING = auto()
     FITTING = auto()
     DEFERRED = auto()

@@ -1,4 +1,4 @@
-"""Finds what may be padding in a batch. Only a gradient check decides whether leaving it out is harmless."""
+"""Finds what may be padding in a batch. It is a guess: a wrong one costs time, and never the result."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass

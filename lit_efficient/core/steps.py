@@ -43,8 +43,8 @@ class Step:
     module: LightningModule
     hook: str
     batch: Any
-    real_share: float = 1.0
-    """The share of the batch's positions that packed blocks will compute."""
+    real_share: Callable[[], float] = lambda: 1.0
+    """Gives the share of the batch's positions that its blocks compute, which is less than all if they are packed."""
     room: Room = Room()  # noqa: RUF009
 
 

@@ -28,14 +28,15 @@ _TO_THE_END = 2**62
 
 
 class OperatorWatch(private.PassiveMode):
-    """Stops a write to ``protected`` and any exchange with other ranks before it happens, and notes what else ran."""
+    """Notes what ran. It stops an exchange with other ranks, and a write to any older tensor but ``writable``."""
 
-    def __init__(self, protected: Iterable[Tensor]) -> None:
+    def __init__(self, writable: Iterable[Tensor]) -> None:
         super().__init__()
-        self._protected = {id(each): each for each in storages(protected)}
+        self._writable = weakref.WeakSet(storages(writable))
         self._selections: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.sizes: Counter[str] = Counter()
         """The values that were drawn, and the lengths of the axes that were ranked or summed up cumulatively."""
+        self.draws_images = False
         self.made: list[weakref.ref[Tensor]] = []
         self.read_at: sites.Site | None = None
         """The first line of the user's that brought a tensor's value into Python."""
@@ -47,15 +48,18 @@ class OperatorWatch(private.PassiveMode):
         if func.namespace in _COLLECTIVES:
             raise UnsuitableError("it exchanges data with other ranks")
         written = private.written_arguments(func, args, kwargs) if private.writes_to_arguments(func) else ()
-        if any(id(each) in self._protected for each in storages(written)):
-            raise UnsuitableError("it writes to a weight or a large buffer")
+        if any(each not in self._writable for each in storages(written)):
+            raise UnsuitableError("it writes to a weight, a large buffer or a tensor outside itself")
         result = func(*args, **kwargs)
-        outputs = tree.found_in(result)
-        self.made += map(weakref.ref, outputs)
+        outputs = tree.found_in(result) or tree.tensors(result)
+        if not written:
+            self.made += map(weakref.ref, outputs)
+            self._writable.update(storages(outputs) if not func.is_view or func is _aten.lift_fresh.default else ())
         if torch.Tag.nondeterministic_seeded in func.tags:
             is_attention = "attention" in func.name()
             if not is_attention or private.named_arguments(func, args, kwargs).get("dropout_p"):
                 self.sizes["drawn"] += outputs[0].numel()
+                self.draws_images |= outputs[0].ndim > 3 and outputs[0].shape[2:].numel() > 1 and not is_attention
         elif func.overloadpacket in _RANKINGS and args[0].ndim:
             self.sizes["ranked"] += args[0].shape[private.named_arguments(func, args, kwargs).get("dim", -1)]
         elif func is _aten.nonzero.default:
@@ -88,9 +92,11 @@ def require_independent(call: Call, watch: OperatorWatch, unit: str, few: int, m
         raise UnsuitableError(f"it counts or ranks the {unit}s")
     del clean, poisoned
     with NoRandomness():
-        outputs = [each.double().nan_to_num(0, 0, 0) for each in call([0] * many, False)]
-    if any((each - each[:1]).abs().max() > 1e-3 * each.abs().max() for each in outputs if each.numel()):
-        raise UnsuitableError(f"a {unit}'s result depends on its place among the {unit}s")
+        outputs = [each.nan_to_num(0, 0, 0) for each in call([0] * many, False) if each.is_floating_point()]
+    for each in outputs:
+        is_coarse = each.itemsize < 4 or torch.is_autocast_enabled(each.device.type)
+        if each.numel() and (each - each[:1]).abs().max() > (3e-2 if is_coarse else 2e-5) * each.abs().max():
+            raise UnsuitableError(f"a {unit}'s result depends on its place among the {unit}s")
 
 
 def with_nan(tensor: Tensor, dim: int) -> Tensor:

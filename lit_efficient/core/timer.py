@@ -11,14 +11,14 @@ from lit_efficient.core import private
 
 def seconds(work: Callable[[], Any], device: torch.device) -> float:
     """How long ``work`` takes, without what was queued before it and with all that it queues."""
-    _wait_for(device)
+    wait_for(device)
     with private.without_dispatch_modes():  # a monitor's counting would slow small steps most
         start = time.perf_counter()
         work()
-        _wait_for(device)
+        wait_for(device)
         return time.perf_counter() - start
 
 
-def _wait_for(device: torch.device) -> None:
+def wait_for(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)

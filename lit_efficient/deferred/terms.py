@@ -1,190 +1,217 @@
-"""What a lazy tensor stands for: a recipe that gives each position's classes from that position's inputs alone."""
+"""Rows that are not computed yet, because they are too wide to hold: logits, and what is made from them.
+
+A term gives each token's row from that token's inputs alone, so it can be computed a few tokens at a time.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from lit_efficient.techniques.loss.chunked_cross_entropy import Pointwise
+from lit_efficient.deferred.recipe import Held
 
 Change = Callable[[Tensor], Tensor]
+
+
+class Head(Protocol):
+    """What a term needs of the layer that it came from."""
+
+    def chunk_tokens(self, *, recomputes: bool) -> int:
+        """How many rows to compute at once. ``recomputes``: backward will compute them again."""
+
+    def cross_entropy(
+        self,
+        logits: "Linear",
+        classes: Tensor,
+        weight: Tensor | None = ...,
+        reduction: str = ...,
+        label_smoothing: float = ...,
+    ) -> Tensor:
+        """``F.cross_entropy``, where no token is ignored."""
+
+    def note_read(self, use: str) -> None:
+        """The step has needed all the logits at once."""
 
 
 def _same(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _noted(found: list[Tensor], tensor: Tensor) -> Tensor:
-    found.append(tensor)
-    return tensor
-
-
 class Term(ABC):
-    """Its ``rows`` are tensors with an entry for each position, and features or classes on ``class_axis``."""
+    """It stands for a tensor of (tokens, ``width``)."""
 
-    class_axis: int
     dtype: torch.dtype
 
     @property
     @abstractmethod
-    def shape(self) -> torch.Size: ...
+    def width(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def heads(self) -> list[Head]: ...
 
     @abstractmethod
-    def _changed(self, rows: Change, shared: Change, class_axis: int, done: dict[int, Any]) -> Self: ...
+    def _changed(self, rows: Change, shared: Change, done: dict[int, Any]) -> Self: ...
 
     @abstractmethod
-    def _value(self, done: dict[int, Tensor]) -> Tensor: ...
+    def _value(self, done: dict[int, Tensor]) -> Any: ...
 
-    def changed(self, rows: Change, shared: Change = _same, class_axis: int | None = None) -> Self:
-        """With other tensors in the place of those that have rows, and of those that all rows share."""
-        return self._changed(rows, shared, self.class_axis if class_axis is None else class_axis, {})
+    def changed(self, rows: Change, shared: Change = _same) -> Self:
+        """With other tensors in the place of those that have a row for each token, and of those that all share."""
+        return self._changed(rows, shared, {})
 
-    @property
-    def has_softmax(self) -> bool:
-        return False
-
-    @property
-    def has_classes_last(self) -> bool:
-        return self.class_axis == len(self.shape) - 1
-
-    @property
-    def positions(self) -> torch.Size:
-        return self.shape[: self.class_axis] + self.shape[self.class_axis + 1 :]
-
-    @property
-    def tensors(self) -> list[Tensor]:
+    def tensors(self, *, with_shared: bool = True) -> list[Tensor]:
         found: list[Tensor] = []
-        self.changed(partial(_noted, found), partial(_noted, found))
+
+        def note(tensor: Tensor) -> Tensor:
+            found.append(tensor)
+            return tensor
+
+        self.changed(note, note if with_shared else _same)
         return found
 
     @property
-    def rows(self) -> list[Tensor]:
-        found: list[Tensor] = []
-        self.changed(partial(_noted, found))
-        return found
+    def requires_grad(self) -> bool:
+        return self.dtype.is_floating_point and any(each.requires_grad for each in self.tensors())
 
-    def as_rows(self) -> Self:
-        """Shaped (positions, classes)."""
-        axis = self.class_axis
-        return self.changed(lambda rows: rows.movedim(axis, -1).reshape(-1, rows.shape[axis]), class_axis=1)
+    def __len__(self) -> int:
+        return len(self.tensors(with_shared=False)[0])
 
-    def chunks(self, size: int) -> Iterator[Self]:
-        """Of one that is shaped as rows."""
-        for pieces in zip(*(rows.split(size) for rows in self.rows), strict=True):
-            yield self._with_rows(iter(pieces))
+    def detach(self) -> Self:
+        return self.changed(Tensor.detach, Tensor.detach)
 
-    def _with_rows(self, rows: Iterator[Tensor]) -> Self:
-        return self.changed(lambda _: next(rows))
-
-    def detached(self, *, track: bool = False) -> Self:
-        """Cut off from the model's graph; ``track`` starts a new one for the tensors that needed gradients."""
-
-        def cut(tensor: Tensor) -> Tensor:
-            return tensor.detach().requires_grad_(track and tensor.requires_grad)
-
-        return self.changed(cut, cut)
+    def narrowed(self, columns: slice) -> "Term":
+        return applied(lambda rows: rows[:, columns], (self,))
 
     def value(self) -> Any:
-        """With the classes last."""
         return self._value({})
 
-    def compute(self) -> Tensor:
-        return self.value().movedim(-1, self.class_axis)
+    def chunks(self, size: int) -> Iterator[Self]:
+        for pieces in zip(*(rows.split(size) for rows in self.tensors(with_shared=False)), strict=True):
+            yield self.changed(lambda _, rows=iter(pieces): next(rows))  # type: ignore[misc]
 
-    def gradients(self, output: Tensor, incoming: Tensor | None = None) -> list[Tensor | None]:
-        """Of ``output``, for each of ``tensors``; ``None`` for those that need none."""
-        tracked = [tensor for tensor in self.tensors if tensor.requires_grad]
-        found = iter(torch.autograd.grad(output, tracked, incoming, allow_unused=True))
-        return [next(found) if tensor.requires_grad else None for tensor in self.tensors]
+
+Rows = Tensor | Term
 
 
 @dataclass(frozen=True, eq=False)
-class Formula(Term):
-    """``pointwise(linear(hidden))``, which the chunked cross-entropy has its own kernel for."""
+class Linear(Term):
+    """``pointwise(linear(hidden))``, for which the chunked cross-entropy has a kernel of its own."""
 
+    head: Head
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
+    held: Held
+    """Knows whether the head's weight is still what it was."""
     matmul_dtype: torch.dtype
     dtype: torch.dtype
-    class_axis: int
-    pointwise: tuple[Pointwise, ...] = ()
+    pointwise: tuple[Change, ...] = ()
+    """Such as a temperature or a soft cap."""
 
     @property
-    def shape(self) -> torch.Size:
-        sizes = list(self.hidden.shape)
-        sizes[self.class_axis] = len(self.weight)
-        return torch.Size(sizes)
+    def width(self) -> int:
+        return len(self.weight)
 
-    def _changed(self, rows: Change, shared: Change, class_axis: int, done: dict[int, Any]) -> Self:
+    @property
+    def heads(self) -> list[Head]:
+        return [self.head]
+
+    def narrowed(self, columns: slice) -> "Linear":
+        return self.changed(_same, lambda shared: shared[columns])
+
+    def _changed(self, rows: Change, shared: Change, done: dict[int, Any]) -> Self:
         hidden, weight, bias = rows(self.hidden), shared(self.weight), None if self.bias is None else shared(self.bias)
-        return replace(self, hidden=hidden, weight=weight, bias=bias, class_axis=class_axis)
+        return replace(self, hidden=hidden, weight=weight, bias=bias)
 
     def _value(self, done: dict[int, Tensor]) -> Tensor:
         with torch.autocast(self.hidden.device.type, enabled=False):
             hidden, weight = self.hidden.to(self.matmul_dtype), self.weight.to(self.matmul_dtype)
-            bias = None if self.bias is None else self.bias.to(self.matmul_dtype)
-            logits = F.linear(hidden.movedim(self.class_axis, -1), weight, bias).to(self.dtype)
+            logits = F.linear(hidden, weight, None if self.bias is None else self.bias.to(self.matmul_dtype))
+            logits = logits.to(self.dtype)
             for operation in self.pointwise:
                 logits = operation(logits)
             return logits
 
 
 @dataclass(frozen=True, eq=False)
-class Given(Term):
-    """A real tensor with a value for each position, or for each of its classes."""
-
-    tensor: Tensor
-    class_axis: int
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.tensor.shape
-
-    def _changed(self, rows: Change, shared: Change, class_axis: int, done: dict[int, Any]) -> Self:
-        return replace(self, tensor=rows(self.tensor), class_axis=class_axis)
-
-    def _value(self, done: dict[int, Tensor]) -> Tensor:
-        return self.tensor.movedim(self.class_axis, -1)
-
-
-@dataclass(frozen=True, eq=False)
 class Applied(Term):
-    """``function`` of terms that have their classes last, and of tensors that all rows share."""
+    """``function`` of other terms and of tensors. A tensor with two axes has a row for each token."""
 
     function: Callable[..., Any]
-    operands: tuple[Term | Tensor, ...]
+    operands: tuple[Rows, ...]
     dtype: torch.dtype
-    class_axis: int
-    classes: int
-    normalizes: str | None = None
-    """``"softmax"`` or ``"log_softmax"``, if the function is that."""
+    columns: int
+    is_log_softmax: bool = False
 
     @property
-    def shape(self) -> torch.Size:
-        sizes = list(next(each for each in self.operands if isinstance(each, Term)).shape)
-        sizes[self.class_axis] = self.classes
-        return torch.Size(sizes)
+    def width(self) -> int:
+        return self.columns
 
     @property
-    def has_softmax(self) -> bool:
-        return bool(self.normalizes) or any(each.has_softmax for each in self.operands if isinstance(each, Term))
+    def heads(self) -> list[Head]:
+        return list(dict.fromkeys(head for each in self.operands if isinstance(each, Term) for head in each.heads))
 
-    def _changed(self, rows: Change, shared: Change, class_axis: int, done: dict[int, Any]) -> Self:
+    def _changed(self, rows: Change, shared: Change, done: dict[int, Any]) -> Self:
         for each in self.operands:  # once each, so that a term which is used twice is still computed once
             if id(each) not in done:
-                done[id(each)] = (
-                    each._changed(rows, shared, class_axis, done) if isinstance(each, Term) else shared(each)
-                )
-        return replace(self, operands=tuple(done[id(each)] for each in self.operands), class_axis=class_axis)
+                is_term = isinstance(each, Term)
+                done[id(each)] = each._changed(rows, shared, done) if is_term else (shared, rows)[each.ndim == 2](each)  # type: ignore[union-attr, arg-type]
+        return replace(self, operands=tuple(done[id(each)] for each in self.operands))
 
-    def _value(self, done: dict[int, Tensor]) -> Tensor:
+    def _value(self, done: dict[int, Tensor]) -> Any:
         for each in self.operands:
             if id(each) not in done:
                 done[id(each)] = each._value(done) if isinstance(each, Term) else each
         return self.function(*(done[id(each)] for each in self.operands))
+
+
+def applied(function: Callable[..., Any], operands: tuple[Rows, ...], *, is_log_softmax: bool = False) -> Applied:
+    """Under the autocast of now. A call on no tokens shows the result's type, and raises what the real call would."""
+    like = next(each for each in operands if isinstance(each, Term)).tensors()[0]
+    kind = like.device.type
+    function = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))(function)
+    with torch.no_grad():
+        empty = (
+            like.new_empty(0, each.width, dtype=each.dtype)
+            if isinstance(each, Term)
+            else each[:0]
+            if each.ndim == 2
+            else each
+            for each in operands
+        )
+        result = function(*empty)
+    result = result if isinstance(result, Tensor) else result[0]
+    term = Applied(function, operands, result.dtype, result.shape[1] if result.ndim == 2 else 1, is_log_softmax)
+    return term if torch.is_grad_enabled() and result.is_floating_point() else term.detach()
+
+
+def require_current(term: Term) -> None:
+    """Raises if the weight of a head has changed since the head was called."""
+    if isinstance(term, Linear):
+        term.held.get()
+    for each in term.operands if isinstance(term, Applied) else ():
+        if isinstance(each, Term):
+            require_current(each)
+
+
+def in_chunks(term: Applied) -> Any:
+    """The value of a term that leaves few values a token. Backward computes each chunk again."""
+    require_current(term)
+    recomputes = torch.is_grad_enabled() and term.requires_grad
+    size = min(head.chunk_tokens(recomputes=recomputes) for head in term.heads)
+    parts = [
+        # As arguments, the tensors are checked for changes in place.
+        checkpoint(lambda *_, own=chunk: own.value(), *chunk.tensors(), use_reentrant=False, preserve_rng_state=False)
+        if recomputes
+        else chunk.value()
+        for chunk in term.chunks(max(1, size // 2))  # autograd keeps several tensors a chunk
+    ]
+    if isinstance(parts[0], Tensor):
+        return torch.cat(parts)
+    return type(parts[0])([torch.cat(each) for each in zip(*parts, strict=True)])

@@ -1,1 +1,1 @@
-"""Chooses among the techniques by short trials on the user's model and data."""
+"""Chooses among the techniques by timing real steps, estimates a run's memory, and writes the plan as YAML."""

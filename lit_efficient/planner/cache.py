@@ -8,15 +8,14 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 import torch
 
 from lit_efficient.core import tree
 from lit_efficient.core.technique import Run
-from lit_efficient.planner.gain import Comparison
 from lit_efficient.planner.switches import Switches
-from lit_efficient.techniques.batching.layout import Layout
 
 _PACKAGES = ("lit-efficient", "torch", "lightning", "pytorch-lightning", "transformers", "triton", "flash-attn")
 _LARGEST_FILE = 2**12
@@ -26,13 +25,10 @@ _MOST_GROWTH = 2
 @dataclass(frozen=True)
 class Timed:
     setup: Switches
-    draws: bool
-    """Whether the step drew random numbers, which limits what timing may choose."""
     batches: float
     """The run's length. A much longer run has time to try more."""
     width: int
     """Of the first batch's sequences, which shuffling changes."""
-    comparison: Comparison
     speeds: dict[str, float]
 
     def suits(self, batches: float, width: int) -> bool:
@@ -42,19 +38,18 @@ class Timed:
 class TimingCache:
     """One file for each setting, in ``LIT_EFFICIENT_CACHE``. Nothing depends on reading or writing it."""
 
-    def __init__(self, run: Run, layout: Layout, setting: object) -> None:
+    def __init__(self, run: Run, batch: Any, setting: object) -> None:
         folder = os.environ.get("LIT_EFFICIENT_CACHE", platformdirs.user_cache_dir("lit_efficient"))
-        self._key = hashlib.sha256(repr([setting, *_circumstances(run, layout)]).encode()).hexdigest() if folder else ""
+        self._key = hashlib.sha256(repr([setting, *_circumstances(run, batch)]).encode()).hexdigest() if folder else ""
         self._file = Path(os.path.expanduser(folder), f"{self._key[:32]}.json") if folder else None
 
     def read(self) -> Timed | None:
-        with suppress(OSError, ValueError, TypeError, LookupError):
+        with suppress(OSError, ValueError, TypeError, LookupError, RecursionError):
             if self._file is not None and self._file.stat().st_size <= _LARGEST_FILE:
                 stored = json.loads(self._file.read_bytes())
                 if stored["digest"] == self._digest(stored["timed"]):
                     timed = stored["timed"]
-                    parts = {"setup": Switches(**timed["setup"]), "comparison": Comparison(**timed["comparison"])}
-                    return Timed(**timed | parts)
+                    return Timed(**timed | {"setup": Switches(**timed["setup"])})
         return None
 
     def write(self, timed: Timed) -> None:
@@ -73,14 +68,19 @@ class TimingCache:
         return hashlib.sha256(json.dumps([self._key, timed], sort_keys=True).encode()).hexdigest()
 
 
-def _circumstances(run: Run, layout: Layout) -> list[object]:
+def widths_of(batch: Any) -> list[int]:
+    """Of each tensor of sequences."""
+    tensors = [each for each in tree.tensors(batch) if not each.is_nested]
+    tokens = [each for each in tensors if each.ndim == 2 and not each.is_floating_point()]
+    return [each.shape[1] for each in tokens or (each for each in tensors if each.ndim == 3)]
+
+
+def _circumstances(run: Run, batch: Any) -> list[object]:
     """What timing depends on, apart from the width of sequences."""
     module, trainer = run.module, run.trainer
-    tensors = tree.tensors(layout.batch)
+    tensors, widths = tree.tensors(batch), widths_of(batch)
     shapes = [
-        (each.dtype, [size for size in each.shape[1:] if size not in layout.widths])
-        for each in tensors
-        if not each.is_nested
+        (each.dtype, [size for size in each.shape[1:] if size not in widths]) for each in tensors if not each.is_nested
     ]
     listed = [each for each in run.techniques if each._origin != "strategy"]
     return [

@@ -7,13 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_efficient.core.optimizer_memory import BYTES_IN_8_BITS, SMALLEST_IN_8_BITS, trained_weights
 from lit_efficient.core.technique import Run
 from lit_efficient.techniques.optim import swap
-from lit_efficient.core.meter import bytes_of
-from lit_efficient.techniques.batching.optimizer_trial import state_tensors, trained_weights
-
-_BYTES_IN_8_BITS = 2.07
-_SMALLEST_IN_8_BITS = 4096
 
 
 def lean_choices(run: Run) -> list[str]:
@@ -44,22 +40,20 @@ def accept_unused_state(run: Run) -> None:
     run.attachments.wrap(optimizer, "load_state_dict", load)
 
 
-def state_bytes(run: Run, name: str | None) -> float:
-    """An estimate for the lean optimizer ``name``, or for the run's own."""
-    total, device = 0.0, run.trainer.strategy.root_device
+def state_bytes(run: Run, name: str) -> float:
+    """What the lean optimizer ``name`` would hold."""
     tables = {layer.weight for layer in run.module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)}
-    for optimizer in run.trainer.optimizers:
-        weights = trained_weights(optimizer)
-        if name is not None:
-            total += sum(_lean_bytes(name, weight, is_table=weight in tables) for weight in weights)
-        elif type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):
-            total += 2 * bytes_of(weights, device)
-        else:
-            total += bytes_of(state_tensors(optimizer), device)
-    return total
+    weights = (weight for optimizer in run.trainer.optimizers for weight in trained_weights(optimizer))
+    return sum(_lean_bytes(name, weight, is_table=weight in tables) for weight in weights)
 
 
 def _lean_bytes(name: str, weight: Tensor, *, is_table: bool) -> float:
     if name == "adafactor":
         return 4 * (len(weight) + weight.numel() // max(1, len(weight)) if weight.ndim > 1 else weight.numel())
-    return weight.numel() * (8 if is_table or weight.numel() < _SMALLEST_IN_8_BITS else _BYTES_IN_8_BITS)
+    return weight.numel() * (8 if is_table or weight.numel() < SMALLEST_IN_8_BITS else BYTES_IN_8_BITS)
+
+
+def update_bytes(run: Run, name: str) -> float:
+    """The temporary tensors of its update. On a CPU, bitsandbytes works on one weight at a time in 32 bits."""
+    largest = max(weight.nbytes for optimizer in run.trainer.optimizers for weight in trained_weights(optimizer))
+    return largest * (2 if name == "adafactor" else 5 * (run.trainer.strategy.root_device.type == "cpu"))

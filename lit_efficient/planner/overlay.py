@@ -8,30 +8,29 @@ from lit_efficient.core.snippets import entry, trainer_yaml
 from lit_efficient.core.technique import Run, Technique
 from lit_efficient.planner.permissions import WORKERS, Permissions
 from lit_efficient.planner.switches import Switches
+from lit_efficient.techniques.batching.callbacks import AveragedAccumulation, MicroBatching
 from lit_efficient.techniques.data.callback import DataPreloading, why_left_alone
-from lit_efficient.techniques.batching.callbacks import MicroBatching
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.optim.recipes import FUSED
 from lit_efficient.techniques.packing.callback import SequencePacking
+from lit_efficient.techniques.packing.packer import Packer
+from lit_efficient.techniques.recomputation.callback import ActivationCheckpointing
 
 FORMAT_VERSION = 1
 _HEADING = f"""\
 # A plan of lit_efficient, format {FORMAT_VERSION}. It holds for the hardware and batch that it was made on.
 #   lightning fit --config YOUR_CONFIG --config THIS_FILE
 """
-_OF_MICRO_BATCHING = {"size": "auto", "max_tokens": None, "weight_by": "auto", "trim_padding": True}
 
 
-def overlay(
-    run: Run, setup: Switches, permissions: Permissions, limit: int, inexact_size: int | None
-) -> dict[str, Any]:
+def overlay(run: Run, setup: Switches, permissions: Permissions, limit: int, *, for_ddp: bool) -> dict[str, Any]:
     """The Trainer's settings. ``strategy: auto`` takes the planner's place, and is DDP on several devices."""
     settings: dict[str, Any] = {"strategy": "auto"}
     if not private.has_users_precision_plugin(run.trainer):
         settings["precision"] = run.trainer.precision
     if setup.cudnn_benchmark:
         settings["benchmark"] = True
-    return settings | callbacks(dict(_entries(run, setup, permissions, limit, inexact_size)))
+    return settings | callbacks(dict(_entries(run, setup, permissions, limit, for_ddp)))
 
 
 def callbacks(entries: dict[type[Technique], dict[str, Any]]) -> dict[str, Any]:
@@ -43,23 +42,26 @@ def as_yaml(settings: dict[str, Any]) -> str:
 
 
 def _entries(
-    run: Run, setup: Switches, permissions: Permissions, limit: int, inexact_size: int | None
+    run: Run, setup: Switches, permissions: Permissions, limit: int, for_ddp: bool
 ) -> Iterator[tuple[type[Technique], dict[str, Any]]]:
     yield from setup.arguments().items()
     if permissions.is_free(LeanOptimizer):
         yield LeanOptimizer, {"name": setup.optimizer or FUSED}
-    batching = run.find(MicroBatching)
-    if type(batching) is MicroBatching:
-        own = {
-            key: getattr(batching, key)
-            for key, default in _OF_MICRO_BATCHING.items()
-            if getattr(batching, key) != default
-        }
-        if run.find(SequencePacking) is None:
-            own["trim_padding"] = False
-        if inexact_size is not None:
-            own["size"] = inexact_size  # only a size by hand splits such a loss
-        yield MicroBatching, own | _limit(run, limit)
+    if permissions.is_free(SequencePacking) and (packer := run.services.get(Packer)) and packer.padding is not None:
+        yield SequencePacking, {}
+    is_shared = run.accumulates or run.trainer.world_size > 1 or for_ddp
+    if (batching := run.find(MicroBatching)) is not None and batching._origin == "strategy":
+        size = run.services.get(MicroBatching)  # only a size by hand splits any step
+        yield MicroBatching, {"size": size} if size else {}
+    elif is_shared and run.module.automatic_optimization and permissions.is_free(AveragedAccumulation) and not batching:
+        yield AveragedAccumulation, {}
+    listed = run.find(ActivationCheckpointing)
+    names = ("policy", "fraction", "blocks", "offload")
+    own = {"fraction": "auto" if permissions.is_free(ActivationCheckpointing) else 0}
+    yield (
+        ActivationCheckpointing,
+        ({name: getattr(listed, name) for name in names} if listed else own) | _limit(run, limit),
+    )
     loaders = tree.leaves(run.trainer.train_dataloader).values()
     if permissions.is_free(DataPreloading) and not any(map(why_left_alone, loaders)):
         yield DataPreloading, {} if permissions.allows(WORKERS) else {"num_workers": 0}

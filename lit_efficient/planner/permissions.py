@@ -9,6 +9,7 @@ from lit_efficient.core import packages
 from lit_efficient.core.technique import Run, Technique
 from lit_efficient.planner.switches import SWITCHED
 from lit_efficient.techniques.batching.sizing import INEXACT_SPLIT
+from lit_efficient.techniques.channels_last import convolutions_in
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.precision.hardware import inspect_hardware
 
@@ -20,8 +21,7 @@ class Permissions:
     def __init__(self, run: Run, allow: Collection[str], exclude: Collection[str]) -> None:
         self._run, self.allow, self.exclude = run, allow, exclude
         self.free = [kind for kind in SWITCHED if self.is_free(kind)]
-        self.lean_optimizers: list[str] = []
-        """Those that could take the place of the user's, allowed or not; known once that exists."""
+        self.has_convolutions = len(convolutions_in(run.module)) > 1
         self.why_not_mixed = _why_not_mixed(run)
 
     def is_free(self, kind: type[Technique]) -> bool:

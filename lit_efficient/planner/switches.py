@@ -1,18 +1,18 @@
-"""One combination of the switches that the planner sets."""
+"""One combination of techniques, as timing chooses it, as a checkpoint stores it, and as the estimate tries it."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from lit_efficient.core.technique import Technique
 from lit_efficient.techniques.attention.callback import FlashAttention
 from lit_efficient.techniques.channels_last import ChannelsLast
-from lit_efficient.techniques.recomputation.callback import ActivationCheckpointing
 from lit_efficient.techniques.compiling.callback import Compile
 from lit_efficient.techniques.loss.callback import ChunkedLoss
+from lit_efficient.techniques.recomputation.callback import ActivationCheckpointing
 
 SWITCHED: tuple[type[Technique], ...] = (FlashAttention, ChunkedLoss, ChannelsLast, ActivationCheckpointing, Compile)
-"""The techniques that can be switched on and off between two steps."""
+"""The techniques that the strategy switches on and off by itself."""
+_TIMED = ("attention", "chunked", "compiled", "graphs", "channels_last", "cudnn_benchmark", "mixed", "optimizer")
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Switches:
     fraction: float = 0.0
     offload: bool = False
     sliced: bool = False
-    """Whether a whole batch counts on gradient caching, which the step's own planner applies."""
+    """Whether layers run in slices of rows. Only the estimate sets this and the four above."""
     compiled: bool = False
     graphs: bool = False
     """CUDA graphs, with or without compiling."""
@@ -38,19 +38,12 @@ class Switches:
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> "Switches":
-        """Format 1 may also have ``uncut``, which stands for no switch."""
-        return cls(**{name: value for name, value in stored.items() if name != "uncut"})
+        """Without what a plan of format 1 or 2 says about memory, which each step now works out for itself."""
+        return cls(**{name: stored[name] for name in _TIMED if name in stored})
 
     @property
     def is_eager(self) -> bool:
         return not (self.compiled or self.graphs)
-
-    @property
-    def thrift(self) -> tuple[object, ...]:
-        """Sorts setups by how far they go to save memory."""
-        policy = ("selective", "full", "tiled").index(self.policy)
-        optimizer = (None, "adamw_8bit", "adafactor").index(self.optimizer)
-        return optimizer, self.sliced, self.fraction, policy, self.offload, -(self.chunk_tokens or math.inf)
 
     @property
     def plain(self) -> "Switches":
@@ -69,16 +62,6 @@ class Switches:
             Compile: (self.compiled or self.graphs, capturing if self.graphs else {}),
         }
         return {kind: arguments for kind, (is_on, arguments) in found.items() if is_on}
-
-    def without(self, kind: type[Technique]) -> "Switches":
-        off: dict[type[Technique], dict[str, Any]] = {
-            FlashAttention: {"attention": False},
-            ChunkedLoss: {"chunked": False, "chunk_tokens": None},
-            ActivationCheckpointing: {"policy": "full", "fraction": 0.0, "offload": False},
-            ChannelsLast: {"channels_last": False},
-            Compile: {"compiled": False, "graphs": False},
-        }
-        return replace(self, **off[kind])
 
     def __str__(self) -> str:
         share = "all blocks" if self.fraction == 1 else f"{self.fraction:.0%} of the blocks"

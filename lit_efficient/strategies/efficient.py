@@ -15,18 +15,21 @@ from lit_efficient.core.errors import SettingsError, one_of
 from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.technique import Technique, callbacks_of, is_covered
 from lit_efficient.planner.callback import Planner
-from lit_efficient.planner.permissions import ALLOWABLE, LEAN_OPTIMIZER, WORKERS
+from lit_efficient.planner.permissions import ALLOWABLE, INEXACT_SPLIT, LEAN_OPTIMIZER, WORKERS
 from lit_efficient.planner.switches import SWITCHED
 from lit_efficient.strategies.adaptable import Adaptable, register
-from lit_efficient.techniques.recomputation.caching import GradientCaching
+from lit_efficient.techniques.batching.callbacks import AveragedAccumulation, MicroBatching
+from lit_efficient.techniques.batching.retry import Retry
 from lit_efficient.techniques.data.callback import DataPreloading
 from lit_efficient.techniques.loss.callback import ChunkedLoss
-from lit_efficient.techniques.batching.callbacks import MicroBatching
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.packing.callback import SequencePacking
+from lit_efficient.techniques.recomputation.caching import GradientCaching
+from lit_efficient.techniques.recomputation.fitting import Fitting
 
-_DEFAULTS: tuple[type[Technique], ...] = (ChunkedLoss, SequencePacking, LeanOptimizer, MicroBatching)
-_EXCLUDABLE = [kind.__name__ for kind in dict.fromkeys([*_DEFAULTS, *SWITCHED, GradientCaching, DataPreloading])]
+_DEFAULTS: tuple[type[Technique], ...] = (ChunkedLoss, SequencePacking, LeanOptimizer, AveragedAccumulation)
+_OTHERS = (*SWITCHED, GradientCaching, MicroBatching, DataPreloading)
+_EXCLUDABLE = [kind.__name__ for kind in dict.fromkeys([*_DEFAULTS, *_OTHERS])]
 
 if TYPE_CHECKING:
     _Strategy = SingleDeviceStrategy
@@ -35,9 +38,9 @@ else:  # each instance builds on the strategy that its devices need
 
 
 class EfficientStrategy(Adaptable, _Strategy):
-    """Trains with the fastest combination of techniques that fits, found by trials on the first batch.
+    """Trains with the fastest combination of techniques that fits, and calls your step once for each batch.
 
-    On several devices it is Lightning's DDP, with one plan for all ranks.
+    It acts only inside the calls of layers. On several devices it is Lightning's DDP.
 
     A technique that is listed under ``callbacks``, or that the module declares, is kept and planned around.
 
@@ -76,10 +79,6 @@ class EfficientStrategy(Adaptable, _Strategy):
             )
         self._memory_limit = memory_amount("EfficientStrategy's `memory_limit`", memory_limit)
         self.memory_limit = memory_limit
-        if memory_limit is not None and "MicroBatching" in self.exclude:
-            raise SettingsError(
-                "MicroBatching is what keeps to `memory_limit`. Take it out of `exclude`, or remove the limit."
-            )
         private.prepare_for_ddp(self)
 
     @override
@@ -116,7 +115,15 @@ class EfficientStrategy(Adaptable, _Strategy):
     def _defaults(self) -> list[Technique]:
         assert self.lightning_module is not None
         is_fitting = self.lightning_module.trainer.state.fn == TrainerFn.FITTING
-        kinds = [*_DEFAULTS, DataPreloading] if is_fitting else _DEFAULTS
+        kinds = [
+            *_DEFAULTS,
+            Fitting,
+            Retry,
+            *[MicroBatching] * (INEXACT_SPLIT in self.allow),
+            *[DataPreloading] * is_fitting,
+        ]
+        if "MicroBatching" in self.exclude:  # it stands for all weighting of batches
+            kinds.remove(AveragedAccumulation)
         planner = Planner(self.allow, self.exclude, only_plans=self._only_plans, for_ddp=self._plans_for_ddp)
         return [*(kind() for kind in kinds if kind.__name__ not in self.exclude), *[planner] * is_fitting]
 

@@ -1,33 +1,40 @@
-"""``ChannelsLast``."""
+"""``ChannelsLast``.
 
-from collections.abc import Callable
-from contextlib import suppress
+The layout acts inside the outermost layer that the block check clears, and ends there. So the step itself gets every
+tensor as it would have lain in memory anyway.
+"""
+
 from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lit_efficient.core import log, private, tree
-from lit_efficient.core.attach import Attachments
-from lit_efficient.core.blocks import Layers, describe
-from lit_efficient.core.errors import RedoError
-from lit_efficient.core.interception import Forward, intercept
+from lit_efficient.core import ambient, private, steps, tree
+from lit_efficient.core.blocks import Layers, describe, layers_within
+from lit_efficient.core.check import check_block
+from lit_efficient.core.devices import is_out_of_memory
+from lit_efficient.core.fingerprint import Findings
+from lit_efficient.core.generators import states_outside_torch
+from lit_efficient.core.interception import Arguments, Forward, intercept, own_forward
+from lit_efficient.core.isolation import UnsuitableError
 from lit_efficient.core.order import Stage
-from lit_efficient.core.report import Applied
+from lit_efficient.core.report import Applied, Checked
 from lit_efficient.core.sharding import lockstep_of
+from lit_efficient.core.structure import OperatorWatch
 from lit_efficient.core.technique import Report, Run, Technique
-from lit_efficient.techniques.batching.check import Replay
-from lit_efficient.techniques.batching.loops import Retrying, TrainingLoop
-from lit_efficient.techniques.batching.sampling import unlike_rows
-from lit_efficient.core.steps import index_arguments
-from lit_efficient.techniques.batching.trial import CommunicatesError
+from lit_efficient.deferred.recipe import memory_order, refusal
+from lit_efficient.techniques.recomputation.cuts import form_of, row_cuts
+
+Orders = dict[tree.Path, list[int]]
+"""For each image among a layer's outputs: its axes in the order of memory, under the usual layout."""
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d
-_NEEDS_THE_USUAL_LAYOUT = ("view size is not compatible", "contiguous")
+_CHECKED_ROWS = 4
+_inside: list[None] = []
+"""Has an entry while convolutions are to give channels-last."""
 
 
 def convolutions_in(module: nn.Module) -> Layers:
@@ -38,7 +45,7 @@ class ChannelsLast(Technique):
     """Runs convolutions, and so the layers after them, on images whose channels lie side by side in memory.
 
     Only activations change their layout, so weights, gradients, optimizer state and checkpoints keep theirs. It applies
-    to training steps. If the model cannot take the layout, as with some calls of ``view``, it switches itself off.
+    to training steps. A layer that cannot take the layout, as with some calls of ``view``, keeps the usual one.
 
     Example::
 
@@ -48,85 +55,124 @@ class ChannelsLast(Technique):
     _stage = Stage.LAYOUT
 
     @override
-    def _brings(self, trainer: Trainer) -> list[Technique]:
-        return [Retrying()]
-
-    @override
     def _apply(self, run: Run) -> Report:
-        steps = _Steps(convolutions_in(run.module))
-        run.attachments.wrap(run.trainer.strategy, "training_step", steps.step)
-        run.attachments.wrap(run.trainer.precision_plugin, "backward", steps.guarded)
-        if self._origin != "strategy":  # the planner compares gradients by itself
-            run.attachments.wrap(run.trainer.strategy, "on_train_batch_start", partial(steps.check_first, run))
-        return partial(self._report, steps)
+        layout = run.services[self] = Layout(run, is_asked=self._origin != "strategy")
+        return partial(self._report, layout, run.module)
 
-    def _report(self, steps: "_Steps") -> list[tuple[str, str]]:
-        if (obstacle := steps.obstacle or (None if steps.has_acted else "no 2-D or 3-D convolution ran")) is not None:
+    def _report(self, layout: "Layout", module: nn.Module) -> list[tuple[str, str]]:
+        if not layout.changed:
+            obstacle = next(iter(layout.obstacles), "no 2-D or 3-D convolution ran")
             self._warn_no_effect(obstacle)
             return [("layout", f"unchanged: {obstacle}")]
-        return [Applied(describe(steps.layers), "; ".join(["channels-last", *filter(None, [steps.checked])]))]
+        inside = {
+            f"{name}.{own}": each
+            for name, layer in layout.changed.items()
+            for own, each in convolutions_in(layer).items()
+        }
+        checked = Checked("layout", f"gradient error {layout.error:.1e} against the usual one")
+        return [Applied(describe(inside), "channels-last"), checked, *(("layout", each) for each in layout.obstacles)]
 
 
-class _Steps:
-    def __init__(self, layers: Layers) -> None:
-        self.layers, self.has_acted = layers, False
-        self.obstacle: str | None = None
-        self.checked: str | None = None
-        self._is_on = True
+class Layout:
+    def __init__(self, run: Run, *, is_asked: bool) -> None:
+        self._attachments, self._is_asked = run.attachments, is_asked
+        self._is_sharded = lockstep_of(run.trainer) is not None
+        self._findings: dict[str, Findings[Orders] | None] = {}
+        self.is_on, self.error = True, 0.0
+        self.changed: Layers = {}
+        self.obstacles: dict[str, None] = {}
+        for layer in convolutions_in(run.module).values():
+            intercept(run.attachments, layer, Stage.CONVOLUTION, _convolve, always=True)
+        self._bind({name.lstrip("."): layer for name, layer in layers_within("", run.module).items()})
 
-    def step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.obstacle is not None or not self._is_on:
-            return step(*args, **kwargs)
-        with Attachments() as attachments:
-            for layer in self.layers.values():
-                intercept(attachments, layer, Stage.LAYOUT, _convolve)
-            self.has_acted = bool(self.layers)
-            output = self.guarded(step, *args, **kwargs)
-        images = {path: each for path, each in tree.leaves(output).items() if type(each) is Tensor and each.ndim > 3}
-        return tree.replace(output, {path: each.contiguous() for path, each in images.items()})
+    def switch(self, is_on: bool) -> None:
+        self.is_on = is_on
 
-    def guarded(self, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _bind(self, layers: Layers) -> None:
+        for name, layer in layers.items():
+            # Around a single convolution, the copies into the layout and back take what it gains.
+            if name not in self._findings and len(convolutions_in(layer)) > (not self._is_asked):
+                self._findings[name] = None
+                intercept(self._attachments, layer, Stage.LAYOUT, partial(self._call, name, layer))
+
+    def _call(self, name: str, layer: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: Any) -> Any:
+        is_training = private.in_backward() or steps.running[-1].hook == steps.TRAINING
+        if _inside or not (self.is_on and is_training) or private.is_transformed():
+            return forward(*args, **kwargs)
+        findings = self._findings[name] = self._findings[name] or Findings(layer)
+        found = findings.get(form_of((args, kwargs)), partial(self._check, layer, findings, (args, kwargs)))
+        if isinstance(found, str):
+            self.obstacles[f"{name} keeps the usual layout, as {found}"] = None
+            self._bind(layers_within(name, layer))
+            return forward(*args, **kwargs)
+        self.changed[name] = layer
         try:
-            return work(*args, **kwargs)
-        except (RuntimeError, AssertionError) as error:
-            if self.obstacle is not None or not any(part in str(error) for part in _NEEDS_THE_USUAL_LAYOUT):
+            return _in_layout(forward, (args, kwargs), found)
+        except RuntimeError as error:
+            if "view size is not compatible" not in str(error):
                 raise
-            self.obstacle = f"the model needs the usual layout ({log.summary(error)})"
-            log.info(f"ChannelsLast is off from here on: {self.obstacle}.")
-            raise RedoError(f"Remove ChannelsLast: {self.obstacle}.") from error
+            raise refusal(f"{name} has begun to take a `view` that needs the usual layout", "ChannelsLast") from error
 
-    def check_first(self, run: Run, hook: Callable[..., None], batch: Any, index: int) -> None:
-        """A `reshape` that was a view may be a copy now, which a later write in place would miss."""
-        hook(batch, index)
-        loop = run.services.get(TrainingLoop)
-        if self.checked is not None or loop is None or not self.layers or lockstep_of(run.trainer) is not None:
-            return
-        if any(map(nn.parameter.is_lazy, run.module.parameters())):
-            return
-        layout, self.checked = loop.read(batch), "not compared with the usual layout"
-        check = loop.planner.check(loop.trial_step(*(index for _ in index_arguments(run.module.training_step))))
-        check.as_plain, check.dtype = self._off, torch.float64
-        sample = layout.sample(unlike_rows(layout, 2, 1.0))
-        with suppress(CommunicatesError):
-            plain = check.reference(sample)
-            if isinstance(plain, Replay) and isinstance(found := check.replay(sample), Replay):
-                self.checked = str(result := check.compare(found.gradient, plain))
-                self.obstacle = self.obstacle or (None if result.passed else str(result))
+    def _check(self, layer: nn.Module, findings: Findings[Orders], arguments: Arguments) -> Orders | str:
+        if findings.fingerprint.has_users_hooks:
+            return "a hook watches a layer inside it"
+        if any(map(nn.parameter.is_lazy, findings.fingerprint.weights)):
+            return "its weights do not exist yet"
+        if self._is_sharded and not isinstance(layer, _CONVOLUTIONS):
+            return "its weights are sharded"
+        forward, cuts, orders = own_forward(layer), row_cuts(arguments), {}
+        sample = cuts[0].sample(arguments, range(min(_CHECKED_ROWS, cuts[0].count(arguments)))) if cuts else arguments
 
-    def _off(self) -> Attachments:
-        (attachments := Attachments()).set(self, "_is_on", False)
-        return attachments
+        def structure(given: Arguments, watch: OperatorWatch) -> None:
+            generators, leaves = states_outside_torch(), tree.leaves(forward(*given[0], **given[1])).items()
+            orders.update({path: memory_order(each) for path, each in leaves if _is_images(each)})
+            if any(_is_images(each) for own in findings.fingerprint.layers for each in vars(own).values()):
+                raise UnsuitableError("it keeps images in its attributes")
+            if not self._is_asked and (watch.draws_images or watch.read_at or states_outside_torch() != generators):
+                raise UnsuitableError("its draws or its branches could differ in another layout")
+
+        def plain(given: Arguments) -> list[Tensor]:
+            return tree.tensors(forward(*given[0], **given[1]))
+
+        def changed(given: Arguments) -> list[Tensor]:
+            return tree.tensors(_in_layout(forward, given, orders))
+
+        try:
+            verdict = check_block(layer, sample, plain, changed, structure=structure, may_write=True)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return "there is no room to check it"
+        self.error = max(self.error, 0 if verdict.obstacle else verdict.error)
+        return verdict.obstacle or orders
+
+
+def _in_layout(forward: Forward, arguments: Arguments, orders: Orders) -> Any:
+    with ambient.entered(partial(ambient.pushed, _inside, None)):
+        output = forward(*arguments[0], **arguments[1])
+    images = {path: each for path, each in tree.leaves(output).items() if _is_images(each)}
+    return tree.replace(output, {path: _in_order(each, orders.get(path)) for path, each in images.items()})
+
+
+def _in_order(images: Tensor, order: list[int] | None) -> Tensor:
+    if order is None or len(order) != images.ndim:
+        return images.contiguous()
+    if (seen := images.permute(order)).is_contiguous():
+        return images
+    return seen.contiguous().permute([order.index(axis) for axis in range(images.ndim)])
 
 
 def _convolve(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The output too, since the layout of an input with one channel says nothing."""
+    if not _inside:
+        return forward(*args, **kwargs)
     return _channels_last(forward(*map(_channels_last, args), **kwargs))
 
 
+def _is_images(value: Any) -> bool:
+    return type(value) is Tensor and value.ndim in _FORMATS and value.layout == torch.strided
+
+
 def _channels_last(value: Any) -> Any:
-    is_images = type(value) is Tensor and value.ndim in _FORMATS and value.layout == torch.strided
-    return (
-        value.contiguous(memory_format=_FORMATS[value.ndim])
-        if is_images and not private.inside_function_transform()
-        else value
-    )
+    is_changed = _is_images(value) and not private.inside_function_transform()
+    return value.contiguous(memory_format=_FORMATS[value.ndim]) if is_changed else value

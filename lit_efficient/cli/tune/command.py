@@ -1,4 +1,4 @@
-"""Runs ``fit`` with the planner up to its first batch, and writes the plan as an overlay."""
+"""Repeats the first batch of a ``fit`` until all candidates are timed, and writes the plan as an overlay."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from lit_efficient.cli import one_batch
 from lit_efficient.cli.tune import display
 from lit_efficient.core.saving import free_name
 from lit_efficient.planner.overlay import as_yaml
-from lit_efficient.planner.running import PlannedError
+from lit_efficient.planner.plan import PlannedError
 from lit_efficient.strategies.efficient import EfficientStrategy
 
 _DESCRIPTION = "Find the fastest way to train that fits, without training, and write it as a config."

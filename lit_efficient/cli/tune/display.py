@@ -7,9 +7,9 @@ from rich.bar import Bar
 from lit_efficient.core import log
 from lit_efficient.core.report import cells_of
 from lit_efficient.core.sizes import figure, show
-from lit_efficient.planner.running import PlannedError
+from lit_efficient.planner.plan import PlannedError
 
-_HEADER = ("", "candidate (* chosen)", "micro-batches", "peak", "samples a second", "")
+_HEADER = ("", "candidate (* chosen)", "peak", "samples a second", "")
 _BAR_WIDTH = 16
 
 
@@ -19,8 +19,7 @@ def describe(plan: PlannedError) -> str:
         (
             "*" * (each.setup == plan.chosen),
             str(each.setup),
-            str(each.micro_batches),
-            show(each.peak),
+            "" if each.peak is None else show(each.peak),
             figure(plan.batch_rows / each.seconds),
             Bar(1, 0, least / each.seconds, width=_BAR_WIDTH),
         )

@@ -169,10 +169,6 @@ class Chooser:
         return Way(Outcome(f"{name}, sequence by sequence with no full mask"), plan=plan, is_repaired=True)
 
 
-preferred: list[Chooser] = []
-"""That of a running ``FlashAttention``, whose backend then holds for packed rows too."""
-
-
 def _fused(call: Call) -> tuple[str | None, bool]:
     """SDPA's fused kernel for a call, and whether it takes the call only when repaired."""
     name = sdpa.kernel_for(call)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_efficient.core import private
-from lit_efficient.core.attention.aside import aside
+from lit_efficient.core.aside import aside
 from lit_efficient.core.attention.call import Call, Mask, merged
 from lit_efficient.core.attention.plan import Plan, make_plan
 from lit_efficient.core.devices import is_synchronous

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_efficient.core.attention.aside import aside
+from lit_efficient.core.aside import sent
 from lit_efficient.core.attention.call import Window
 
 
@@ -95,10 +95,3 @@ def window_of(
     fits_before = before is None or (np.maximum(place - before, lowest) == start).all()
     fits_after = after is None or (np.minimum(place + after + 1, limit) == stop).all()
     return Window(before, after) if fits_before and fits_after else None
-
-
-def sent(values: np.ndarray, dtype: type, device: torch.device) -> Tensor:
-    """A tensor that may outlive the call that asks for it. The host does not wait for the copy."""
-    with aside(device):
-        tensor = torch.from_numpy(values.astype(dtype).copy())
-        return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

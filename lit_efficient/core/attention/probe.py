@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lit_efficient.core import log
+from lit_efficient.core.aside import aside
 from lit_efficient.core.attention import varlen
-from lit_efficient.core.attention.aside import aside
 from lit_efficient.core.attention.call import Call, Window
 from lit_efficient.core.attention.kernels import Kernel
 from lit_efficient.core.attention.plan import Plan, Side

@@ -82,11 +82,15 @@ def run_plan(call: Call, plan: Plan) -> Tensor:
         gathered(tensor.transpose(1, 2), side.on(tensor.device)).transpose(0, 1)[None].split(side.lengths.tolist(), 2)
         for tensor, side in ((call.query, plan.queries), (call.key, plan.keys), (call.value, plan.keys))
     ]
-    outputs = []
+    outputs, options = [], {"dropout_p": call.dropout, "scale": call.scale, "enable_gqa": call.is_grouped}
     for query, key, value in zip(*pieces, strict=True):
         first_place = 0 if plan.aligns_starts else key.shape[2] - query.shape[2]
-        piece = Call(query, key, value, dropout=call.dropout, scale=call.scale)
-        outputs.append(_through_window(piece, plan.window, first_place).transpose(1, 2))
+        if plan.window == EVERYTHING or (plan.window == CAUSAL and first_place == 0):
+            output = torch_sdpa(query, key, value, is_causal=plan.window == CAUSAL, **options)  # type: ignore[arg-type]
+        else:
+            piece = Call(query, key, value, dropout=call.dropout, scale=call.scale)
+            output = _through_window(piece, plan.window, first_place)
+        outputs.append(output.transpose(1, 2))
     queries = plan.queries.on(call.query.device)
     return scattered(torch.cat(outputs, 1).squeeze(0), queries, call.query.transpose(1, 2)).transpose(1, 2)
 

@@ -208,3 +208,16 @@ def before_train_end(trainer: Trainer, attachments: Attachments, action: Callabl
         end()
 
     attachments.wrap(trainer.fit_loop, "on_run_end", on_run_end)
+
+
+def around_stock_closures(trainer: Trainer, attachments: Attachments, wrapper: Callable[..., Any]) -> None:
+    """Send each run of Lightning's own closure to ``wrapper(closure, batch, clears_gradients)``."""
+
+    def make(make_closure: Callable[..., Any], kwargs: dict[str, Any], *args: Any) -> Any:
+        stock = make_closure(kwargs, *args)
+        # A twin, since the closure itself would else be part of a cycle, and keep its batch until that is collected.
+        own = type(stock)(stock._step_fn, stock._backward_fn, stock._zero_grad_fn)
+        stock.closure = partial(wrapper, own.closure, next(iter(kwargs.values())), stock._zero_grad_fn is not None)
+        return stock
+
+    attachments.wrap(trainer.fit_loop.epoch_loop.automatic_optimization, "_make_closure", make)

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses import fake_tensor
 from torch.autograd.graph import Node
 from torch.nn.attention import SDPBackend
@@ -23,6 +23,10 @@ class PassiveMode(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+
+def has_dispatch_modes() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def without_dispatch_modes() -> Any:
@@ -178,6 +182,14 @@ def tensor_without_storage(cls: Any, like: Tensor, device: torch.device) -> Any:
     return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
 
 
+def meta_tensor(shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype) -> Tensor:
+    """One that no mode sees being made. Without ``strides`` it is contiguous."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        if strides is None:
+            return torch.empty(shape, dtype=dtype, device="meta")
+        return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+
 def call_as_plain_tensor(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call a torch function without going through a subclass's ``__torch_function__`` again."""
     with torch._C.DisableTorchFunctionSubclass():
@@ -211,6 +223,11 @@ def versions(tensors: list[Tensor]) -> list[int]:
     """``version`` of each, without a call for each."""
     with torch._C.DisableTorchFunctionSubclass():  # lazy weights refuse nearly everything
         return [0 if each.is_inference() else each._version for each in tensors]
+
+
+def gradient_marks(weights: list[nn.Parameter]) -> list[tuple[int, int] | None]:
+    """For each weight, what changes when its gradient does. They keep no gradient alive."""
+    return [None if (each := weight.grad) is None else (id(each), each._version) for weight in weights]
 
 
 def joined_copy(tensors: list[Tensor]) -> Tensor:

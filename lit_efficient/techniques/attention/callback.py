@@ -8,17 +8,18 @@ from typing import Any
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lit_efficient.core import log, private
-from lit_efficient.core.attention.choice import Chooser, Outcome, preferred
+from lit_efficient.core import ambient, log, private
+from lit_efficient.core.attention.choice import Chooser, Outcome
 from lit_efficient.core.attention.kernels import FLASH_ATTN
 from lit_efficient.core.errors import one_of
 from lit_efficient.core.order import Stage
 from lit_efficient.core.report import Applied, GivenUp
+from lit_efficient.core.steps import TRAINING, Step
 from lit_efficient.core.technique import Report, Run, Technique
-from lit_efficient.techniques.attention import direct, eager, multihead, router
+from lit_efficient.techniques.attention import eager, router
 from lit_efficient.techniques.attention.handwritten import layers_with_softmax_attention
 from lit_efficient.techniques.attention.journal import Journal, cannot_run, describe
-from lit_efficient.techniques.batching import trial
+from lit_efficient.techniques.attention.ways_in import WaysIn
 
 _HAND_WRITTEN = "it is written out with a softmax; call `F.scaled_dot_product_attention` there"
 _NO_SDPA_FORM = "transformers has no fused form of this layer that can be switched on from outside"
@@ -58,19 +59,17 @@ class FlashAttention(Technique):
         device = run.trainer.strategy.root_device
         chooser = Chooser(self.backend, device)
         circumstances = device, run.trainer.precision, [kernel.obstacle for kernel in chooser.flash]
-        steps = _Steps(run, router.Router(chooser, Journal(run.module, self.backend, circumstances)))
-        router.active.append(steps.router)
-        run.attachments.callback(router.active.remove, steps.router)
+        steps = Routing(run, router.Router(chooser, Journal(run.module, self.backend, circumstances)))
         chooser.note = partial(steps.router.journal.note, packed=True)
-        preferred.append(chooser)
-        run.attachments.callback(preferred.remove, chooser)
-        for way_in in (direct, multihead, eager):
-            way_in.attach(run.module, run.attachments)
-        for name in ("training_step", "validation_step", "test_step", "predict_step"):
-            run.attachments.wrap(run.trainer.strategy, name, partial(steps.run, name == "training_step"))
+        steps.switch(True)
+        run.attachments.callback(steps.switch, False)
+        run.service(WaysIn)
+        eager.attach(run.module, run.attachments)
+        run.steps.add(run.attachments, Stage.ATTENTION, steps.run)
+        run.services[self] = steps
         return partial(self._report, run.module, steps)
 
-    def _report(self, module: nn.Module, steps: "_Steps") -> list[tuple[str, str]]:
+    def _report(self, module: nn.Module, steps: "Routing") -> list[tuple[str, str]]:
         entries = steps.router.journal.first_batch()
         rows: list[tuple[str, str]] = [
             (Applied if outcome.kernel else GivenUp)(subject, describe(outcome)) for subject, outcome in entries
@@ -87,7 +86,7 @@ class FlashAttention(Technique):
         return rows
 
 
-def _hand_written_rows(steps: "_Steps", entries: list[tuple[str, Outcome]]) -> Iterator[tuple[str, str]]:
+def _hand_written_rows(steps: "Routing", entries: list[tuple[str, Outcome]]) -> Iterator[tuple[str, str]]:
     """For the layers whose softmax no entry explains."""
     explained = {subject for subject, outcome in entries if outcome.kernel is None}
     explains_transformers = any(outcome.reason == eager.STAYS_IN_COMPILED_CODE for _, outcome in entries)
@@ -103,7 +102,7 @@ def _hand_written_rows(steps: "_Steps", entries: list[tuple[str, Outcome]]) -> I
         yield f"{first}{more} ({kind.__name__})" if first else kind.__name__, describe(outcome)
 
 
-class _Steps:
+class Routing:
     """Marks where steps begin and end. Outside them attention is routed alike, but nothing is reported or raised."""
 
     def __init__(self, run: Run, routing: router.Router) -> None:
@@ -112,12 +111,15 @@ class _Steps:
         self._module = run.module
         self._graphs_to_search = {"trial", "real"}
 
-    def run(self, in_training: bool, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        journal = self.router.journal
+    def switch(self, is_on: bool) -> None:
+        router.active[:] = [each for each in router.active if each is not self.router] + [self.router] * is_on
+
+    def run(self, step: Step, call: Callable[[], Any]) -> Any:
+        journal, in_training = self.router.journal, step.hook == TRAINING
         self.router.chooser.masks.start_step()
         journal.is_in_step, journal.is_in_reported_step = True, in_training
         try:
-            output = step(*args, **kwargs)
+            output = call()
         finally:
             journal.is_in_step = False
         journal.raise_if_refused()
@@ -127,7 +129,7 @@ class _Steps:
 
     def _search(self, loss: object) -> None:
         # A trial's graph also shows what is hidden inside compiled blocks in a real step.
-        kind = "trial" if trial.is_running() else "real"
+        kind = "trial" if ambient.trials else "real"
         if kind in self._graphs_to_search and isinstance(loss, Tensor):
             self._graphs_to_search.remove(kind)
             found = layers_with_softmax_attention(loss, self._module)

@@ -6,10 +6,9 @@ from collections import Counter
 
 from torch import nn
 
-from lit_efficient.core import log
+from lit_efficient.core import ambient, log
 from lit_efficient.core.attention.choice import Outcome
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.techniques.batching import trial
 
 _COMPILED = "compiled code"
 
@@ -32,8 +31,8 @@ class Journal:
 
     def note(self, outcome: Outcome, *, compiled: bool = False, packed: bool = False) -> None:
         self.has_routed |= outcome.kernel is not None and not packed  # packing would choose as well by itself
-        # A trial runs in another precision, without dropout and uncompiled, so it says nothing about the real steps.
-        if not self.is_in_step or trial.is_running():
+        # A trial or a check runs in another precision, without dropout and uncompiled, so it says nothing about the real steps.
+        if not self.is_in_step or ambient.trials or ambient.checks:
             return
         if outcome.is_refusal:
             self._refusal = outcome

@@ -13,6 +13,7 @@ from lit_efficient.core.attention import sdpa
 from lit_efficient.core.attention.call import Call, is_ordinary
 from lit_efficient.core.attention.discarding import caller_discards_second_result
 from lit_efficient.core.attention.multihead import joined, masks_of, projected
+from lit_efficient.core.isolation import UnsuitableError
 from lit_efficient.techniques.attention import router
 
 _KEEPS_WEIGHTS = "its attention weights are asked for; pass `need_weights=False` if the model does not use them"
@@ -48,21 +49,38 @@ class MultiheadForward:
     ) -> tuple[Tensor, Tensor | None]:
         layer, compiled = self.layer, torch.compiler.is_dynamo_compiling()
         inputs = query, key, value
+        if (row := router.packed_row()) is not None:
+            if need_weights and (compiled or not caller_discards_second_result()):
+                raise UnsuitableError("it uses its attention weights")
+            if layer.bias_k is not None or layer.add_zero_attn:
+                raise UnsuitableError("its attention has keys of its own")
+            call = _call(layer, inputs, key_padding_mask, attn_mask, is_causal, need_weights)
+            return joined(layer, row.attend(call)), None
         if router.is_on() and is_ordinary(*inputs, key_padding_mask, attn_mask):
             if need_weights and (compiled or not caller_discards_second_result()):
                 router.note_quadratic(_KEEPS_WEIGHTS, compiled)
             elif _is_usual(layer, *inputs, key_padding_mask, attn_mask) and not (is_causal and attn_mask is None):
-                # As torch does, trust the hint only where it replaces all masks.
-                causal = is_causal and key_padding_mask is None and not need_weights
-                masks = () if causal else masks_of(layer, key_padding_mask, attn_mask)
-                dropout = layer.dropout if layer.training else 0.0
-                call = Call(*projected(layer, *inputs), masks, dropout, causal, None, need_weights)
+                call = _call(layer, inputs, key_padding_mask, attn_mask, is_causal, need_weights)
                 return joined(layer, _attended(call)), None
             elif need_weights:
                 router.note_quadratic(_KEEPS_WEIGHTS, compiled)
         return nn.MultiheadAttention.forward(
             layer, query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
         )
+
+
+def _call(
+    layer: nn.MultiheadAttention,
+    inputs: tuple[Tensor, Tensor, Tensor],
+    padding: Tensor | None,
+    mask: Tensor | None,
+    is_causal: bool,
+    need_weights: bool,
+) -> Call:
+    # As torch does, trust the hint only where it replaces all masks.
+    causal = is_causal and padding is None and not need_weights
+    masks = () if causal else masks_of(layer, padding, mask)
+    return Call(*projected(layer, *inputs), masks, layer.dropout if layer.training else 0.0, causal, None, need_weights)
 
 
 def _is_usual(

@@ -1,17 +1,19 @@
 """Sends each call down its chosen way, in eager and in compiled code."""
 
+from typing import Protocol
+
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from lit_efficient.core import private
+from lit_efficient.core.aside import aside
 from lit_efficient.core.attention import sdpa, varlen
-from lit_efficient.core.attention.aside import aside
 from lit_efficient.core.attention.call import Call, Mask
 from lit_efficient.core.attention.choice import Chooser, Outcome, Way
+from lit_efficient.core.randomness import dropout_rate
 from lit_efficient.techniques.attention.journal import Journal
 from lit_efficient.techniques.attention.second_derivative import with_second_derivative
-from lit_efficient.core.randomness import dropout_rate
 
 _AS_IT_WAS, _FUSED, _REPAIRED = -1, -2, -3
 
@@ -24,6 +26,20 @@ class Router:
 
 active: list[Router] = []
 """The last one serves all threads, because backward recomputes blocks on a thread of its own."""
+
+
+class PackedRow(Protocol):
+    """The attention of a block that runs on one packed row."""
+
+    def attend(self, call: Call) -> Tensor: ...
+
+
+packed: list[PackedRow | None] = []
+"""The last one gets every call of attention, ahead of any router."""
+
+
+def packed_row() -> PackedRow | None:
+    return packed[-1] if packed else None
 
 
 def is_on() -> bool:

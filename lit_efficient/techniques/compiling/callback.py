@@ -13,14 +13,16 @@ from lit_efficient.core.blocks import NONE_FOUND, Layers, describe, find_blocks
 from lit_efficient.core.errors import SettingsError, one_of
 from lit_efficient.core.interception import checkpoints_whole_call
 from lit_efficient.core.order import Stage
-from lit_efficient.core.report import Applied, GivenUp
+from lit_efficient.core.report import Applied, Checked, GivenUp
 from lit_efficient.core.technique import Report, Run, Technique
-from lit_efficient.techniques.batching.loops import Retrying
-from lit_efficient.techniques.recomputation.callback import ActivationCheckpointing
 from lit_efficient.techniques.compiling import cuda_graphs
 from lit_efficient.techniques.compiling.compiler import Compiler
 from lit_efficient.techniques.compiling.regions import Regions, largest_parts
 from lit_efficient.techniques.loss.callback import ChunkedLoss
+from lit_efficient.techniques.packing.packer import Packer
+from lit_efficient.techniques.recomputation.callback import ActivationCheckpointing
+from lit_efficient.techniques.recomputation.room import means
+from lit_efficient.techniques.recomputation.slicer import Slicer
 
 _BLOCKS = "Compile's `blocks`"
 _MODES = (*cuda_graphs.MODES.values(), *cuda_graphs.MODES)
@@ -40,7 +42,7 @@ class Compile(Technique):
         blocks: Class names or name patterns of the blocks. ``None`` finds the repeated layers.
         mode: The ``mode`` of ``torch.compile``. ``"reduce-overhead"`` adds CUDA graphs.
         backend: The ``backend`` of ``torch.compile``. ``"cudagraphs"`` only captures, and starts sooner.
-        dynamic: Whether one graph serves all shapes. ``None``: with ``MicroBatching``, else from the second shape on.
+        dynamic: Whether one graph serves all shapes. ``None``: with packing or micro-batches, else from the second shape on.
     """
 
     _stage = Stage.COMPILE
@@ -67,21 +69,18 @@ class Compile(Technique):
         self.blocks, self.backend, self.dynamic = blocks, backend, dynamic
 
     @override
-    def _brings(self, trainer: Trainer) -> list[Technique]:
-        return [Retrying()] if cuda_graphs.are_asked(self.backend, self.mode) else []
-
-    @override
     def _apply(self, run: Run) -> Report:
         parts = self._parts(run)
         stages = {technique._stage for technique in run.techniques}
-        shapes_vary = bool(stages & {Stage.GUARD, Stage.BATCHING})
+        shapes_vary = Stage.PACKING in stages or any(type(each).__name__ == "MicroBatching" for each in run.techniques)
         compiler = Compiler(self.backend, self.mode, self.dynamic, shapes_vary=shapes_vary)
-        regions = Regions(run.module, parts, compiler, was_planned=self._origin == "strategy")
+        regions = run.services[self] = Regions(
+            run, parts, compiler, partial(_is_divided, run), self._origin == "strategy"
+        )
         if parts:
             compiler.set_up(run.attachments)
             run.attachments.set(self, "_compiler", compiler)
-            run.attachments.wrap(run.trainer.strategy, "training_step", regions.step)
-            run.attachments.wrap(run.trainer.precision_plugin, "backward", regions.backward)
+            regions.attach()
         return partial(self._report, regions, compiler, run.trainer.strategy.root_device, private.skipped_cuda_graphs())
 
     def _parts(self, run: Run) -> Layers:
@@ -108,6 +107,7 @@ class Compile(Technique):
             self._warn_no_effect(reason)
             return [(self.scope, f"eager: {reason}")]
         rows.insert(0, Applied(describe(compiled), f"{compiler.name}: {compiler.summary()} so far"))
+        rows.append(Checked("compiled blocks", f"gradient error {regions.error:.1e} against eager ones"))
         rows += [("graph break", reason) for reason in compiler.break_reasons()]
         if cuda_graphs.are_asked(self.backend, self.mode):
             skips = private.skipped_cuda_graphs() - skips
@@ -124,3 +124,9 @@ class Compile(Technique):
     @override
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_compiler": None}
+
+
+def _is_divided(run: Run) -> bool:
+    """Whether packing, slices or recomputation will act on the layers inside a large part of the model."""
+    packer, slicer = run.services.get(Packer), run.services.get(Slicer)
+    return bool((packer and packer.has_padding) or (slicer and slicer.is_asked) or (means and run.memory_limits))

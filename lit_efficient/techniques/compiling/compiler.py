@@ -58,8 +58,6 @@ class Compiler:
         log.info(f"Compile goes on without CUDA graphs ({self.why_not_captured}).")
 
     def set_up(self, attachments: Attachments) -> None:
-        # Else a recomputation could run a newer graph than its forward did, which saves other tensors.
-        private.try_newest_graph_first(False)
         attachments.callback(private.try_newest_graph_first, True)
         if self.captures:
             attachments.callback(private.release_cuda_graphs)

@@ -12,22 +12,27 @@ from torchmetrics import Metric, MetricCollection
 from lit_efficient.core import ambient, log, packages, private, tree
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.blocks import Layers, has_forward, kind_of
-from lit_efficient.core.errors import MemoryLimitError, RedoError
+from lit_efficient.core.check import Verdict, check_block
+from lit_efficient.core.devices import is_out_of_memory
+from lit_efficient.core.errors import DeferredError, MemoryLimitError
 from lit_efficient.core.interception import (
     OWN_CHECKPOINT,
+    Arguments,
     Forward,
     checkpoints_in_forward,
-    handlers_of,
     intercept,
     is_cache,
     no_checkpoint,
-    step_aside,
 )
 from lit_efficient.core.order import Stage
+from lit_efficient.core.steps import TRAINING, Step
+from lit_efficient.core.technique import Run
+from lit_efficient.deferred.recipe import refusal
+from lit_efficient.deferred.tensor import Deferred, plain
+from lit_efficient.techniques.attention import router
 from lit_efficient.techniques.compiling import caches, cuda_graphs
 from lit_efficient.techniques.compiling.compiler import Compiler
 from lit_efficient.techniques.compiling.inputs import standing_alone
-from lit_efficient.techniques.batching.writes import WriteRelay, WriteWatch, may_write
 
 
 def largest_parts(module: nn.Module, intercepted: set[nn.Module]) -> Layers:
@@ -51,42 +56,82 @@ def largest_parts(module: nn.Module, intercepted: set[nn.Module]) -> Layers:
 
 
 class Region:
-    def __init__(self, name: str, layer: nn.Module, compiler: Compiler) -> None:
-        self.name, self.layer, self._compiler = name, layer, compiler
-        self._kind = kind_of(layer)
+    def __init__(self, name: str, layer: nn.Module, regions: "Regions") -> None:
+        self.name, self.layer, self._regions, self._compiler = name, layer, regions, regions.compiler
+        self._kind, self._settings = kind_of(layer), repr(layer)
         self._cache_indices = caches.indices_in(layer)
         self._has_images = any(isinstance(each, nn.Conv2d | nn.Conv3d) for each in layer.modules())
-        self._may_write = any(map(may_write, layer.modules()))
         self._first_shapes: Hashable = None
+        self._binding: Attachments | None = None
+        self._is_lazy = True
         self.inner: list[Region] = []
         self.has_run = False
         self.why_eager: str | None = "it did not run in the first batch"
+
+    def bind(self, is_on: bool) -> None:
+        if is_on and self._binding is None:
+            intercept(binding := Attachments(), self.layer, Stage.COMPILE, self.call, always=True)
+            self._binding = binding
+        elif not is_on and self._binding is not None:
+            self._binding.close()
+            self._binding = None
 
     def call(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
             self.why_eager = "your own `torch.compile` covers it"
             return forward(*args, **kwargs)
-        if private.compiler_is_off():
+        if not self._regions.is_active or ambient.checks or private.compiler_is_off() or private.is_transformed():
             return forward(*args, **kwargs)
-        if any({Stage.PACKING, Stage.SLICING} & handlers_of(region.layer).keys() for region in self.inner):
-            return forward(*args, **kwargs)  # packing and slices are outside a graph, so the regions inside take over
+        # Packing and slices are outside a graph, so then the regions inside take over.
+        is_divided = bool(self.inner) and not (ambient.slices or router.packed) and self._regions.is_divided()
+        for region in self.inner if is_divided or not self.has_run else ():
+            region.bind(is_divided or region.has_run)
+        if is_divided:
+            return forward(*args, **kwargs)
         self.has_run = True
-        with Attachments() as attachments:
-            for region in self.inner:
-                step_aside(attachments, region.layer, Stage.COMPILE)
-            if checkpoints_in_forward(self.layer) and self.layer.training and torch.is_grad_enabled():
-                # Around the graph: inside it, the layer's side effects would leave nothing to compile.
-                return vars(self.layer)[OWN_CHECKPOINT](partial(self._without_own_checkpoint, forward, kwargs), *args)
-            return self._run(forward, args, kwargs)
+        if checkpoints_in_forward(self.layer) and self.layer.training and torch.is_grad_enabled():
+            # Around the graph: inside it, the layer's side effects would leave nothing to compile.
+            return vars(self.layer)[OWN_CHECKPOINT](partial(self._without_own_checkpoint, forward, kwargs), *args)
+        return self._checked(forward, args, kwargs)
 
     def _without_own_checkpoint(self, forward: Forward, kwargs: dict[str, Any], *args: Any) -> Any:
         with Attachments() as attachments:
             attachments.set(self.layer, OWN_CHECKPOINT, no_checkpoint)
-            return self._run(forward, args, kwargs)
+            return self._checked(forward, args, kwargs)
+
+    def _checked(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._is_lazy = self._is_lazy and any(map(nn.parameter.is_lazy, private.weights_of(self.layer)))
+        if self._is_lazy:
+            return forward(*args, **kwargs)
+        if Deferred in map(type, tree.found_in((args, kwargs))):
+            args, kwargs = plain((args, kwargs), f"{self.name}, which is compiled")
+        verdicts, key = self._regions.verdicts, (self._kind, self._settings, torch.is_grad_enabled())
+        if key not in verdicts:
+            verdicts[key] = self._check(forward, (args, kwargs))
+        if (obstacle := verdicts[key].obstacle) is not None:
+            self.why_eager = obstacle
+            return forward(*args, **kwargs)
+        return self._run(forward, args, kwargs)
+
+    def _check(self, forward: Forward, arguments: Arguments) -> Verdict:
+        """On all of its arguments, since a few rows would need a graph of their own."""
+
+        def outputs(run: Callable[..., Any], given: Arguments) -> list[Tensor]:
+            return [each for each in tree.tensors(run(*given)) if each.is_floating_point()]
+
+        eager, compiled = (
+            partial(outputs, lambda args, kwargs: forward(*args, **kwargs)),
+            partial(outputs, partial(self._run, forward)),
+        )
+        try:
+            with private.without_dispatch_modes():  # a checkpoint around it counts its operations
+                return check_block(self.layer, arguments, eager, compiled, may_write=True, is_compiled=True)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        return Verdict("there is no room to check it")
 
     def _run(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if any(map(nn.parameter.is_lazy, private.weights_of(self.layer))):
-            return forward(*args, **kwargs)
         # Only tuples can be rebuilt: the block may add to a list or a dictionary that its caller reads afterwards.
         leaves = tree.leaves((args, kwargs), lambda node: node is not kwargs and type(node) is not tuple)
         stand_ins = {
@@ -99,12 +144,15 @@ class Region:
         dynamic = self._dynamic(
             tuple(leaf.shape for leaf in leaves.values() if isinstance(leaf, Tensor) and not leaf.is_nested)
         )
-        modes = [mode for mode in private.function_modes() if not isinstance(mode, WriteWatch)]
-        if self._may_write:  # also without a watch, so that a recomputation gets the graph that its forward got
-            modes.append(WriteRelay([mode for mode in private.function_modes() if isinstance(mode, WriteWatch)]))
-        with standing_alone(leaves) as tensors, private.with_function_modes(modes):
-            args, kwargs = tree.replace((args, kwargs), stand_ins | tensors)
-            output = self._compiler.run(self.name or "the model", self._kind, dynamic, forward, args, kwargs)
+        try:
+            with standing_alone(leaves) as tensors:
+                given = tree.replace((args, kwargs), stand_ins | tensors)
+                output = self._compiler.run(self.name or "the model", self._kind, dynamic, forward, *given)
+        except RuntimeError as error:
+            if not self._compiler.captures or is_out_of_memory(error) or private.in_backward():
+                raise
+            self._compiler.stop_capturing(error)  # if the fault is the block's own, it comes again without them
+            return self._run(forward, args, kwargs)
         for stand_in in stand_ins.values():
             caches.finish(stand_in)
         return (
@@ -131,62 +179,72 @@ class Region:
 
 
 class Regions:
-    """Attaches for the length of a step, so that between steps the module is just as its author wrote it."""
+    """They act in training steps and in their backward, where the model's own checkpointing calls its blocks again."""
 
-    def __init__(self, module: LightningModule, parts: Layers, compiler: Compiler, *, was_planned: bool) -> None:
-        self._module, self._compiler, self._has_graphs = module, compiler, compiler.captures
-        self._regions = [Region(name, layer, compiler) for name, layer in parts.items()]
-        self._was_planned, self._is_attached = was_planned, False
-        self._is_on = True
-        self._link()
+    def __init__(
+        self, run: Run, parts: Layers, compiler: Compiler, is_divided: Callable[[], bool], was_planned: bool
+    ) -> None:
+        self._run, self.compiler, self.is_divided, self._was_planned = run, compiler, is_divided, was_planned
+        self._regions = [Region(name, layer, self) for name, layer in parts.items()]
+        by_layer = {region.layer: region for region in self._regions}
+        for region in self._regions:
+            region.inner = [by_layer[each] for each in region.layer.modules() if each in by_layer][1:]
+        self._weights = [each for region in self._regions for each in private.weights_of(region.layer)]
+        self._has_graphs, self._is_on, self.is_active = compiler.captures, False, False
+        self.verdicts: dict[Hashable, Verdict] = {}
 
-    def step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._is_on = self._compiler.failure is None  # only now, as a step's backward must find what its forward did
-        if self._compiler.captures:
+    @property
+    def error(self) -> float:
+        return max((each.error for each in self.verdicts.values() if each.obstacle is None), default=0.0)
+
+    def attach(self) -> None:
+        run = self._run
+        run.steps.add(run.attachments, Stage.COMPILE, self._step)
+        run.lasting.wrap(run.trainer.precision_plugin, "backward", self._backward)
+        for name in ("log", "log_dict"):
+            run.lasting.wrap(run.module, name, _outside_the_graph)
+        run.attachments.callback(self.switch, False)
+        self.switch(True)
+
+    def switch(self, is_on: bool) -> None:
+        """Between two steps."""
+        self._is_on = is_on
+        for region in self._regions:
+            region.bind(is_on)
+
+    def _step(self, step: Step, call: Callable[[], Any]) -> Any:
+        if step.hook != TRAINING or not self._is_on:
+            return call()
+        if self.compiler.failure is not None:  # only now, as a step's backward must find what its forward did
+            self.switch(False)
+            return call()
+        # Else a recomputation could run a newer graph than its forward did, which saves other tensors.
+        private.try_newest_graph_first(False)
+        if self.compiler.captures:
             torch.compiler.cudagraph_mark_step_begin()
         elif self._has_graphs:  # only now, when the failed step's tensors are gone
             self._has_graphs = False
             private.release_cuda_graphs()
-        with Attachments() as attachments:
-            for name in ("log", "log_dict"):
-                attachments.wrap(self._module, name, _outside_the_graph)
-            output = self.attached(step, *args, **kwargs)
-        covered = {each for region in self._regions if region.has_run for each in region.inner if not each.has_run}
-        if covered:
-            self._regions = [region for region in self._regions if region not in covered]
-            self._link()
-        return output
+        return self._active(call)
 
-    def backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The model's own checkpointing calls its blocks again here."""
-        weights = (
-            each for region in self._regions if self._compiler.captures for each in private.weights_of(region.layer)
-        )
-        with cuda_graphs.gradients_copied_out(weights):
-            return self.attached(backward, *args, **kwargs)
+    def _backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._is_on:
+            return backward(*args, **kwargs)
+        with cuda_graphs.gradients_copied_out(dict.fromkeys(self._weights) if self._has_graphs else ()):
+            return self._active(partial(backward, *args, **kwargs))
 
-    def attached(self, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with Attachments() as attachments:
-            if self._is_on and not self._is_attached:
-                attachments.set(self, "_is_attached", True)
-                ambient.graphs.append(ambient.Graphs(self._compiler.dynamic is False, self._compiler.captures))
-                attachments.callback(ambient.graphs.pop)
-                attachments.enter_context(private.second_backward_allowed())
-                for region in self._regions:
-                    intercept(attachments, region.layer, Stage.COMPILE, region.call)
+    def _active(self, work: Callable[[], Any]) -> Any:
+        graphs = ambient.Graphs(self.compiler.dynamic is False, self.compiler.captures)
+        with Attachments() as attachments, ambient.pushed(ambient.graphs, graphs), private.second_backward_allowed():
+            attachments.set(self, "is_active", True)
             try:
-                return work(*args, **kwargs)
-            except (RedoError, MemoryLimitError):
+                return work()
+            except (DeferredError, MemoryLimitError):
                 raise
             except RuntimeError as error:
-                if self._compiler.captures and not private.compiler_is_off():
-                    # If the fault is the step's own, it comes again without them.
-                    self._compiler.stop_capturing(error)
-                    raise RedoError(f"CUDA graphs have failed: {log.summary(error)}") from error
-                if not self._was_planned or "double backward" not in str(error):
-                    raise
-                self._compiler.failure = "the step has begun to take a second derivative"
-                raise RedoError(self._compiler.failure) from error
+                if self._was_planned and "double backward" in str(error):
+                    raise refusal("it has begun to take a second derivative", "Compile") from error
+                raise
 
     def outcomes(self) -> tuple[Layers, dict[str, Layers]]:
         """The compiled layers, and the others by the reason why they are not."""
@@ -195,11 +253,6 @@ class Regions:
             if region.has_run or not any(each.has_run for each in region.inner):
                 by_reason.setdefault(region.why_eager, {})[region.name] = region.layer
         return by_reason.get(None, {}), {reason: group for reason, group in by_reason.items() if reason}
-
-    def _link(self) -> None:
-        by_layer = {region.layer: region for region in self._regions}
-        for region in self._regions:
-            region.inner = [by_layer[each] for each in region.layer.modules() if each in by_layer][1:]
 
 
 @private.never_compiled

@@ -1,22 +1,20 @@
 """``ChunkedLoss``."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from typing_extensions import override
 
 from lit_efficient.core import layers
-from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import SettingsError, positive_int
-from lit_efficient.core.interception import intercept
+from lit_efficient.core.interception import has_own_forward, intercept
 from lit_efficient.core.order import Stage
 from lit_efficient.core.report import Applied, GivenUp, Row
-from lit_efficient.core.technique import STEPS, Report, Run, Technique
-from lit_efficient.techniques.loss.lazy_head import LazyHead
-from lit_efficient.techniques.loss.lazy_logits import with_real_logits
+from lit_efficient.core.steps import TRAINING
+from lit_efficient.core.technique import Report, Run, Technique
+from lit_efficient.deferred.lifetime import Lifetime
+from lit_efficient.techniques.loss.head import Head
 
 
 class ChunkedLoss(Technique):
@@ -31,7 +29,7 @@ class ChunkedLoss(Technique):
 
     Args:
         head: Class names or name patterns of the head. ``None`` finds the linear layer that feeds the loss.
-        chunk_tokens: The tokens in a chunk. ``None`` chooses by device and vocabulary.
+        chunk_tokens: The tokens in a chunk. ``None`` chooses by device, vocabulary and memory limit.
     """
 
     _stage = Stage.LOSS
@@ -46,13 +44,13 @@ class ChunkedLoss(Technique):
 
     @override
     def _apply(self, run: Run) -> Report:
-        make = partial(
-            LazyHead, chunk_tokens=self.chunk_tokens, is_updated_in_step=not run.module.automatic_optimization
-        )
-        heads = [make(name, layer) for name, layer in self._candidates(run.module).items()]
-        steps = _LazySteps(heads)
-        for name in STEPS:
-            run.attachments.wrap(run.trainer.strategy, name, partial(steps.run, name == "training_step"))
+        is_asked = self._origin != "strategy"
+        heads = [Head(name, layer, self.chunk_tokens, is_asked) for name, layer in self._candidates(run.module).items()]
+        run.services[Head] = heads
+        run.attachments.callback(run.services.pop, Head)
+        for head in heads:
+            run.service(Lifetime)
+            intercept(run.attachments, head.layer, Stage.LOSS, head.call)
         return partial(self._report, heads)
 
     def _candidates(self, module: nn.Module) -> dict[str, nn.Linear]:
@@ -85,56 +83,28 @@ class ChunkedLoss(Technique):
             if self._origin != "strategy" or layer.out_features > layer.in_features
         }
 
-    def _report(self, heads: list[LazyHead]) -> list[tuple[str, str]]:
-        rows: list[tuple[str, str]] = []
-        for head in (head for head in heads if head.reached_loss):
-            checked = "" if head.error is None else f"; gradient error {head.error:.1e}"
-            outcome = f"{head.layer.out_features:,} classes, {head.chunk_tokens:,} tokens at a time{checked}"
-            if head.other_use is not None:
-                outcome += f"; the step's other use of the logits ({head.other_use}) needs them in full"
-            rows.append(Applied(head.name, outcome))
+    def _report(self, heads: list[Head]) -> list[tuple[str, str]]:
+        rows: list[tuple[str, str]] = [
+            Applied(head.name, f"{head.layer.out_features:,} classes, {head.tokens_in_a_chunk:,} tokens at a time")
+            for head in heads
+            if head.tokens_in_a_chunk and TRAINING not in head.reads
+        ]
         if rows:
             return rows
-        reason = "no linear layer with many classes was found" if not heads else _why_unused(heads[-1])
+        read = next((head for head in reversed(heads) if TRAINING in head.reads), None)
+        if read is not None:
+            reason = f"the output of {read.name} is needed in full, for {read.reads[TRAINING]}"
+        elif heads:
+            reason = f"{heads[-1].name} {heads[-1].why_plain}"
+        else:
+            reason = "no linear layer with many classes was found"
         self._warn_no_effect(reason)
-        is_event = any(head.obstacle or head.other_use for head in heads)
-        return [(GivenUp if is_event else Row)("chunked loss", f"unchanged: {reason}")]
-
-
-class _LazySteps:
-    """Makes heads lazy for the length of a step, so that between steps the module is just as its author wrote it."""
-
-    def __init__(self, heads: list[LazyHead]) -> None:
-        self._heads = {True: list(heads), False: list(heads)}
-
-    def run(self, in_training: bool, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not (heads := self._heads[in_training]):
-            return step(*args, **kwargs)
-        with Attachments() as attachments:
-            for head in heads:
-                head.in_training = in_training
-                attachments.callback(head.families.clear)
-                intercept(attachments, head.layer, Stage.LOSS, head.call)
-            output = with_real_logits(step(*args, **kwargs), "returning them")
-            for head in heads:
-                for family in head.families:  # the weights will change, so what is kept cannot wait
-                    family.compute("keeping them")
-        if in_training:
-            self._heads[True] = [head for head in heads if head.reached_loss or head.other_use is None]
-        return output
+        return [(Row if read is None else GivenUp)("chunked loss", f"unchanged: {reason}")]
 
 
 def _is_plain_linear(layer: nn.Module) -> bool:
-    if type(layer).forward is not nn.Linear.forward or "forward" in vars(layer):
+    if type(layer).forward is not nn.Linear.forward or has_own_forward(layer):
         return False
     if parametrize.is_parametrized(layer):  # reading its weight would run code, such as a power iteration
         return False
     return type(layer.weight) in (nn.Parameter, Tensor) and layer.weight.is_floating_point()  # type: ignore[operator]
-
-
-def _why_unused(head: LazyHead) -> str:
-    if head.obstacle is not None:
-        return f"{head.name} is left alone, as {head.obstacle}"
-    if head.other_use is not None:
-        return f"the output of {head.name} goes to {head.other_use}, which needs it in full"
-    return f"{head.name} did not run, or ran in compiled code; name the head with `head`"

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from lit_efficient.core import workspace
-from lit_efficient.core.devices import is_synchronous
+from lit_efficient.deferred.recipe import gradients_of
 from lit_efficient.techniques.loss import head_products
 
 Pointwise = Callable[[Tensor], Tensor]
@@ -21,9 +21,7 @@ class LossOptions:
 
     chunk_tokens: int
     matmul_dtype: torch.dtype
-    loss_dtype: torch.dtype
     class_weights: Tensor | None = None
-    ignore_index: int = -100
     reduction: str = "mean"
     label_smoothing: float = 0.0
     pointwise: tuple[Pointwise, ...] = ()
@@ -33,68 +31,43 @@ class LossOptions:
     def exact_dtype(self) -> torch.dtype:
         return torch.promote_types(self.matmul_dtype, torch.float32)
 
+    @property
+    def makes_gradients_early(self) -> bool:
+        """A token's incoming gradient is not known before backward, and fp16 needs the scaler's factor first."""
+        return self.reduction != "none" and self.matmul_dtype != torch.float16
+
 
 def chunked_cross_entropy(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    options: LossOptions,
-    kept: Tensor | None = None,
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, classes: Tensor, options: LossOptions
 ) -> Tensor:
-    """``F.cross_entropy(F.linear(hidden, weight, bias), target, ...)``.
-
-    Args:
-        hidden: Shaped (positions, width).
-        weight: Shaped (classes, width).
-        bias: Shaped (classes,).
-        target: Class indices, shaped (positions,).
-        options: The loss's arguments.
-        kept: Positions among which are all that are not ignored, to compute only those; ``None`` computes all.
-    """
-    positions = len(target)
-    if kept is not None and len(kept) < positions:
-        hidden, target = hidden.index_select(0, kept), target.index_select(0, kept)
-    counted = target != options.ignore_index
-    classes = target.masked_fill(~counted, 0)
-    counts_all = kept is not None and is_synchronous(target.device) and bool(counted.all())
-    job = _Job(classes, counted, positions, options, counts_all, torch.is_grad_enabled(), workspace.current())
-    loss = _HeadLoss.apply(hidden, weight, bias, job)
-    if options.reduction == "mean":
-        shares = counted if options.class_weights is None else options.class_weights[classes] * counted
-        loss = loss / shares.sum()  # stays in the graph, where weighting reads it
-    elif options.reduction == "none" and kept is not None and len(kept) < positions:
-        loss = loss.new_zeros(positions).index_copy(0, kept, loss)
-    return loss.to(options.loss_dtype)
+    """``F.cross_entropy(F.linear(hidden, weight, bias), classes, ...)`` for (tokens, width), in 32 bits or more."""
+    loss = _HeadLoss.apply(hidden, weight, bias, _Job(classes, options, torch.is_grad_enabled(), workspace.current()))
+    if options.reduction != "mean":
+        return loss
+    # The count stays in the graph, where weighting reads it.
+    weights = options.class_weights
+    return loss / (classes.new_full((), len(classes)) if weights is None else weights[classes].sum())
 
 
 @dataclass(frozen=True)
 class _Job:
     classes: Tensor
-    counted: Tensor
-    positions: int
-    """With the ignored ones. They size the chunk's buffer, so that a micro-batch's memory follows from its shape."""
     options: LossOptions
-    counts_all: bool
     wants_gradients: bool
     space: workspace.Workspace
 
     def run(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, needs: tuple[bool, ...], factors: Tensor | None
     ) -> tuple[Tensor, list[Tensor | None]]:
-        """Each position's loss, and the gradients of ``(losses * factors).sum()`` for the inputs in ``needs``."""
+        """Each token's loss, and the gradients of ``(losses * factors).sum()`` for the inputs in ``needs``."""
         options, exact, device = self.options, self.options.exact_dtype, hidden.device
         hidden, matrix = hidden.to(options.matmul_dtype), weight.to(options.matmul_dtype)
-        if factors is None and not self.counts_all:
-            factors = self.counted
         losses = hidden.new_empty(len(hidden), dtype=exact)
         hidden_gradient = hidden.new_empty(hidden.shape) if needs[0] else None
         weight_gradient = self.space.borrow(weight.shape, exact, device) if needs[1] else None
         bias_gradient = hidden.new_zeros(len(weight), dtype=exact) if needs[2] else None
-        buffer_rows = min(options.chunk_tokens, self.positions)
-        if self.space.listener is not None:
-            self.space.listener.expect_chunk(buffer_rows, options.chunk_tokens, len(weight))
-        buffer = hidden.new_empty((buffer_rows, len(weight)))
+        buffer = hidden.new_empty((min(options.chunk_tokens, len(hidden)), len(weight)))
+
         for rows in _even_slices(len(hidden), options.chunk_tokens):
             logits = buffer[: rows.stop - rows.start]
             head_products.write_logits(logits, hidden[rows], matrix, None if bias is None else bias.to(hidden.dtype))
@@ -108,39 +81,50 @@ class _Job:
                 head_products.add_weight_gradient(weight_gradient, slope, hidden[rows], is_first=rows.start == 0)
         if weight_gradient is not None and not len(hidden):
             weight_gradient.zero_()
-        return losses.masked_fill_(~self.counted, 0), [hidden_gradient, weight_gradient, bias_gradient]
+        return losses, [hidden_gradient, weight_gradient, bias_gradient]
+
+    def plain(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """The same by torch's own operators, which have a second derivative."""
+        options, dtype = self.options, self.options.matmul_dtype
+        logits = F.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+        logits = logits.to(options.exact_dtype)
+        for operation in options.pointwise:
+            logits = operation(logits)
+        reduction = "none" if options.reduction == "none" else "sum"
+        return F.cross_entropy(
+            logits, self.classes, options.class_weights, reduction=reduction, label_smoothing=options.label_smoothing
+        )
 
 
 class _HeadLoss(torch.autograd.Function):
-    """The summed loss, or one loss a position.
+    """The summed loss, or one loss a token.
 
-    A sum's gradients are made in the forward pass, while each chunk's logits are at hand, which takes the same three
-    matrix products as the plain loss. Otherwise backward computes the logits again: a position's incoming gradient is
-    not known earlier, and fp16 gradients need the scaler's factor before they are rounded.
+    If they can be, the gradients are made in the forward pass, while each chunk's logits are at hand. That takes the
+    same three matrix products as the plain loss. Otherwise backward computes the logits again.
     """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, job: _Job) -> Tensor:
         ctx.job = job
         ctx.save_for_backward(hidden, weight, bias)
-        is_early = job.wants_gradients and job.options.reduction != "none" and job.options.matmul_dtype != torch.float16
+        is_early = job.wants_gradients and job.options.makes_gradients_early
         with torch.autocast(hidden.device.type, enabled=False):
             losses, gradients = job.run(hidden, weight, bias, ctx.needs_input_grad if is_early else (False,) * 3, None)
         ctx.gradients = gradients if is_early else None
         return losses if job.options.reduction == "none" else losses.sum()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
         job, inputs = ctx.job, ctx.saved_tensors
         # Handed over rather than kept, so that autograd can take the buffers as they are; a second backward recomputes.
         gradients, ctx.gradients = ctx.gradients, None
-        if gradients is None:
-            with torch.autocast(incoming.device.type, enabled=False):
-                _, gradients = job.run(*inputs, ctx.needs_input_grad, torch.where(job.counted, incoming, 0))
-            factor = incoming.new_ones(())
-        else:
-            factor = torch.where(job.counted.any(), incoming, 0)  # a mean over nothing sends infinity
+        with torch.autocast(incoming.device.type, enabled=False):
+            if torch.is_grad_enabled():  # for a second derivative; views, at which the search for gradients ends
+                given = [each.view_as(each) for each in inputs if each is not None]
+                return *gradients_of(job.plain(*given), given, incoming), *[None] * (4 - len(given))
+            factor = incoming if gradients is not None and len(job.classes) else incoming.new_ones(())
+            if gradients is None:
+                _, gradients = job.run(*inputs, ctx.needs_input_grad, incoming.expand(len(job.classes)))
         if gradients[1] is not None and job.space.can_add_to(inputs[1]):
             inputs[1].grad.addcmul_(gradients[1], factor)
             job.space.give_back(gradients[1])

@@ -1,140 +1,118 @@
-"""A linear layer whose logits are lazy during a step, and the check of its chunked loss."""
+"""A linear layer that returns deferred logits: it keeps its input, and computes only what the step asks of them."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_efficient.core import private
+from lit_efficient.core import aligned_sizes, log, private, steps, tree
 from lit_efficient.core.devices import traits
 from lit_efficient.core.interception import Forward
-from lit_efficient.core.tf32 import without_tf32
+from lit_efficient.deferred.index import Index
+from lit_efficient.deferred.recipe import Call, Held, Recipe
+from lit_efficient.deferred.tensor import Deferred, deferred
+from lit_efficient.deferred.terms import Linear
 from lit_efficient.techniques.loss.chunked_cross_entropy import LossOptions, chunked_cross_entropy
-from lit_efficient.techniques.loss.labels import LabelFinder
-from lit_efficient.techniques.loss.lazy_logits import Family, lazy_tensor, with_real_logits
-from lit_efficient.techniques.loss.terms import Formula
-from lit_efficient.core.gradients import Sketch, relative_error, sketch
 
-_CHECKED_POSITIONS = 16
+# Unasked, only logits with this many values, or which would take this share of the room, are deferred.
+_LARGE_LOGITS, _LARGE_SHARE_OF_ROOM = 2**22, 1 / 8
 _COPIES_IN_A_PLAIN_LOSS = 3
 # Below this the matrix products are bound by reading the weights.
-_FEWEST_CHUNK_TOKENS = 256
+_FEWEST_FAST_TOKENS = 256
+_FEWEST_TOKENS, _CHUNKS_SHARE_OF_ROOM = 16, 1 / 4
 
 
-def usual_chunk_tokens(head: nn.Linear) -> int:
-    fitting = traits(head.weight.device).chunk_logits // head.out_features
-    return max(_FEWEST_CHUNK_TOKENS, 1 << fitting.bit_length())
-
-
-class LazyHead:
-    def __init__(self, name: str, layer: nn.Linear, chunk_tokens: int | None, *, is_updated_in_step: bool) -> None:
-        self.name, self.layer, self._is_updated_in_step = name, layer, is_updated_in_step
-        self.chunk_tokens = chunk_tokens or usual_chunk_tokens(layer)
-        self.in_training = True
-        self.families: list[Family] = []
-        self.reached_loss = False
-        self.error: float | None = None
-        """Of the chunked loss's gradients against the plain ones; ``None`` until checked."""
-        self.obstacle: str | None = None
-        """Why the chunked loss was not used."""
-        self.other_use: str | None = None
-        """What else the step did with the logits that needed them in full."""
-        self._finder = LabelFinder()
+class Head:
+    def __init__(self, name: str, layer: nn.Linear, chunk_tokens: int | None, is_asked: bool) -> None:
+        self.name, self.layer, self.asked_tokens, self._is_asked = name, layer, chunk_tokens, is_asked
+        self.is_on = True
+        self.reads: dict[str, str] = {}
+        """By step, the use that has needed all the logits. The head runs plainly in that step from then on."""
+        self.tokens_in_a_chunk = 0
+        """In the last loss that ran in chunks."""
+        self.last_size = 0
+        """Of the last logits that were deferred."""
+        self.why_plain = "did not run, or ran in compiled code; name the head with `head`"
 
     def call(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        """Real logits always come from ``forward``, which may know positions to skip."""
-        (input,), weight, bias = (*args, *kwargs.values()), self.layer.weight, self.layer.bias
-        if torch.compiler.is_compiling():
+        if not (steps.running and self.is_on) or steps.running[-1].hook in self.reads:
+            return forward(*args, **kwargs)
+        (input,), weight, bias, step = (*args, *kwargs.values()), self.layer.weight, self.layer.bias, steps.running[-1]
+        # Checkpointing would run the head again in backward, and expect the same work.
+        if private.saved_tensors_are_hooked() or private.is_transformed() or private.in_backward():
+            self.why_plain = "runs under checkpointing or a transform"
             return forward(input)
-        # Checkpointing runs the head again during backward, when it is no longer lazy.
-        is_hidden = private.saved_tensors_are_hooked() or private.inside_custom_function() or private.in_backward()
-        if is_hidden or (self.in_training and torch.is_inference_mode_enabled()):
-            self.obstacle = "it runs under checkpointing or in inference mode"
+        is_packed = type(input) is Deferred and input.has_plain_rows and input.tokens[1] == -1
+        if not (is_packed or (tree.is_plain(input) and input.ndim > 1)) or not tree.is_plain(weight):
             return forward(input)
-        input = with_real_logits(input, self.name)
-        device = input.device.type
-        autocasts = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
-        is_usual = type(input) is Tensor and input.layout == torch.strided and not input.is_nested and input.numel()
-        if not is_usual or input.shape[-1] != weight.shape[1] or not (autocasts or input.dtype == weight.dtype):
+        like, device = input.like if is_packed else input, weight.device
+        autocasts = torch.is_autocast_enabled(device.type) and weight.dtype != torch.float64
+        if like.shape[-1] != weight.shape[1] or not (autocasts or like.dtype == weight.dtype) or len(weight) < 2:
             return forward(input)
-        dtype = torch.get_autocast_dtype(device) if autocasts else weight.dtype
-        formula = Formula(input, weight, bias, dtype, dtype, input.ndim - 1)
-        make: Callable[[], Tensor] = partial(forward, input)
-        is_trained = torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad)
-        if self.in_training and (self._is_updated_in_step or not is_trained):
-            # An optimizer, or a teacher's moving average, may change the weights before the logits are used.
-            is_generating = input.ndim == 3 and input.shape[1] == 1
-            if is_generating or _COPIES_IN_A_PLAIN_LOSS * formula.shape.numel() < weight.numel():
-                self.obstacle = "its logits are smaller than the copy of its weights that waiting would take"
-                return forward(input)
-            formula = formula.changed(torch.clone, torch.clone)
-            make = formula.compute
-        self.families.append(Family(self))
-        return lazy_tensor(self.families[-1:], formula, make)
+        size = like.shape[:-1].numel() * len(weight)
+        is_large = size >= _LARGE_LOGITS or 4 * _COPIES_IN_A_PLAIN_LOSS * size >= _LARGE_SHARE_OF_ROOM * step.room.total
+        # If no gradient ties it down, the weight may be swapped for an average before the logits are used.
+        copies = not (torch.is_grad_enabled() and (weight.requires_grad or input.requires_grad))
+        is_generating = like.ndim == 3 and like.shape[1] == 1
+        if not (size and (is_large or self._is_asked)) or (
+            copies and (is_generating or _COPIES_IN_A_PLAIN_LOSS * size < weight.numel())
+        ):
+            self.why_plain = "has too few logits to gain anything"
+            return forward(input)
 
-    def note_computed(self, use: str) -> None:
-        if self.in_training:
-            self.other_use = self.other_use or use
-
-    def loss(self, logits: Formula, target: Tensor, **arguments: Any) -> Tensor | None:
-        positions = logits.shape[:1] + logits.shape[2:]
-        class_weights = arguments.get("weight")
-        is_usual = arguments["reduction"] in ("mean", "sum", "none") and 0 <= arguments["label_smoothing"] <= 1
-        is_usual &= class_weights is None or not class_weights.requires_grad
-        if not is_usual or logits.class_axis != 1 or target.dtype != torch.int64 or target.shape != positions:
-            self.obstacle = "the loss has unusual arguments"
-            return None
-        autocasts = torch.is_autocast_enabled(target.device.type) and logits.dtype != torch.float64
-        options = LossOptions(
-            chunk_tokens=self.chunk_tokens,
-            matmul_dtype=logits.matmul_dtype,
-            loss_dtype=torch.float32 if autocasts else logits.dtype,
-            class_weights=class_weights,
-            ignore_index=arguments["ignore_index"],
-            reduction=arguments["reduction"],
-            label_smoothing=arguments["label_smoothing"],
-            pointwise=logits.pointwise,
-        )
-        rows, classes = logits.as_rows(), target.reshape(-1)
-        if self.error is None and torch.is_grad_enabled() and any(each.requires_grad for each in rows.tensors):
-            self.error = _gradient_error(rows, classes, options)
-        if self.error is not None and self.error > 1e-4:
-            self.obstacle = f"its gradient differed from the plain one by {self.error:.1e}"
-            return None
-        self.reached_loss = True
-        kept = self._finder.kept(classes != options.ignore_index)
-        loss = chunked_cross_entropy(rows.hidden, rows.weight, rows.bias, classes, options, kept)
-        return loss.view(positions) if options.reduction == "none" else loss
+        self.last_size = size
+        held = Held(weight, "ChunkedLoss", copies=copies)
+        own_bias = None if bias is None else Held(bias, "ChunkedLoss", copies=True)
+        if is_packed:
+            hidden, index, operand = input.rows(), input.tokens[0].in_order, input.operand()
+        else:  # a copy, since the step may go on to change its input in place
+            operand = Held(input, "ChunkedLoss", copies=True)
+            hidden = operand.tensor.reshape(-1, like.shape[-1])
+            index = Index(np.arange(len(hidden)).reshape(*like.shape[:-1], 1), device)
+        dtype = torch.get_autocast_dtype(device.type) if autocasts else weight.dtype
+        term = Linear(_InStep(self, step), hidden, held.tensor, own_bias and own_bias.tensor, held, dtype, dtype)
+        shape = private.meta_tensor((*like.shape[:-1], len(weight)), None, dtype)
+        return deferred(term, index, -1, Recipe(Call(F.linear, ((operand, held, own_bias), {}), device), shape), device)
 
 
-def _gradient_error(rows: Formula, classes: Tensor, options: LossOptions) -> float | None:
-    """Compare with the plain loss on a few real positions, in full precision. ``None`` if they cannot tell."""
-    counted = (classes != options.ignore_index).nonzero().squeeze(1)[:_CHECKED_POSITIONS]
-    if not len(counted):
-        return None
-    exact = torch.promote_types(rows.matmul_dtype, torch.float32)
-    few = replace(rows, hidden=rows.hidden[counted], matmul_dtype=exact, dtype=exact).detached(track=True)
-    target = classes[counted]
-    class_weights = None if options.class_weights is None else options.class_weights.to(exact)
-    in_two_chunks = replace(
-        options, chunk_tokens=_CHECKED_POSITIONS // 2, matmul_dtype=exact, loss_dtype=exact, class_weights=class_weights
-    )
+@dataclass(frozen=True, eq=False)
+class _InStep:
+    """A head, as the logits of one step know it."""
 
-    def gradients_of(loss: Tensor) -> Sketch:
-        return sketch(dict(zip(("hidden", "weight", "bias"), few.gradients(loss.sum()), strict=False)))
+    head: Head
+    step: steps.Step
 
-    with torch.autocast(target.device.type, enabled=False), without_tf32():
-        plain = F.cross_entropy(
-            few.compute(), target, class_weights, reduction=options.reduction, label_smoothing=options.label_smoothing
-        )
-        # A loss near zero has a gradient that is mostly rounding.
-        if not 1e-2 < float(plain.detach().mean()) < float("inf"):
-            return None
-        expected = gradients_of(plain)
-        return relative_error(
-            gradients_of(chunked_cross_entropy(few.hidden, few.weight, few.bias, target, in_two_chunks)), expected
-        )
+    def chunk_tokens(self, *, recomputes: bool) -> int:
+        """It also makes room for the chunk, and for the gradient of the weight."""
+        head, room, weight = self.head, self.step.room, self.head.layer.weight
+        gradient = 4 * weight.numel() * (weight.requires_grad and torch.is_grad_enabled())
+        # On a CPU a chunk in 32 bits is worked on in place.
+        token = 4 * len(weight) * (1 if weight.is_cpu and not torch.is_autocast_enabled("cpu") else 3)
+        usual = max(_FEWEST_FAST_TOKENS, 1 << (traits(weight.device).chunk_logits // len(weight)).bit_length())
+        fitting = min(usual, max(_FEWEST_TOKENS, _CHUNKS_SHARE_OF_ROOM * (room.total - gradient) / token))
+        head.tokens_in_a_chunk = head.asked_tokens or aligned_sizes.power_of_two(int(fitting))
+        need = gradient + head.tokens_in_a_chunk * token
+        room.reserve_for_backward(need) if recomputes else room.make(need)
+        return head.tokens_in_a_chunk
+
+    def cross_entropy(
+        self,
+        logits: Linear,
+        classes: Tensor,
+        weight: Tensor | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> Tensor:
+        recomputes = logits.requires_grad and (reduction == "none" or logits.matmul_dtype == torch.float16)
+        size = self.chunk_tokens(recomputes=recomputes)
+        options = LossOptions(size, logits.matmul_dtype, weight, reduction, label_smoothing, logits.pointwise)
+        return chunked_cross_entropy(logits.hidden, logits.weight, logits.bias, classes, options)
+
+    def note_read(self, use: str) -> None:
+        if self.step.hook not in self.head.reads:
+            self.head.reads[self.step.hook] = use
+            tell = log.info if self.head.tokens_in_a_chunk and self.step.module.global_step else log.detail
+            tell(f"ChunkedLoss: `{self.step.hook}` needs the output of {self.head.name} in full, for {use}.")

@@ -1,123 +1,184 @@
-"""Finds the rows and the sequence axes in the arguments of a block. The gradient check shows whether that was right."""
+"""Finds the rows and the sequence axes in the arguments of a block. Its check shows whether that was right."""
 
 import inspect
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lit_efficient.core import private, tree
+from lit_efficient.core.aside import sent
+from lit_efficient.core.copier import ATOMS
+from lit_efficient.core.interception import Arguments
+from lit_efficient.deferred.index import Index
+from lit_efficient.deferred.tensor import Deferred
 from lit_efficient.techniques.packing.tokens import Tokens
 
-TokensAt = Callable[[int], Tokens | None]
-"""The real tokens of a sequence axis of that width, if the batch has one."""
+if TYPE_CHECKING:
+    from lit_efficient.techniques.packing.batch import Axis, PackedBatch
 
 _MASK_NAMES = ("mask", "bias", "alibi")
 _TABLE_NAMES = ("position_emb", "pos_emb", "cos", "sin", "freq", "rope", "rotary")
 
 
-@dataclass(frozen=True)
-class Argument:
-    tensor: Tensor
-    name: str
-    is_mask: bool
+class Role(NamedTuple):
+    """What one tensor among the arguments is."""
+
+    is_mask: bool = False
     """It says what attention sees, or adds to its scores. Any other has a value for each token."""
-    row_dim: int | None
+    row_dim: int | None = None
     """It may hold several entries a row, such as one for each head."""
-    axes: dict[int, Tokens]
-    """By dimension."""
+    axes: tuple[tuple[int, "Axis"], ...] = ()
+    """Each with its dimension."""
 
 
 @dataclass(frozen=True)
 class BlockCall:
-    """The first of ``arguments`` is the hidden state."""
+    """``tensors`` are those among the arguments, each with its role. The one at ``hidden`` is the hidden state."""
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    arguments: dict[tree.Path, Argument]
-
-    @property
-    def hidden(self) -> Argument:
-        return next(iter(self.arguments.values()))
+    arguments: Arguments
+    tensors: list[Tensor]
+    batch: "PackedBatch"
+    roles: tuple[Role, ...]
+    hidden: int
+    axes: tuple["Axis", ...]
+    """The hidden state's, and then any that it attends to."""
+    form: Hashable
+    """Equal for calls that a block can be expected to treat alike."""
 
     @property
     def tokens(self) -> Tokens:
-        return next(iter(self.hidden.axes.values()))
-
-    @property
-    def axes(self) -> list[Tokens]:
-        """The hidden state's, and then any that it attends to."""
-        found = [tokens for each in self.arguments.values() if not each.is_mask for tokens in each.axes.values()]
-        return list(dict.fromkeys(found))
-
-    @property
-    def form(self) -> Hashable:
-        """Differs where a size that happens to equal the width has made an argument look like another."""
-        return tuple(
-            (path, each.tensor.ndim, () if each.is_mask else tuple(each.axes)) for path, each in self.arguments.items()
-        )
+        return self.batch[self.axes[0]]
 
     def rows_first(self, tensor: Tensor) -> Tensor:
         """Between the block's order of rows and columns and ours, either way."""
-        return tensor.transpose(0, 1) if self.hidden.row_dim == 1 else tensor
+        return tensor.transpose(0, 1) if self.roles[self.hidden].row_dim else tensor
 
-    def run(self, forward: Callable[..., Any], replaced: dict[tree.Path, Tensor]) -> Any:
-        args, kwargs = tree.replace((self.args, self.kwargs), replaced)
-        return forward(*args, **kwargs)
+    def given(self, tensors: Sequence[Tensor]) -> Arguments:
+        """The arguments with other tensors."""
+        each = iter(tensors)
+        return tree.mapped(lambda _: next(each), self.arguments)
+
+    def on(self, arguments: Arguments) -> "BlockCall":
+        """The same call, on copies of its arguments."""
+        return replace(self, arguments=arguments, tensors=tree.found_in(arguments))
+
+    def packed(self, at: int, tokens: Tokens) -> Tensor:
+        """One of ``tensors``, as a single row of ``tokens``. That computes a deferred one only if it lacks any."""
+        tensor, row_dim, ((dim, _),) = self.tensors[at], self.roles[at].row_dim, self.roles[at].axes
+        if type(tensor) is Deferred:
+            if row_dim is not None and (rows := _rows_of(tensor, tokens, row_dim, dim)) is not None:
+                return rows.unsqueeze(row_dim)
+            tensor = tensor.whole("a block that takes other tokens")
+        if row_dim is None:
+            return tensor.index_select(dim, tokens.places[1])
+        return tokens.pack(tensor.movedim((row_dim, dim), (0, 1)))[None].movedim((0, 1), (row_dim, dim))
+
+    def padded(self, at: int) -> Tensor:
+        """One of ``tensors`` as a plain one. The padding of a deferred one holds any values."""
+        tensor, role = self.tensors[at], self.roles[at]
+        if type(tensor) is not Deferred:
+            return tensor
+        if tensor.contents.parts is not None and not tensor.contents.is_computed:
+            return tensor.contents.parts.joined()
+        if role.is_mask or len(role.axes) != 1 or role.row_dim is None or tensor.ndim != 3:
+            return tensor.whole("a block that takes it as a mask")
+        tokens = self.batch[role.axes[0][1]]
+        return tokens.unpack(self.packed(at, tokens).squeeze(role.row_dim)).transpose(0, role.row_dim)
+
+    def of_rows(self, at: int, tensor: Tensor, rows: Tensor) -> Tensor:
+        """Some rows of a tensor that has the role at ``at``."""
+        if (dim := self.roles[at].row_dim) is None:
+            return tensor
+        return tensor.unflatten(dim, (self.batch.rows, -1)).index_select(dim, rows).flatten(dim, dim + 1)
+
+    def sample(self, rows: Sequence[int]) -> "BlockCall":
+        """The call on plain copies of some rows."""
+        index = sent(np.array(rows), np.int64, self.batch.device)
+        tensors = [self.of_rows(at, self.padded(at), index) for at in range(len(self.tensors))]
+        return replace(self, arguments=self.given(tensors), tensors=tensors, batch=self.batch.of_rows(rows))
 
 
-def read_call(
-    block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], rows: int, tokens_at: TokensAt, whole: TokensAt
-) -> BlockCall | None:
-    """``None`` unless the hidden state is a padded batch. ``whole`` gives the tokens of an axis without padding."""
-    # Only tuples can be rebuilt: the block may add to a list or a dictionary that its caller reads afterwards.
-    leaves = tree.leaves((args, kwargs), lambda node: node is not kwargs and type(node) is not tuple)
-    tensors = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, Tensor) and leaf.ndim}
-    if any(each.is_nested or each.layout != torch.strided for each in tensors.values()):
+def _rows_of(tensor: Deferred, tokens: Tokens, row_dim: int, dim: int) -> Tensor | None:
+    if not tensor.has_plain_rows or tensor.like.ndim != 3 or row_dim + dim != 1:
         return None
-    first = next((path for path, each in tensors.items() if each.ndim == 3 and each.is_floating_point()), None)
-    if first is None:
+    index, axis, _ = tensor.tokens
+    if index is tokens.indices[row_dim] and not tensor.is_detached:
+        return tensor.contents.current_rows()  # type: ignore[return-value]
+    wanted = index.rows.swapaxes(0, row_dim)[tokens.row_of, tokens.column_of, 0]
+    return tensor.rows(Index(wanted, tokens.device)) if axis == -1 and wanted.min() >= 0 else None  # type: ignore[return-value]
+
+
+def hidden_in(tensors: list[Tensor]) -> Tensor | None:
+    """The first that looks like a hidden state. For a deferred one it gives a tensor without data of its shape."""
+    for each in tensors:
+        like = each.like if type(each) is Deferred else each
+        if not like.is_nested and like.ndim == 3 and like.is_floating_point():
+            return like
+    return None
+
+
+def read_call(block: nn.Module, arguments: Arguments, tensors: list[Tensor], batch: "PackedBatch") -> BlockCall | None:
+    """``None`` unless the hidden state is the padded batch. Blocks that are called alike share the reading."""
+    likes = [each.like if type(each) is Deferred else each for each in tensors]
+    if any([each.is_nested or each.layout != torch.strided for each in likes]):  # noqa: C419
         return None
-    hidden = tensors.pop(first)
+    others = [each if type(each) in ATOMS else type(each) is tuple for each in (*arguments[0], *arguments[1].values())]
+    settings = *arguments[1], *others, *[each.dtype for each in likes]
+    key = type(block), settings, *[each.shape for each in likes]
+    if key not in batch.shared:
+        batch.shared[key] = _read_roles(block, arguments, likes, batch)
+    if batch.shared[key] is None:
+        return None
+    roles, hidden, axes, form = batch.shared[key]
+    return BlockCall(arguments, tensors, batch, roles, hidden, axes, (form, settings))
+
+
+def _read_roles(block: nn.Module, arguments: Arguments, likes: list[Tensor], batch: "PackedBatch") -> Any:
+    hidden, rows = next(at for at, each in enumerate(likes) if each is hidden_in(likes)), batch.rows
+    shape = likes[hidden].shape
     attention = next((each for each in private.layers_of(block) if isinstance(each, nn.MultiheadAttention)), None)
     is_time_first = attention is not None and not attention.batch_first
-    row_dim = int(hidden.shape[0] != rows or (is_time_first and hidden.shape[1] == rows))
-    tokens = tokens_at(hidden.shape[1 - row_dim]) if hidden.shape[row_dim] == rows else None
-    if tokens is None or not tokens.has_padding:
+    row_dim = int(shape[0] != rows or (is_time_first and shape[1] == rows))
+    tokens = batch.find(axis := (shape[1 - row_dim], False)) if shape[row_dim] == rows else None
+    if tokens is None or tokens.real == tokens.is_real.size:
         return None
-    found, names = (
-        {first: Argument(hidden, "hidden", False, row_dim, {1 - row_dim: tokens})},
-        _names(type(block).forward),
-    )
-    for path, tensor in tensors.items():
-        name = str(path[1] if path[0] or path[1] not in range(len(names)) else names[path[1]]).lower()  # type: ignore[call-overload]
-        found[path] = _read_argument(tensor, name, tokens, row_dim, tokens_at, whole)
-    return BlockCall(args, kwargs, found)
+    args, kwargs = arguments
+    positional = (*_names(type(block).forward), *[""] * len(args))
+    named = [*zip(positional, args, strict=False), *kwargs.items()]
+    names = [name.lower() for name, value in named for _ in tree.found_in(value)]
+    roles = [_role_of(each, name, tokens, row_dim, batch) for each, name in zip(likes, names, strict=True)]
+    roles[hidden] = Role(False, row_dim, ((1 - row_dim, axis),))
+    axes = tuple(dict.fromkeys([axis, *(own for role in roles if not role.is_mask for _, own in role.axes)]))
+    # It differs where a size that happens to equal the width has made an argument look like another.
+    form = [
+        (each.ndim, role.is_mask or tuple(dim for dim, _ in role.axes)) for each, role in zip(likes, roles, strict=True)
+    ]
+    return tuple(roles), hidden, axes, (*form, bool(tokens.spans.start.any()))
 
 
-def _read_argument(
-    tensor: Tensor, name: str, tokens: Tokens, row_dim: int, tokens_at: TokensAt, whole: TokensAt
-) -> Argument:
+def _role_of(tensor: Tensor, name: str, tokens: Tokens, row_dim: int, batch: "PackedBatch") -> Role:
     rows, shape = tokens.rows, tensor.shape
+    if not tensor.ndim:
+        return Role()
     if _is_mask(tensor, name, tokens.width):
         is_square = tensor.ndim == 2 and shape[0] == tokens.width and "padding" not in name and "attention" not in name
         has_rows = tensor.ndim > 1 and shape[0] % rows == 0 and not is_square
-        dims = range(max(has_rows, tensor.ndim - 2), tensor.ndim)
-        axes = {dim: axis for dim in dims if shape[dim] > 1 and (axis := tokens_at(shape[dim])) is not None}
-        return Argument(tensor, name, True, 0 if has_rows else None, axes)
+        dims = [dim for dim in range(max(has_rows, tensor.ndim - 2), tensor.ndim) if shape[dim] > 1]
+        axes = [(dim, (shape[dim], False)) for dim in dims if batch.find((shape[dim], False)) is not None]
+        return Role(True, 0 if has_rows else None, tuple(axes))
     is_state = tensor.ndim == 3 and tensor.is_floating_point() and not any(part in name for part in _TABLE_NAMES)
-    if is_state and shape[row_dim] == rows and shape[1 - row_dim] > 1:  # another sequence, as in cross-attention
-        axis = tokens_at(shape[1 - row_dim]) or whole(shape[1 - row_dim])
-        return Argument(tensor, name, False, row_dim, {} if axis is None else {1 - row_dim: axis})
+    if is_state and shape[row_dim] == rows and (width := shape[1 - row_dim]) > 1:  # as in cross-attention
+        return Role(False, row_dim, ((1 - row_dim, (width, batch.find((width, False)) is None)),))
     has_first = shape[0] in (1, rows) and tensor.ndim > (2 if tensor.is_floating_point() or tensor.is_complex() else 1)
-    dim = next(
-        (dim for dim in range(has_first, max(tensor.ndim - 1, has_first + 1)) if shape[dim] == tokens.width), None
-    )
+    dims = list(range(has_first, max(tensor.ndim - 1, has_first + 1)))
+    dim = next((dim for dim in dims if shape[dim] == tokens.width), None)
     has_rows = shape[0] == rows and dim != 0 and not isinstance(tensor, nn.Parameter)
-    return Argument(tensor, name, False, 0 if has_rows else None, {} if dim is None else {dim: tokens})
+    return Role(False, 0 if has_rows else None, () if dim is None else ((dim, (tokens.width, False)),))
 
 
 def _is_mask(tensor: Tensor, name: str, width: int) -> bool:

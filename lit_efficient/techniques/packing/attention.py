@@ -1,127 +1,148 @@
 """Attention between packed rows, under the mask that the model made for the padded batch."""
 
 from collections.abc import Hashable
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lit_efficient.core import private
+from lit_efficient.core.aside import aside
 from lit_efficient.core.attention import sdpa, varlen
-from lit_efficient.core.attention.aside import aside
 from lit_efficient.core.attention.call import Call, Mask, Window, merged
 from lit_efficient.core.attention.choice import Chooser
 from lit_efficient.core.attention.kernels import Kernel
 from lit_efficient.core.attention.masks import HIDING_BIAS, MaskMemo, Reading, keys_seen
 from lit_efficient.core.attention.plan import make_plan
-from lit_efficient.core.devices import is_synchronous
-from lit_efficient.core.guard import Guard
-from lit_efficient.techniques.packing.for_graphs import Form
-from lit_efficient.techniques.packing.mask_rules import KeysSeen, MaskRule, MaskRules
-from lit_efficient.techniques.packing.tokens import Tokens, UnpackableError
+from lit_efficient.core.devices import without_cudnn_attention
+from lit_efficient.core.isolation import UnsuitableError
 from lit_efficient.core.randomness import dropout_rate
+from lit_efficient.techniques.attention.second_derivative import with_second_derivative
+from lit_efficient.techniques.packing.tokens import SeesPaddingError, Tokens
 
-SEES_PADDING = "real tokens attend to padding"
-
-# On a CPU, a call of SDPA for each row pays from this many multiplications in a padded row. The lengths have no say,
-# so that memory can be predicted.
+# On a CPU, a call of SDPA for each row pays from this many multiplications in a padded row.
 _WORK_WORTH_A_CALL = 4e5
 
 
-class PackedAttention:
-    """For one step. The guard trips if the mask lets a real token see one that was left out."""
+class MaskReadings:
+    """For one batch. Each mask is read once, which on an accelerator makes the host wait.
 
-    def __init__(self, chooser: Chooser, rules: MaskRules, guard: Guard) -> None:
-        self._chooser, self._rules, self._guard = chooser, rules, guard
-        self._readings: MaskMemo[tuple[Reading, MaskRule | None]] = MaskMemo()
-        self._roles = 0
-        self._kernels: dict[Hashable, Kernel | None] = {}
-        self.forms: list[Form] | None = None
-        """Set by a check, which wants to know of each call."""
+    Reading raises ``SeesPaddingError`` if the mask lets a real token see one that was left out.
+    """
+
+    def __init__(self, chooser: Chooser) -> None:
+        self._chooser = chooser
+        self._readings: MaskMemo[Reading] = MaskMemo()
+        self._kernels: dict[Hashable, tuple[Kernel | None, Reading]] = {}
+
+    def read(self, call: Call, queries: Tokens, keys: Tokens) -> Reading:
+        padded = queries.rows, call.query.shape[1], queries.width, keys.width
+        for mask in call.masks:
+            if call.causal or any(
+                [size not in (1, full) for size, full in zip(mask.tensor.shape, padded, strict=True)]
+            ):  # noqa: C419
+                raise UnsuitableError("it makes its own mask")
+        return self._readings.get(call.masks, (queries, keys, call.causal), partial(_read, call, queries, keys))
+
+    def kernel(self, call: Call, reading: Reading, *, compiled: bool = False) -> Kernel | None:
+        kind = id(reading), compiled, call.query.dtype, call.dropout, call.query.shape, call.key.shape, call.value.shape
+        if kind not in self._kernels:
+            with private.unseen_by_modes():
+                self._kernels[kind] = self._chooser.kernel_for_packed(call, reading, compiled=compiled), reading
+        return self._kernels[kind][0]
 
     def kernel_for_graph(self, call: Call, tokens: Tokens) -> tuple[Kernel, Window] | None:
         """If each row is one sequence. Of ``call`` only the masks are real."""
-        reading, rule = self._reading(call, tokens, tokens)
-        if rule is None or rule.hides_first or rule.hides_last or reading.plan is None:
+        plan = (reading := self.read(call, tokens, tokens)).plan
+        if plan is None or plan.aligns_starts:
             return None
-        kind = rule.window, call.query.dtype, *(each.shape for each in call[:3])
-        if kind not in self._kernels:
-            reading = Reading(reading.plan._replace(window=rule.window, aligns_starts=False))
-            self._kernels[kind] = self._chooser.kernel_for_packed(call, reading, compiled=True)
-        kernel = self._kernels[kind]
-        return None if kernel is None else (kernel, rule.window)
+        if not (
+            np.array_equal(plan.queries.lengths, tokens.lengths) and np.array_equal(plan.keys.lengths, tokens.lengths)
+        ):
+            return None
+        kernel = self.kernel(call, reading, compiled=True)
+        return None if kernel is None else (kernel, plan.window)
 
-    def attend(self, call: Call, queries: Tokens, keys: Tokens) -> Tensor:
+
+class PackedAttention:
+    """For one call of a block. ``axes`` are its tokens by their number, which is how attention tells them apart."""
+
+    def __init__(self, readings: MaskReadings, axes: dict[int, Tokens]) -> None:
+        self._readings, self._axes = readings, axes
+        self._for_recomputation: dict[Hashable, Reading | None] = {}
+
+    @private.never_compiled
+    def attend(self, call: Call) -> Tensor:
         """Queries, keys and the result are (1, heads, tokens, size)."""
-        if self.forms is not None:
-            self.forms.append(Form.of(call))
-        call = call._replace(dropout=call.dropout and dropout_rate(call.query, call.dropout))
-        reading = self._reading(call, queries, keys)[0]
-        with private.unseen_by_modes():
-            kernel = self._chooser.kernel_for_packed(call, reading)
+        queries, keys = self._axes.get(call.query.shape[2]), self._axes.get(call.key.shape[2])
+        if queries is None or keys is None or len(call.query) != 1 or len(call.key) != 1:
+            raise UnsuitableError("its attention is not between tokens")
+        if call.key.shape[2] != keys.count:
+            call = call._replace(key=call.key[:, :, : keys.count], value=call.value[:, :, : keys.count])
+        if call.dropout:
+            call = call._replace(dropout=dropout_rate(call.query, call.dropout))
+        reading = self._reading(call, queries, keys)
+        kernel, plan = self._readings.kernel(call, reading), reading.plan
         if kernel is not None:
-            return varlen.without_second_derivative(varlen.run(kernel, call._replace(masks=()), reading.plan))
+            output = varlen.run(kernel, call._replace(masks=()), plan)
+            if not call.was_quadratic or call.dropout:
+                return varlen.without_second_derivative(output)
+            return with_second_derivative(output, call._replace(causal=False), plan)
         work = queries.width * keys.width * call.query.shape[1] * call.query.shape[3]
-        if not is_synchronous(call.query.device) or work < _WORK_WORTH_A_CALL:
-            return _on_padded_rows(call, queries, keys)
-        if reading.plan is not None:
-            return sdpa.run_plan(call._replace(masks=(), causal=False), reading.plan)
-        return _row_by_row(call, queries, keys)
+        # Only the quadratic kernel has a second derivative, which the model's own attention had.
+        with sdpa_kernel(SDPBackend.MATH) if call.was_quadratic and call.query.requires_grad else nullcontext():
+            if not call.query.is_cpu or work < _WORK_WORTH_A_CALL:
+                with nullcontext() if call.query.is_cpu else without_cudnn_attention():
+                    return _on_padded_rows(call, queries, keys)
+            if plan is not None:
+                return sdpa.run_plan(call._replace(masks=(), causal=False), plan)
+            return _row_by_row(call, queries, keys)
 
-    def _reading(self, call: Call, queries: Tokens, keys: Tokens) -> tuple[Reading, MaskRule | None]:
-        padded = queries.rows, call.query.shape[1], queries.width, keys.width
-        for mask in call.masks:
-            if call.causal or any(size not in (1, full) for size, full in zip(mask.tensor.shape, padded, strict=True)):
-                raise UnpackableError("it makes its own mask")
-        return self._readings.get(call.masks, (queries, keys, call.causal), partial(self._read, call, queries, keys))
+    def _reading(self, call: Call, queries: Tokens, keys: Tokens) -> Reading:
+        """A recomputation has copies of the masks, which need not be read again."""
+        form = queries, keys, call.causal, len(call.masks)
+        if private.in_backward():
+            return self._for_recomputation.get(form) or self._readings.read(call, queries, keys)
+        reading = self._readings.read(call, queries, keys)
+        self._for_recomputation[form] = reading if self._for_recomputation.get(form, reading) is reading else None
+        return reading
 
-    def _read(self, call: Call, queries: Tokens, keys: Tokens) -> tuple[Reading, MaskRule | None]:
-        role, self._roles = (self._roles, queries is keys, len(call.masks)), self._roles + 1
-        if call.masks:
-            with aside(queries.device):
-                mask = self._of_real_queries(call.masks, queries, keys)
-                if call.has_learned_mask:
-                    return Reading(None, "the mask is a learned bias"), None
-                rule = self._guard.counts and self._rules.trusted(role)
-                # A query that a finite bias hides from every key is a case of its own.
-                if rule and ((seen := rule.keys_seen(queries, keys)).number.all() or mask.dtype == torch.bool):
-                    self._guard.note_guess(seen.differs_from(mask), partial(self._rules.retract, role))
-                    return self._planned(seen, queries, keys), rule
-            spans, _, obstacle = keys_seen((Mask(mask.transpose(0, 1)[None]),), keys.width)
-            if obstacle is not None:
-                return obstacle, None
-            seen = KeysSeen(*spans[:, 0])
-        else:
-            first = np.zeros(queries.count, dtype=int)
-            last = np.minimum(queries.column_of if call.causal else keys.width, first + keys.width - 1)
-            seen = KeysSeen(first, last, last + 1)
-        return self._planned(seen, queries, keys), self._rules.learn(role, seen, queries, keys)
 
-    def _planned(self, seen: KeysSeen, queries: Tokens, keys: Tokens) -> Reading:
-        (first, last, count), rows, start = seen, queries.row_of, keys.spans.start[queries.row_of]
-        if ((count > 0) & ((first < start) | (last >= keys.spans.stop[rows]))).any():
-            self._guard.trip(SEES_PADDING)
-            return Reading(None, SEES_PADDING)
-        first, last = (np.where(count > 0, each - start + keys.offsets[rows], 0) for each in (first, last))
-        opened, closed = (np.bincount(each[count > 0], minlength=keys.count + 1) for each in (first, last + 1))
-        is_seen = (opened - closed).cumsum()[:-1] > 0
-        plan = make_plan(first[None], last[None], count[None], is_seen[None])
-        return Reading(plan, None if plan else "the mask is more than padding, packing, causality and a window")
-
-    def _of_real_queries(self, masks: tuple[Mask, ...], queries: Tokens, keys: Tokens) -> Tensor:
-        """(tokens, heads, padded keys)"""
+def _read(call: Call, queries: Tokens, keys: Tokens) -> Reading:
+    if not call.masks:
+        first = np.zeros(queries.count, dtype=int)
+        last = np.minimum(queries.column_of if call.causal else keys.width, first + keys.width - 1)
+        return _planned(first, last, last + 1, queries, keys)
+    with aside(queries.device):
         rows, columns = queries.places
         full = queries.rows, -1, queries.width, keys.width
-        mask = merged(tuple(Mask(each.detach().expand(full)[rows, :, columns], hides) for each, hides in masks))
-        assert mask is not None
-        sees = mask
-        if mask.is_floating_point():
-            highest = mask.amax(-1, keepdim=True)
-            # A query that a finite bias hides from every key sees them all.
-            sees = (mask > HIDING_BIAS) | ((highest <= HIDING_BIAS) & mask.isfinite())
-        self._guard.watch((sees & keys.padding[rows, None]).any(), SEES_PADDING)
-        return mask
+        mask = merged(tuple([Mask(each.detach().expand(full)[rows, :, columns], hides) for each, hides in call.masks]))
+        assert mask is not None  # (tokens, heads, padded keys)
+        obstacle: Reading | None = Reading(None, "the mask is a learned bias")
+        if not call.has_learned_mask:
+            spans, _, obstacle = keys_seen((Mask(mask.transpose(0, 1)[None]),), keys.width)
+        if obstacle is None:
+            return _planned(spans[0, 0], spans[1, 0], spans[2, 0], queries, keys)
+        if mask.is_floating_point():  # a query that a finite bias hides from every key sees them all
+            mask = (mask > HIDING_BIAS) | ((mask.amax(-1, keepdim=True) <= HIDING_BIAS) & mask.isfinite())
+        if (mask & keys.padding[rows, None]).any():
+            raise SeesPaddingError
+        return obstacle
+
+
+def _planned(first: np.ndarray, last: np.ndarray, count: np.ndarray, queries: Tokens, keys: Tokens) -> Reading:
+    """From the keys that each real query sees, in columns of the padded keys."""
+    rows, start = queries.row_of, keys.spans.start[queries.row_of]
+    if ((count > 0) & ((first < start) | (last >= keys.spans.stop[rows]))).any():
+        raise SeesPaddingError
+    first, last = np.where(count > 0, np.stack([first, last]) - start + keys.offsets[rows], 0)
+    opened, closed = [np.bincount(each[count > 0], minlength=keys.count + 1) for each in (first, last + 1)]
+    is_seen = (opened - closed).cumsum()[:-1] > 0
+    plan = make_plan(first[None], last[None], count[None], is_seen[None])
+    return Reading(plan, None if plan else "the mask is more than padding, packing, causality and a window")
 
 
 def _on_padded_rows(call: Call, queries: Tokens, keys: Tokens) -> Tensor:

@@ -1,27 +1,65 @@
-"""Keeps an empty key-value cache from packed blocks, which would fill it with packed rows."""
+"""Keeps an empty key-value cache from packed blocks, which would fill it with packed rows.
 
+transformers makes such a cache even in training, and hardly any step reads it. If one does, that first read makes the
+blocks' calls again, padded, and so fills it.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
-from lit_efficient.core.attach import Attachments
-from lit_efficient.core.guard import Guard
+from lit_efficient.core.copier import Copier
+
+_CALLS = "_lit_efficient_calls"
+# An encoder-decoder cache holds caches, which hold layers.
+_DEPTH = 3
 
 
-def withhold(cache: Any, guard: Guard, attachments: Attachments) -> None:
-    """Blocks give the same without it. If the step reads what they would have written, the guard trips."""
-    kind = type(cache)
-
-    def tripping(self: Any, name: str) -> Any:
-        if not name.startswith("__"):
-            guard.trip("the step reads its key-value cache")
-        return object.__getattribute__(self, name)
-
-    attachments.callback(setattr, cache, "__class__", kind)
-    cache.__class__ = type(kind.__name__, (kind,), {"__getattribute__": tripping})
+def withhold(own: Any, call_again: Callable[[], None]) -> Callable[[], None] | None:
+    """``call_again`` is made at the first read. The first time, it gives a function that fills a cache still alive."""
+    attributes = object.__getattribute__(own, "__dict__")
+    is_first = _CALLS not in attributes
+    attributes.setdefault(_CALLS, []).append(call_again)
+    if not is_first:
+        return None
+    own.__class__ = _withheld(type(own))
+    return partial(_fill_if_alive, weakref.ref(own))
 
 
-def is_empty(cache: Any) -> bool:
+def throwaway_copy(own: Any) -> Any:
+    """For a check. Making it is no read."""
+    attributes = object.__getattribute__(own, "__dict__")
+    twin = object.__new__(type(own).__base__ if _CALLS in attributes else type(own))
+    vars(twin).update({name: value for name, value in attributes.items() if name != _CALLS})
+    return Copier(lambda tensor, depth: tensor.detach().clone(), {}).copy(twin, _DEPTH)
+
+
+def is_empty(own: Any) -> bool:
     """A layer keeps its keys or its recurrent state in tensors, once it has any."""
-    caches = [cache, *(each for each in vars(cache).values() if hasattr(each, "layers"))]
-    states = (value for each in caches for layer in getattr(each, "layers", ()) for value in vars(layer).values())
-    held = (item for value in states for item in (value.values() if isinstance(value, dict) else [value]))
-    return not any(getattr(item, "ndim", 0) > 1 for item in held)
+    caches = [own, *(each for each in vars(own).values() if hasattr(each, "layers"))]
+    states = [value for each in caches for layer in getattr(each, "layers", ()) for value in vars(layer).values()]
+    held = [item for value in states for item in (value.values() if isinstance(value, dict) else [value])]
+    return not any([getattr(item, "ndim", 0) > 1 for item in held])  # noqa: C419
+
+
+@cache
+def _withheld(kind: type) -> type:
+    def get(own: Any, name: str) -> Any:
+        if name != "__class__":
+            _fill(own)
+        return object.__getattribute__(own, name)
+
+    return type(kind.__name__, (kind,), {"__getattribute__": get})
+
+
+def _fill(own: Any) -> None:
+    if (calls := object.__getattribute__(own, "__dict__").pop(_CALLS, None)) is not None:
+        own.__class__ = type(own).__base__
+        for call in calls:
+            call()
+
+
+def _fill_if_alive(reference: weakref.ref[Any]) -> None:
+    if (own := reference()) is not None:
+        _fill(own)

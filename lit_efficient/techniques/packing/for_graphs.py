@@ -11,13 +11,15 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from lit_efficient.core import aligned_sizes, tree
+from lit_efficient.core import aligned_sizes
+from lit_efficient.core.aside import sent
 from lit_efficient.core.attention import varlen
 from lit_efficient.core.attention.call import Call, Mask, Window, autocast
 from lit_efficient.core.attention.kernels import Kernel
-from lit_efficient.core.attention.plan import Side, sent
-from lit_efficient.techniques.packing.arguments import Argument, BlockCall
-from lit_efficient.techniques.packing.tokens import Tokens, UnpackableError
+from lit_efficient.core.attention.plan import Side
+from lit_efficient.core.isolation import UnsuitableError
+from lit_efficient.techniques.packing.arguments import BlockCall
+from lit_efficient.techniques.packing.tokens import Tokens
 
 _MULTIPLE = 8
 # Each further size costs a compilation, so each leaves more room than the last.
@@ -25,46 +27,32 @@ _HEADROOMS = (1.15, 1.3, 1.4, 1.6)
 _SLACK_WORTH_A_SMALLER_SIZE, _MOST_SLACK, _MOST_SLACK_UNDER_A_LIMIT = 1.4, 4.0, 1.25
 
 
-class Form(NamedTuple):
-    """A call of attention, without its queries, keys and values."""
-
-    masks: tuple[Mask, ...]
-    causal: bool
-    dropout: float
-    heads: tuple[tuple[int, int], ...]
-    """The number and the size of those of each of the three."""
-
-    @classmethod
-    def of(cls, call: Call) -> "Form":
-        return cls(call.masks, call.causal, call.dropout, tuple((each.shape[1], each.shape[3]) for each in call[:3]))
-
-
 @dataclass(frozen=True)
-class Habit:
-    """Of a block that attends once, between its own tokens, under masks that it was given."""
+class AttentionForm:
+    """How a block attends, if it does so once, between its own tokens, and under masks that it was given."""
 
-    masks: tuple[tuple[tree.Path, bool], ...]
+    masks: tuple[tuple[int, bool], ...]
+    """The place of each among the block's tensor arguments, and whether true hides a key."""
     causal: bool
     heads: tuple[tuple[int, int], ...]
+    """The number and the size of those of the queries, the keys and the values."""
 
     @classmethod
-    def of(cls, call: BlockCall, forms: list[Form]) -> "Habit | None":
-        if len(forms) != 1 or len(call.axes) > 1 or forms[0].dropout:
+    def of(cls, call: BlockCall, attentions: list[Call]) -> "AttentionForm | None":
+        """From the calls of attention that one call of the block has made."""
+        if len(attentions) != 1 or len(call.axes) > 1 or (only := attentions[0]).dropout:
             return None
-        given = {
-            _place(_with_four_axes(each)): path
-            for path, each in call.arguments.items()
-            if each.is_mask and each.tensor.ndim in (2, 4)
-        }
-        if any(_place(mask.tensor) not in given or mask.tensor.requires_grad for mask in forms[0].masks):
+        masks = [at for at, role in enumerate(call.roles) if role.is_mask and call.tensors[at].ndim in (2, 4)]
+        given = {_place(_with_four_axes(call, at)): at for at in masks}
+        if any(_place(mask.tensor) not in given or mask.tensor.requires_grad for mask in only.masks):
             return None
-        masks = tuple((given[_place(mask.tensor)], mask.true_hides) for mask in forms[0].masks)
-        return cls(masks, forms[0].causal, forms[0].heads)
+        places = tuple((given[_place(mask.tensor)], mask.true_hides) for mask in only.masks)
+        return cls(places, only.causal, tuple((each.shape[1], each.shape[3]) for each in only[:3]))
 
-    def attention_in(self, call: BlockCall) -> Call:
+    def attention_in(self, call: BlockCall, like: Tensor) -> Call:
         """With the real masks, and one token in place of the others."""
-        query, key, value = (autocast(call.hidden.tensor.new_empty(1, count, 1, size)) for count, size in self.heads)
-        masks = tuple(Mask(_with_four_axes(call.arguments[path]), hides) for path, hides in self.masks)
+        query, key, value = [autocast(like.new_empty(1, count, 1, size)) for count, size in self.heads]
+        masks = tuple([Mask(_with_four_axes(call, at), hides) for at, hides in self.masks])
         return Call(query, key, value, masks, causal=self.causal)
 
 
@@ -76,7 +64,7 @@ class Sequences(NamedTuple):
     def attend(self, call: Call) -> Tensor:
         has_own_mask = any(mask.tensor.numel() != 1 for mask in call.masks)
         if has_own_mask or call.dropout or call.query.dtype not in self.kernel.dtypes:
-            raise UnpackableError("it attends in another way than when it was checked")
+            raise UnsuitableError("it attends in another way than when it was checked")
         size = varlen.head_size(call)
         scale = call.query.shape[-1] ** -0.5 if call.scale is None else call.scale
         tensors = [varlen.widened(each.squeeze(0).transpose(0, 1), size) for each in (call.query, call.key, call.value)]
@@ -93,7 +81,7 @@ class FewSizes:
         self._bounds: dict[int, tuple[int, int]] = {}
         """For each size, the most sequences and the longest one. Free sizes share those of 0."""
 
-    def for_trial(self, count: int) -> int:
+    def for_check(self, count: int) -> int:
         """As wasteful as any under a limit."""
         return math.ceil(_MOST_SLACK_UNDER_A_LIMIT * count)
 
@@ -119,10 +107,10 @@ class FewSizes:
         return Side(None, sent(lengths.cumsum(), np.int32, tokens.device), most)
 
 
-def _with_four_axes(mask: Argument) -> Tensor:
-    if mask.tensor.ndim == 4:
-        return mask.tensor
-    return mask.tensor[None, None] if mask.row_dim is None else mask.tensor[:, None, None]
+def _with_four_axes(call: BlockCall, at: int) -> Tensor:
+    if (mask := call.tensors[at]).ndim == 4:
+        return mask
+    return mask[None, None] if call.roles[at].row_dim is None else mask[:, None, None]
 
 
 def _place(tensor: Tensor) -> tuple[object, ...]:

@@ -1,161 +1,141 @@
 """Runs a block on one row that holds all real tokens. Only its attention gets the rows back."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_efficient.core import ambient, tree
+from lit_efficient.core import ambient, private, tree
 from lit_efficient.core.attach import Attachments
-from lit_efficient.core.attention.call import Call, Mask, autocast
-from lit_efficient.core.attention.discarding import caller_discards_second_result
-from lit_efficient.core.attention.multihead import joined, masks_of, projected
-from lit_efficient.core.attention.sdpa import torch_sdpa
-from lit_efficient.core.interception import OWN_CHECKPOINT, Forward, checkpoint_within, checkpoints_itself
-from lit_efficient.techniques.packing.arguments import Argument, BlockCall
+from lit_efficient.core.interception import OWN_CHECKPOINT, Forward, checkpoint_within
+from lit_efficient.core.isolation import UnsuitableError
+from lit_efficient.deferred.tensor import Deferred
+from lit_efficient.techniques.attention import router
+from lit_efficient.techniques.packing.arguments import BlockCall
 from lit_efficient.techniques.packing.attention import PackedAttention
-from lit_efficient.techniques.packing.for_graphs import Sequences
-from lit_efficient.techniques.packing.positions import PositionWatch
-from lit_efficient.techniques.packing.tokens import Tokens, UnpackableError
+from lit_efficient.techniques.packing.batch import Axis
+from lit_efficient.techniques.packing.for_graphs import AttentionForm, FewSizes, Sequences
+from lit_efficient.techniques.packing.tokens import Tokens
 
-Attention = tuple[PackedAttention, list[Tokens]] | Sequences
-
-_running: list[Attention] = []
-"""For all threads, because backward recomputes blocks on a thread of its own."""
+NOT_BY_TOKEN = "it returns a tensor that has no value for each token"
 
 
+class Result(NamedTuple):
+    """What a block has given for the real tokens."""
+
+    output: Any
+    parts: dict[tree.Path, Any]
+    """By their paths in ``output``: the (tokens, features) of each tensor that it has made, or its ``PairParts``."""
+    positions: int
+    """That it has computed."""
+
+
+@dataclass(frozen=True)
 class PackedRow:
-    """For one block.
+    """A way to run a block that its check has cleared."""
 
-    A torch function mode would be off again in recomputation, and would slow every other operation. So for the length
-    of a call, the references to SDPA that the block's code can reach are replaced instead.
-    """
+    checkpointing: tuple[nn.Module, ...]
+    """The layers in it that checkpoint themselves."""
+    sizes: FewSizes
+    form: AttentionForm | None = None
+    """With it, the attention is one that the compiler can trace."""
+    has_fixed_shapes: bool = False
 
-    def __init__(self, block: nn.Module) -> None:
-        self._layers = list(block.modules())
-        files = {sys.modules.get(kind.__module__) for layer in self._layers for kind in type(layer).__mro__}
-        owners = [F, *(file for file in files if file is not None and file is not F), *self._layers]
-        known = torch_sdpa, F.scaled_dot_product_attention
-        self._references = [
-            (owner, name)
-            for owner in owners
-            for name, value in vars(owner).items()
-            if any(value is each for each in known)
-        ]
-        self._multiheads = {
-            layer: partial(_multihead_forward, layer)
-            for layer in self._layers
-            if isinstance(layer, nn.MultiheadAttention) and type(layer).forward is nn.MultiheadAttention.forward
-        }
+    def __str__(self) -> str:
+        return "one packed row"
 
-    def run(
+    def run(self, forward: Forward, call: BlockCall) -> Result:
+        batch = call.batch
+        found = None if self.form is None else self._for_graph(call, self.form)
+        if found is not None:
+            return self.run_on(forward, call, {call.axes[0]: found[0]}, found[1], hides_masks=True)
+        axes, by_count = {}, {}
+        for axis in call.axes:
+            own = batch[axis]
+            count = own.count
+            while count in by_count:  # attention tells the axes apart by their numbers of tokens
+                count += 1
+            axes[axis], by_count[count] = own if count == own.count else own.filled(count), own
+        return self.run_on(forward, call, axes, PackedAttention(batch.readings, by_count))
+
+    def run_on(
         self,
         forward: Forward,
         call: BlockCall,
-        given: dict[tree.Path, Tensor],
-        attention: Attention,
+        axes: dict[Axis, Tokens],
+        attention: router.PackedRow,
         *,
-        is_checked: bool,
-    ) -> tuple[Any, dict[tree.Path, Tensor]]:
-        """Gives the block's output, and by their paths in it the packed rows that have to be put back."""
-        first = next(iter(call.arguments))
-        count = call.rows_first(given[first]).shape[1]
-        with (
-            nullcontext() if is_checked else PositionWatch(count, list(given.values())),
-            ambient.entered(partial(self._attending, attention)),
-        ):
-            output = call.run(forward, given)
-        originals = {id(tensor): call.arguments[path].tensor for path, tensor in given.items() if path != first}
-        restored, to_unpack = {}, {}
-        for path, leaf in tree.leaves(output).items():
+        hides_masks: bool = False,
+    ) -> Result:
+        given, tokens = list(call.tensors), axes[call.axes[0]]
+        for at, role in enumerate(call.roles):
+            if role.is_mask and hides_masks:
+                given[at] = call.tensors[at].new_zeros((1,) * call.tensors[at].ndim)
+            elif role.axes and not role.is_mask:
+                given[at] = _packed_once(call, at, axes[role.axes[0][1]])
+            elif type(tensor := given[at]) is Deferred:
+                given[at] = tensor.whole("a block that takes it as a mask")
+        args, kwargs = call.given(given)
+        with ambient.entered(partial(self._attending, attention)):
+            output = forward(*args, **kwargs)
+        originals = {id(each): call.tensors[at] for at, each in enumerate(given) if at != call.hidden}
+        restored, parts = {}, {}
+        for path, leaf in ({(): output} if type(output) is Tensor else tree.leaves(output)).items():
             if id(leaf) in originals:
                 restored[path] = originals[id(leaf)]
-            elif not isinstance(leaf, Tensor) or any(leaf is each.tensor for each in call.arguments.values()):
-                continue
-            elif leaf.ndim > 2 and call.rows_first(leaf).shape[:2] == (1, count):
-                to_unpack[path] = call.rows_first(leaf)
-            else:
-                raise UnpackableError("it returns a tensor that has no value for each token")
-        return tree.replace(output, restored), to_unpack
+            elif isinstance(leaf, Tensor):
+                if leaf.ndim != 3 or (row := call.rows_first(leaf)).shape[:2] != (1, tokens.count):
+                    raise UnsuitableError(NOT_BY_TOKEN)
+                parts[path] = row.squeeze(0) if tokens.count == tokens.real else row[0, : tokens.real]
+        return Result(tree.replace(output, restored) if restored else output, parts, tokens.count)
+
+    def _for_graph(self, call: BlockCall, form: AttentionForm) -> tuple[Tokens, Sequences] | None:
+        """The tokens with any fillers, and the attention that a compiled block can trace."""
+        batch, tokens, hidden = call.batch, call.tokens, call.tensors[call.hidden]
+        with private.unseen_by_modes():
+            like = torch.empty(
+                0, dtype=(hidden.like if type(hidden) is Deferred else hidden).dtype, device=batch.device
+            )
+            found = batch.readings.kernel_for_graph(form.attention_in(call, like), tokens)
+        if found is None:
+            return None
+        if (key := (Sequences, tokens, self.has_fixed_shapes)) not in batch.shared:
+            size_for = self.sizes.for_check if ambient.checks or ambient.trials else self.sizes.for_step
+            filled = tokens.filled(size_for(tokens.count)) if self.has_fixed_shapes else tokens
+            batch.shared[key] = filled, self.sizes.side(filled)
+        filled, side = batch.shared[key]
+        return filled, Sequences(found[0], side, found[1])
 
     @contextmanager
-    def _attending(self, attention: Attention) -> Iterator[None]:
-        with Attachments() as attachments:
-            _running.append(attention)
-            attachments.callback(_running.pop)
-            for owner, name in self._references:
-                attachments.set(owner, name, _scaled_dot_product_attention)
-            for multihead, forward in self._multiheads.items():
-                attachments.set(multihead, "forward", forward)
-            for layer in filter(checkpoints_itself, self._layers):
-                attachments.wrap(layer, OWN_CHECKPOINT, partial(checkpoint_within, partial(self._attending, attention)))
-            yield
+    def _attending(self, attention: router.PackedRow) -> Iterator[None]:
+        has_fast_path = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)  # it would pass the block's attention by
+        router.packed.append(attention)
+        try:
+            if not self.checkpointing:
+                yield
+                return
+            with Attachments() as attachments:
+                for layer in self.checkpointing:
+                    attachments.wrap(
+                        layer, OWN_CHECKPOINT, partial(checkpoint_within, partial(self._attending, attention))
+                    )
+                yield
+        finally:
+            router.packed.pop()
+            torch.backends.mha.set_fastpath_enabled(has_fast_path)
 
 
-def packed(argument: Argument, tokens: Tokens) -> Tensor:
-    (dim,) = argument.axes
-    if argument.row_dim is None:
-        return argument.tensor.index_select(dim, tokens.places[1])
-    row = tokens.pack(argument.tensor.movedim((argument.row_dim, dim), (0, 1)))
-    return row[None].movedim((0, 1), (argument.row_dim, dim))
-
-
-def _attend(call: Call) -> Tensor:
-    running = _running[-1]
-    return running.attend(call) if isinstance(running, Sequences) else _attend_eagerly(call)
-
-
-@torch.compiler.disable
-def _attend_eagerly(call: Call) -> Tensor:
-    assert not isinstance(_running[-1], Sequences)
-    attention, axes = _running[-1]
-    by_count = {tokens.count: tokens for tokens in axes}
-    queries, keys = (by_count.get(each.shape[2]) if len(each) == 1 else None for each in (call.query, call.key))
-    if queries is None or keys is None:
-        raise UnpackableError("its attention is not between tokens")
-    return attention.attend(call, queries, keys)
-
-
-def _scaled_dot_product_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    has_heads = query.ndim > 3
-    query, key, value = (autocast(each if has_heads else each.unsqueeze(1)) for each in (query, key, value))
-    if attn_mask is not None and not has_heads and attn_mask.ndim == 3:
-        attn_mask = attn_mask.unsqueeze(1)
-    masks = () if attn_mask is None else (Mask(attn_mask[(None,) * (4 - attn_mask.ndim)]),)
-    output = _attend(Call(query, key, value, masks, dropout_p, is_causal, scale))
-    return output if has_heads else output.squeeze(1)
-
-
-def _multihead_forward(
-    layer: nn.MultiheadAttention,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    key_padding_mask: Tensor | None = None,
-    need_weights: bool = True,
-    attn_mask: Tensor | None = None,
-    average_attn_weights: bool = True,
-    is_causal: bool = False,
-) -> tuple[Tensor, None]:
-    if need_weights and (torch.compiler.is_compiling() or not caller_discards_second_result()):
-        raise UnpackableError("it uses its attention weights")
-    if layer.bias_k is not None or layer.add_zero_attn:
-        raise UnpackableError("its attention has keys of its own")
-    causal = is_causal and key_padding_mask is None and not need_weights  # as torch reads the hint
-    masks = () if causal else masks_of(layer, key_padding_mask, attn_mask)
-    call = Call(*projected(layer, query, key, value), masks, layer.dropout if layer.training else 0.0, causal)
-    return joined(layer, _attend(call)), None
+def _packed_once(call: BlockCall, at: int, tokens: Tokens) -> Tensor:
+    """Tables that all blocks share, such as rotary angles, are packed for the first."""
+    tensor = call.tensors[at]
+    if type(tensor) is Deferred or tensor.requires_grad or at == call.hidden or ambient.slices or ambient.checks:
+        return call.packed(at, tokens)
+    key = id(tensor), private.version(tensor), tokens
+    if key not in call.batch.shared:
+        call.batch.shared[key] = call.packed(at, tokens), tensor
+    return call.batch.shared[key][0]

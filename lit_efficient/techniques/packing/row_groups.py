@@ -1,21 +1,30 @@
-"""Runs a block that cannot take one packed row on groups of rows of like length, each trimmed to its longest."""
+"""Runs a block that cannot take one packed row on groups of rows of like length, each trimmed to its longest.
 
-from functools import cached_property
+The block's own mask, or its causality, has to hide the padding that is left. Its check has shown that it does, and with
+which values in the masks. Each batch has to have the same values there.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lit_efficient.core import tree
-from lit_efficient.core.attention.aside import aside
-from lit_efficient.core.attention.plan import sent
-from lit_efficient.core.guard import Guard
+from lit_efficient.core import private, tree
+from lit_efficient.core.aside import aside, sent
+from lit_efficient.core.attention.masks import HIDING_BIAS
+from lit_efficient.core.devices import traits, without_cudnn_attention
 from lit_efficient.core.interception import Forward
+from lit_efficient.core.isolation import UnsuitableError
 from lit_efficient.core.padding import Spans
-from lit_efficient.techniques.packing.arguments import Argument, BlockCall
-from lit_efficient.techniques.packing.attention import SEES_PADDING
-from lit_efficient.techniques.packing.tokens import Tokens, UnpackableError
+from lit_efficient.deferred.tensor import Deferred
+from lit_efficient.techniques.packing.arguments import BlockCall
+from lit_efficient.techniques.packing.packed_row import NOT_BY_TOKEN, Result
+from lit_efficient.techniques.packing.tokens import SeesPaddingError, Tokens
+
+Bounds = tuple[float, float]
 
 # transformers takes a single column for a step of generation.
 _NARROWEST = 2
@@ -34,91 +43,164 @@ def group_rows(lengths: np.ndarray, slack: float) -> list[np.ndarray]:
 
 
 class _Group:
-    def __init__(self, rows: np.ndarray, tokens: Tokens, guard: Guard) -> None:
+    def __init__(self, rows: np.ndarray, tokens: Tokens) -> None:
         self.rows, self.index = rows, sent(rows, np.int64, tokens.device)
         self.own = self.columns(tokens)
         start, stop = (each[rows] - self.own.start for each in (tokens.spans.start, tokens.spans.stop))
-        self.tokens = Tokens(Spans(len(self.own), start, stop), tokens.device, guard)
+        self.tokens = Tokens(Spans(len(self.own), start, stop), tokens.device)
 
     def columns(self, axis: Tokens) -> range:
         stop = min(axis.width, max(int(axis.spans.stop[self.rows].max()), _NARROWEST))
         return range(max(0, min(int(axis.spans.start[self.rows].min()), stop - _NARROWEST)), stop)
 
-    def trimmed(self, argument: Argument, rows: int) -> Tensor:
-        tensor, row_dim = argument.tensor, argument.row_dim
-        for dim, axis in argument.axes.items():
-            tensor = tensor.narrow(dim, (columns := self.columns(axis)).start, len(columns))
-        if row_dim is None:
-            return tensor
-        return tensor.unflatten(row_dim, (rows, -1)).index_select(row_dim, self.index).flatten(row_dim, row_dim + 1)
+    def trimmed(self, call: BlockCall, at: int, tensor: Tensor) -> Tensor:
+        for dim, axis in call.roles[at].axes:
+            tensor = tensor.narrow(dim, (columns := self.columns(call.batch[axis])).start, len(columns))
+        return call.of_rows(at, tensor, self.index)
 
 
-class RowGroups:
-    """For the calls of one step that have the same ``axes``."""
+class _Groups:
+    """For the calls of one batch that have the same axes."""
 
-    def __init__(self, axes: list[Tokens], slack: float, guard: Guard) -> None:
-        self._axes, self._guard, self._tokens = axes, guard, axes[0]
+    def __init__(self, axes: list[Tokens]) -> None:
+        self.axes, tokens = axes, axes[0]
         lengths = np.stack([axis.lengths for axis in axes], axis=1)
-        self.groups = [_Group(rows, self._tokens, guard) for rows in group_rows(lengths, slack)]
+        self.all = [_Group(rows, tokens) for rows in group_rows(lengths, traits(tokens.device).group_slack)]
+        order = [tokens.offsets[row] + np.arange(tokens.lengths[row]) for each in self.all for row in each.rows]
+        self.order, self.way_back = sent(
+            np.stack([each := np.concatenate(order), each.argsort()]), np.int64, tokens.device
+        )
 
-    @cached_property
-    def _orders(self) -> Tensor:
-        """The packed tokens by group, and the way back."""
-        offsets, lengths = self._tokens.offsets, self._tokens.lengths
-        order = np.concatenate([offsets[row] + np.arange(lengths[row]) for each in self.groups for row in each.rows])
-        return sent(np.stack([order, order.argsort()]), np.int64, self._tokens.device)
 
-    def run(self, forward: Forward, call: BlockCall, packed: Tensor) -> tuple[Any, dict[tree.Path, Tensor]]:
-        """As ``PackedRow.run``."""
-        (first, *others), rows = call.arguments, self._tokens.rows
-        for argument in call.arguments.values():
-            if "mask" in argument.name and argument.row_dim is not None and argument.tensor.ndim - 1 in argument.axes:
-                self._watch(argument)
-        states = packed.squeeze(0).index_select(0, self._orders[0]).split([group.tokens.count for group in self.groups])
+@dataclass(frozen=True)
+class PairParts:
+    """Each group's part of a tensor with a value for each query and key, such as T5's position bias."""
+
+    groups: _Groups
+    parts: list[Tensor]
+    keys: Tokens
+    has_rows: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        queries = self.groups.axes[0]
+        return queries.rows if self.has_rows else 1, self.parts[0].shape[1], queries.width, self.keys.width
+
+    def joined(self) -> Tensor:
+        """It is right for real queries and keys, and hides the keys outside a group's columns."""
+        padded, width, pad = [], self.groups.axes[0].width, torch.nn.functional.pad
+        for group, part in zip(self.groups.all, self.parts, strict=True):
+            own, seen = group.own, group.columns(self.keys)
+            part = pad(part, (seen.start, self.keys.width - seen.stop), value=torch.finfo(part.dtype).min / 2)
+            padded.append(pad(part, (0, 0, own.start, width - own.stop)).expand(len(group.rows), -1, -1, -1))
+        whole = torch.cat(padded).index_select(0, torch.cat([group.index for group in self.groups.all]).argsort())
+        return whole if self.has_rows else whole.amax(0, keepdim=True)
+
+
+@dataclass(frozen=True)
+class RowGroups:
+    """A way to run a block that its check has cleared."""
+
+    hiding: Mapping[int, Bounds]
+    """For some tensor arguments, by their place: the values that they had where padding could have been seen."""
+    with_rows: frozenset[tree.Path] = frozenset()
+    """The outputs for pairs of tokens that differ by row."""
+
+    def __str__(self) -> str:
+        return "trimmed groups of rows"
+
+    def run(self, forward: Forward, call: BlockCall) -> Result:
+        batch, tokens = call.batch, call.tokens
+        if (key := (_Groups, call.axes)) not in batch.shared:
+            batch.shared[key] = _Groups([batch[axis] for axis in call.axes])
+        groups: _Groups = batch.shared[key]
+        self._verify(call)
+        packed = call.rows_first(call.packed(call.hidden, tokens)).squeeze(0).index_select(0, groups.order)
+        states = packed.split([group.tokens.count for group in groups.all])
+        by_group = [
+            [call.rows_first(group.tokens.unpack(state)) for group, state in zip(groups.all, states, strict=True)]
+            if at == call.hidden
+            else _parts_of(call, at, groups)
+            for at in range(len(call.tensors))
+        ]
         outputs: list[dict[tree.Path, Any]] = []
-        for group, state in zip(self.groups, states, strict=True):
-            given = {path: group.trimmed(call.arguments[path], rows) for path in others}
-            output = call.run(forward, given | {first: call.rows_first(group.tokens.unpack(state))})
-            originals = {id(tensor): call.arguments[path] for path, tensor in given.items()}
-            outputs.append({path: originals.get(id(leaf), leaf) for path, leaf in tree.leaves(output).items()})
-        restored, to_unpack = {}, {}
-        for path, leaf in outputs[0].items():
-            parts = [(group, each[path]) for group, each in zip(self.groups, outputs, strict=True)]
-            if isinstance(leaf, Argument):
-                restored[path] = leaf.tensor
-            elif not isinstance(leaf, Tensor):
+        for given in zip(*by_group, strict=True):
+            args, kwargs = call.given(given)
+            with without_cudnn_attention():
+                output = forward(*args, **kwargs)
+            originals = {id(each): at for at, each in enumerate(given) if at != call.hidden}
+            leaves = tree.leaves(output).items()
+            outputs.append({path: originals.get(id(leaf), leaf) for path, leaf in leaves if isinstance(leaf, Tensor)})
+        restored = {path: call.tensors[at] for path, at in outputs[0].items() if isinstance(at, int)}
+        made = {path: [each[path] for each in outputs] for path in outputs[0] if path not in restored}
+        parts = {path: self._joined(call, groups, path, own) for path, own in made.items()}
+        return Result(tree.replace(output, restored), parts, sum(group.tokens.is_real.size for group in groups.all))
+
+    def _joined(self, call: BlockCall, groups: _Groups, path: tree.Path, parts: list[Tensor]) -> Tensor | PairParts:
+        pairs = list(zip(groups.all, parts, strict=True))
+        if all(part.ndim == 3 and call.rows_first(part).shape[:2] == own.tokens.is_real.shape for own, part in pairs):
+            joined = torch.cat([own.tokens.pack(call.rows_first(part)) for own, part in pairs])
+            return joined.index_select(0, groups.way_back)
+        for keys in groups.axes:
+            if all(part.shape[2:] == (len(own.own), len(own.columns(keys))) for own, part in pairs):
+                return PairParts(groups, parts, keys, path in self.with_rows)
+        raise UnsuitableError(NOT_BY_TOKEN)
+
+    def _verify(self, call: BlockCall) -> None:
+        for at, (lowest, highest) in self.hiding.items():
+            if type(tensor := call.tensors[at]) is Deferred:
                 continue
-            elif all(
-                part.ndim == 3 and call.rows_first(part).shape[:2] == group.tokens.is_real.shape
-                for group, part in parts
-            ):
-                joined = torch.cat([group.tokens.pack(call.rows_first(part)) for group, part in parts])
-                to_unpack[path] = joined.index_select(0, self._orders[1])[None]
-            else:
-                restored[path] = self._joined_scores(parts)
-        return tree.replace(output, restored), to_unpack
+            if (key := (RowGroups, id(tensor), private.version(tensor))) not in call.batch.shared:
+                call.batch.shared[key] = bounds_at_padding(call, at), tensor
+            found = call.batch.shared[key][0]
+            if found is not None and not (lowest <= found[0] and found[1] <= highest):
+                raise SeesPaddingError
 
-    def _joined_scores(self, parts: list[tuple[_Group, Tensor]]) -> Tensor:
-        """A value for each query and key, such as T5's position bias. Zeros stand outside the groups' columns."""
-        for keys in self._axes:
-            if all(part.shape[2:] == (len(group.own), len(group.columns(keys))) for group, part in parts):
-                break
+
+def hiding_values(call: BlockCall) -> dict[int, Bounds]:
+    """Of each argument that could tell the block where the padding is."""
+    hiding = {}
+    for at, tensor in enumerate(call.tensors):
+        lowest, highest = bounds_at_padding(call, at) or (0.0, np.inf)
+        if not call.roles[at].axes and highest <= 0:
+            hiding[at] = -np.inf, 0.0
+        elif tensor.is_floating_point() and highest <= HIDING_BIAS:
+            hiding[at] = -np.inf, HIDING_BIAS
+        elif lowest == highest:
+            hiding[at] = lowest, highest
+    return hiding
+
+
+def bounds_at_padding(call: BlockCall, at: int) -> Bounds | None:
+    """Of a mask or of token ids, for padded keys and real queries. Of the rows' lengths, beyond the real tokens."""
+    tensor, role, batch = call.tensors[at].detach(), call.roles[at], call.batch
+    if not role.is_mask and (tensor.is_floating_point() or tensor.is_complex()):
+        return None
+    with aside(batch.device):
+        if not role.axes:
+            if role.row_dim is None or tensor.shape != (batch.rows,):
+                return None
+            values = tensor.to(batch.device) - sent(call.tokens.lengths, np.int64, batch.device)
         else:
-            raise UnpackableError("it returns a tensor that has no value for each token")
-        padded = []
-        for group, part in parts:
-            own, seen = group.own, group.columns(keys)
-            margins = seen.start, keys.width - seen.stop, own.start, self._tokens.width - own.stop
-            padded.append(torch.nn.functional.pad(part, margins).expand(len(group.rows), -1, -1, -1))
-        return torch.cat(padded).index_select(0, torch.cat([group.index for group in self.groups]).argsort())
+            dims, axes = zip(*role.axes, strict=True)
+            own = tensor.movedim(dims, tuple(range(-len(dims), 0)))
+            own = own.reshape(1 if role.row_dim is None else batch.rows, -1, *own.shape[-len(dims) :])
+            where = batch[axes[-1]].padding[:, None]
+            where = where[:, :, None] & ~batch[axes[0]].padding[:, None, :, None] if len(dims) > 1 else where
+            if not batch[axes[-1]].real < batch[axes[-1]].is_real.size:
+                return None
+            own = own.float()
+            values = torch.stack([own.where(where, torch.inf).amin(), own.where(where, -torch.inf).amax()])
+        lowest, highest = torch.stack(values.aminmax()).tolist()
+    return lowest, highest
 
-    def _watch(self, mask: Argument) -> None:
-        """Whichever value hides a key, padding must not have the value of the token farthest from it."""
-        keys, tensor = mask.axes[mask.tensor.ndim - 1], mask.tensor.detach()
-        if keys is not self._tokens and tensor.ndim > 2 and tensor.shape[-2] not in (1, self._tokens.width):
-            return
-        with aside(keys.device):
-            by_query = tensor.reshape(keys.rows, -1, tensor.shape[-2] if tensor.ndim > 2 else 1, keys.width)[:, 0]
-            query, key = (-int(axis.spans.start.any()) for axis in (self._tokens, keys))
-            values = by_query[:, query]
-            self._guard.watch(((values == values[:, key, None]) & keys.padding).any(), SEES_PADDING)
+
+def _parts_of(call: BlockCall, at: int, groups: _Groups) -> list[Tensor]:
+    """For each group. What an earlier block has left in the same groups is handed on as it is."""
+    tensor = call.tensors[at]
+    if type(tensor) is Deferred and (own := tensor.contents.parts) is not None and not tensor.contents.is_computed:
+        if own.groups is groups:
+            return own.parts
+        tensor.whole("a block that takes other tokens")
+    padded = call.padded(at)
+    return [group.trimmed(call, at, padded) for group in groups.all]

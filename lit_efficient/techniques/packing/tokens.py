@@ -1,46 +1,55 @@
 """Takes the real tokens out of a padded tensor, and puts them back."""
 
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lit_efficient.core.attention.plan import sent
-from lit_efficient.core.guard import Guard
+from lit_efficient.core.aside import sent
+from lit_efficient.core.isolation import UnsuitableError
 from lit_efficient.core.padding import Spans
+from lit_efficient.deferred.index import Index
 
-READS_PADDING = "the loss depends on padded positions"
 
+class SeesPaddingError(UnsuitableError):
+    """What was taken for padding in this batch is not hidden from the real tokens."""
 
-class UnpackableError(Exception):
-    """A block cannot run this way. The message says why."""
+    def __init__(self) -> None:
+        super().__init__("real tokens attend to padding")
 
 
 class Tokens:
     """The real positions of some rows, one row after another."""
 
-    def __init__(self, spans: Spans, device: torch.device, guard: Guard) -> None:
-        self.spans, self.device, self._guard = spans, device, guard
-        self.rows, self.width, self.lengths = len(spans.start), spans.width, spans.lengths
+    def __init__(self, spans: Spans, device: torch.device) -> None:
+        self.spans, self.device = spans, device
+        self.rows, self.width, self.lengths = len(spans.start), spans.width, spans.stop - spans.start
         columns = np.arange(self.width)
         self.is_real = (columns >= spans.start[:, None]) & (columns < spans.stop[:, None])
         self.row_of, self.column_of = np.nonzero(self.is_real)
         self.count = self.real = len(self.row_of)
-        self._paddings: dict[tuple[torch.Size, torch.dtype], Tensor] = {}
         self.offsets = self.lengths.cumsum() - self.lengths
 
-    @property
-    def has_padding(self) -> bool:
-        return self.real < self.is_real.size
+    def chosen(self, order: Sequence[int] | np.ndarray) -> "Tokens":
+        """Some of them, in this order and perhaps repeated. They serve only to ``pack``."""
+        chosen = Tokens(self.spans, self.device)
+        chosen.row_of, chosen.column_of = self.row_of[order], self.column_of[order]
+        chosen.count = chosen.real = len(order)
+        return chosen
 
     def filled(self, count: int) -> "Tokens":
         """With copies of the first token after the last. Their results are dropped, so they get no gradient."""
-        filled = Tokens(self.spans, self.device, self._guard)
-        order = np.concatenate([np.arange(self.real), np.zeros(count - self.real, dtype=int)])
-        filled.row_of, filled.column_of, filled.count = self.row_of[order], self.column_of[order], count
+        filled = self.chosen(np.concatenate([np.arange(self.real), np.zeros(count - self.real, dtype=int)]))
+        filled.real = self.real
         return filled
+
+    @cached_property
+    def indices(self) -> tuple[Index, Index]:
+        """Of a deferred tensor of these tokens that has its rows first, and of one that has them second."""
+        first = Index.of_known(self.is_real[:, :, None], self.device)
+        return first, Index(first.rows.transpose(1, 0, 2), self.device)
 
     @cached_property
     def places(self) -> tuple[Tensor, Tensor]:
@@ -64,35 +73,12 @@ class Tokens:
             return padded[0].index_select(0, self.places[1])
         return padded.flatten(0, 1).index_select(0, self.positions)
 
-    def unpack(self, packed: Tensor) -> Tensor:
-        """(tokens, ...) to (rows, width, ...). The guard trips if a gradient reaches the padding."""
-        return _Unpack.apply(packed, self)
+    def unpack(self, packed: Tensor, padded: Tensor | None = None) -> Tensor:
+        """(tokens, features) to (rows, width, features), with the padding of ``padded``.
 
-    def padding_like(self, packed: Tensor) -> Tensor:
-        """Not zeros: a square or a norm of those would read them without sending a gradient back."""
-        features = packed.shape[1:]
-        if (features, packed.dtype) not in self._paddings:
-            values = torch.arange(1, features.numel() + 1, device=packed.device).cos()
-            self._paddings[features, packed.dtype] = values.view(features).to(packed.dtype)
-        return self._paddings[features, packed.dtype]
-
-    def watch(self, gradient: Tensor) -> None:
-        size = torch.linalg.vector_norm(gradient.detach().reshape(self.rows, self.width, -1), dim=-1)
-        # An overflow under a gradient scaler reaches every position, and says nothing.
-        self._guard.watch((self.padding & (size > 0) & size.isfinite()).any(), READS_PADDING)
-
-
-class _Unpack(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, packed: Tensor, tokens: Tokens) -> Tensor:
-        ctx.tokens, real = tokens, tokens.real
-        padded = packed.new_empty((tokens.rows, tokens.width, *packed.shape[1:])).copy_(tokens.padding_like(packed))
-        padded.flatten(0, 1).index_copy_(0, tokens.positions[:real], packed[:real])
-        return padded
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        ctx.tokens.watch(gradient)
-        packed = ctx.tokens.pack(gradient)
-        packed[ctx.tokens.real :] = 0
-        return packed, None
+        Without that it is a pattern and not zeros, on which a norm could divide by zero.
+        """
+        if padded is None:
+            padded = torch.arange(1, packed.shape[1] + 1, device=packed.device).cos().to(packed.dtype)
+        flat = padded.expand(self.rows, self.width, -1).flatten(0, 1).clone(memory_format=torch.contiguous_format)
+        return flat.index_copy_(0, self.positions, packed).unflatten(0, (self.rows, self.width))

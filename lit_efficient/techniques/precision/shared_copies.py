@@ -38,7 +38,7 @@ class SharedCopies:
             layers = [each for each in self._module.modules() if any(map(_is_matrix, each.parameters(recurse=False)))]
         with Attachments() as attachments:
             for layer in layers if not ambient.graphs else ():
-                intercept(attachments, layer, Stage.CASTING, partial(self._call, layer, calls, casts))
+                intercept(attachments, layer, Stage.CASTING, partial(self._call, layer, calls, casts), always=True)
             yield
         if self._repeated is None:
             self._repeated = [layer for layer, count in calls.items() if count >= _FEWEST_CALLS]
@@ -46,7 +46,7 @@ class SharedCopies:
     def _call(
         self, layer: nn.Module, calls: Counter[nn.Module], casts: "_Casts", forward: Forward, args: Any, kwargs: Any
     ) -> Any:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled() or private.saved_tensors_are_hooked():
+        if torch.compiler.is_compiling() or ambient.checks or not torch.is_grad_enabled() or private.saved_tensors_are_hooked():
             return forward(*args, **kwargs)
         calls[layer] += 1
         if private.inside_function_transform() or (self._repeated is None and calls[layer] == 1):

@@ -1,1 +1,1 @@
-"""``ActivationCheckpointing``: drops what blocks save for backward, and computes it again there."""
+"""Trades time for memory by running layers again in backward: whole blocks, slices of rows, or tiles of positions."""

@@ -1,5 +1,10 @@
-"""Decides, call by call, whether a block's activations can be dropped."""
+"""Stands in front of a block that may be recomputed, and decides call by call whether its activations can be dropped.
 
+``ActivationCheckpointing`` gives a block a policy, and it then always drops them. Under a memory limit any other block
+holds them until room runs short.
+"""
+
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -11,8 +16,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
-from lit_efficient.core import ambient, log, private, tree
+from lit_efficient.core import ambient, log, private, steps, tree
 from lit_efficient.core.attach import Attachments
+from lit_efficient.core.blocks import Layers, kind_of, talks_to_other_ranks
 from lit_efficient.core.interception import (
     OWN_CHECKPOINT,
     Forward,
@@ -23,20 +29,23 @@ from lit_efficient.core.interception import (
     no_checkpoint,
 )
 from lit_efficient.core.order import Stage
+from lit_efficient.core.technique import Run
+from lit_efficient.deferred.tensor import plain
 from lit_efficient.techniques.recomputation import call as recomputation
 from lit_efficient.techniques.recomputation.forward_state import ForwardState, parents_of
-from lit_efficient.techniques.recomputation.store import Store
-from lit_efficient.core.technique import Run
+from lit_efficient.techniques.recomputation.room import CountedRoom, Means, means
 from lit_efficient.techniques.recomputation.selective_policy import Position, SelectivePolicy, traced_contexts
+from lit_efficient.techniques.recomputation.store import Store
 from lit_efficient.techniques.recomputation.tiles import Tiles
 
 _SELECTIVE_SHARE = 0.4
 _EARLY_CHECKS = (16, 256)
 _CALLS_BETWEEN_CHECKS = 4096
+_TRANSFORM = "it runs under or uses `torch.func`"
 
 
 @dataclass
-class Kind:
+class Family:
     """What is known about blocks that are built alike."""
 
     obstacle: str | None = None
@@ -44,31 +53,50 @@ class Kind:
     """By whether the compiler is off, as in trials."""
 
 
-class CheckpointedBlock:
-    def __init__(self, run: Run, name: str, kind: Kind, store: Store, policy: str) -> None:
-        module = run.module
-        self.tiles = Tiles(run.trainer, module, name) if policy == "tiled" else None
-        self.name, self.layer, self._parents = name, module.get_submodule(name), parents_of(module, name)
-        self._kind, self._store, self._is_selective = kind, store, policy == "selective"
+class RecomputedBlocks:
+    """A service of the run. It binds each block once, whichever technique asks first."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self.store = run, Store(run.trainer.strategy.root_device)
+        self.named: Layers | None = None
+        """The blocks that the user has named, if any."""
+        self._families: dict[Hashable, Family] = {}
+        self._blocks: dict[str, RecomputedBlock] = {}
+
+    def bound(self, name: str) -> "RecomputedBlock":
+        if name not in self._blocks:
+            family = self._families.setdefault(kind_of(self._run.module.get_submodule(name)), Family())
+            self._blocks[name] = RecomputedBlock(self._run, name, family, self.store)
+        return self._blocks[name]
+
+
+class RecomputedBlock:
+    def __init__(self, run: Run, name: str, family: Family, store: Store) -> None:
+        self.name, self.layer = name, run.module.get_submodule(name)
+        self._parents, self._family, self._store = parents_of(run.module, name), family, store
+        self.policy: str | None = None
+        self.parks = False
+        self.tiles = Tiles(run, name)
         self.sizes = (0, 0)
         """The bytes that the last call saved for backward, and those that were kept instead."""
         self._passed_over: str | None = "it did not run with gradients in the first batch"
         self._calls = 0
+        # Ranks drop different blocks, and the others would not join in a second exchange.
+        self._is_local = run.trainer.world_size == 1 or not talks_to_other_ranks(self.layer)
+        intercept(run.lasting, self.layer, Stage.CHECKPOINTING, self.call, always=True)
+        if checkpoints_whole_call(self.layer) and not checkpoints_in_forward(self.layer):
+            run.lasting.wrap(self.layer, OWN_CHECKPOINT, self._own_checkpoint)
 
     @property
     def why_unchanged(self) -> str | None:
-        return self._kind.obstacle or self._passed_over
-
-    def attach(self, attachments: Attachments) -> None:
-        intercept(attachments, self.layer, Stage.CHECKPOINTING, self.call)
-        if checkpoints_whole_call(self.layer) and not checkpoints_in_forward(self.layer) and not self._kind.obstacle:
-            attachments.wrap(self.layer, OWN_CHECKPOINT, _only_inside_another_checkpoint)
+        return self._family.obstacle or self._passed_over
 
     def call(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
         if not torch.compiler.is_compiling():
-            return self._call_eagerly(forward, args, kwargs)
+            is_asked = (self.policy is not None or means) and not ambient.checks
+            return self._call_eagerly(forward, args, kwargs) if is_asked else forward(*args, **kwargs)
+        if self.policy is None or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
 
         def traced() -> Any:
             if torch.compiler.is_compiling():
@@ -78,29 +106,44 @@ class CheckpointedBlock:
                 return self._call_eagerly(forward, args, kwargs)
 
         self._passed_over = None
-        if self._is_selective:
+        if self.policy == "selective":
             return checkpoint(traced, use_reentrant=False, context_fn=traced_contexts)
         return checkpoint(traced, use_reentrant=False)
 
     @private.never_compiled
     def _call_eagerly(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        reason = self._kind.obstacle or self._reason_to_pass(args, kwargs)
-        if reason is not None:
-            self._passed_over = self._passed_over and reason
-            return forward(*args, **kwargs)
-        self._passed_over = None
+        step = steps.running[-1] if steps.running else None
+        own = means[-1] if means else Means(recomputes=False)
+        room = step.room if step is not None and isinstance(step.room, CountedRoom) and not ambient.slices else None
+        policy = self.policy if private.in_backward() or (step and step.hook == steps.TRAINING) else None
+        has_tiles = policy == "tiled" or (own.tiles and own.recomputes)
+        is_wanted = own.recomputes and self._is_local and (own.at_once or (room and room.live >= room.recomputes_from))
         with Attachments() as attachments:
+            if has_tiles:
+                self.tiles.bind()
+                attachments.enter_context(ambient.entered(partial(ambient.pushed, means, own._replace(tiles=True))))
+            if not torch.is_grad_enabled() or not (policy or is_wanted):
+                return forward(*args, **kwargs)
+            if (reason := self._family.obstacle or self._reason_to_pass(args, kwargs)) is not None:
+                self._passed_over = self._passed_over and reason
+                return forward(*args, **kwargs)
+            self._passed_over = None
             for layer in filter(checkpoints_itself, private.layers_of(self.layer)):
                 attachments.set(layer, OWN_CHECKPOINT, no_checkpoint)
-            if self.tiles is not None:
-                self.tiles.attach(attachments)
-            return self._checkpoint(forward, args, kwargs)
+            args, kwargs = plain((args, kwargs), f"the recomputation of {self.name}")
+            try:
+                return self._checkpoint(forward, args, kwargs, policy, room, at_once=own.at_once)
+            except RuntimeError as error:
+                if "saved tensor hooks" in str(error) and policy is None and room is not None and room.may_stop:
+                    self._family.obstacle = _TRANSFORM
+                    raise CallAgainError from None
+                raise
 
     def _reason_to_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         if recomputation.is_recomputed_by_others():
             return "the model checkpoints it by itself"
-        if private.inside_function_transform():
-            return "it runs under `torch.func`"
+        if private.is_transformed():
+            return _TRANSFORM
         if private.parametrizations_are_cached() and any(
             map(parametrize.is_parametrized, private.layers_of(self.layer))
         ):
@@ -109,59 +152,70 @@ class CheckpointedBlock:
         if any(map(nn.parameter.is_lazy, chain(weights, self.layer.buffers()))):
             self._passed_over = None  # from the next call on it is checkpointed
             return "its weights do not exist yet"
-        if any(weight.requires_grad for weight in weights):
-            return None
-        if any(isinstance(each, Tensor) and each.requires_grad for each in tree.leaves((args, kwargs)).values()):
+        if any(each.requires_grad for each in (*weights, *tree.tensors((args, kwargs)))):
             return None
         return "it is frozen, like all before it, and so keeps no activations"
 
-    def _checkpoint(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _checkpoint(
+        self,
+        forward: Forward,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        policy: str | None,
+        room: CountedRoom | None,
+        *,
+        at_once: bool,
+    ) -> Any:
         is_eager, group = private.compiler_is_off(), self._store.new_group()
         is_thorough = self._calls % _CALLS_BETWEEN_CHECKS == 0 or self._calls in _EARLY_CHECKS
         self._calls += not is_eager or not self._calls
         # Inside a slice that is recomputed itself, kept results would outlive the slice.
-        is_selective = self._is_selective and not recomputation.is_running()
+        is_selective = policy == "selective" and not (at_once or recomputation.is_running())
         is_selective &= not any(each.are_captured for each in ambient.graphs)
-        policy = SelectivePolicy(group.device, self._kind.worth_keeping.get(is_eager)) if is_selective else None
+        selective = SelectivePolicy(group.device, self._family.worth_keeping.get(is_eager)) if is_selective else None
         state = ForwardState(self.layer, self._parents, (args, kwargs), group)
-        call = recomputation.RecomputedCall(forward, state, partial(_give_up, self._kind, self.name), policy)
+        give_up = partial(_give_up, self._family, self.name, is_asked=policy is not None)
+        call = recomputation.RecomputedCall(forward, state, give_up, selective or recomputation.Policy())
+        if room is not None:
+            room.before_layer()
         output = call.run(args, kwargs, group, is_thorough=is_thorough)
         if call.has_written:
-            _give_up(self._kind, self.name, recomputation.WRITES)
+            give_up(recomputation.WRITES)
             return output
-        saved_bytes = _activation_bytes(call.saved_tensors(), self.layer)
-        if policy is not None:
-            self._kind.worth_keeping[is_eager] = policy.keep_best(_SELECTIVE_SHARE * saved_bytes - group.bytes, group)
-        self.sizes = (saved_bytes, group.bytes)
-        call.drop()
-        group.close()
+        saved = recomputation.activations(call.saved_tensors(), private.weights_of(self.layer))
+        size = recomputation.bytes_held_by(saved)
+        if selective is not None:
+            self._family.worth_keeping[is_eager] = selective.keep_best(_SELECTIVE_SHARE * size - group.bytes, group)
+        self.sizes = (size, group.bytes)
+        if room is not None:
+            room.after_layer(saved)
+        del saved
+        if room is not None and policy is None:
+            room.hold(call, size, is_block=True, at_once=at_once)
+        else:
+            call.drop()
+        if self.parks or (at_once and room is not None):
+            group.park()
         return output
 
+    def _own_checkpoint(self, own: Forward, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        """Older transformers checkpoints around the block. A policy takes its place, unless that would be run again."""
+        is_replaced = self.policy and not self._family.obstacle and not recomputation.is_recomputed_by_others()
+        return (no_checkpoint if is_replaced else own)(function, *args, **kwargs)
 
-def _give_up(kind: Kind, name: str, obstacle: str) -> str:
-    if kind.obstacle is None:
-        log.warn(f"ActivationCheckpointing leaves {name} and the blocks like it unchanged: {obstacle}.")
-    kind.obstacle = obstacle
+
+class CallAgainError(BaseException):
+    """Has ``fitting`` make the outermost layer's call again. Not an ``Exception``, which the model might catch."""
+
+
+def _give_up(family: Family, name: str, obstacle: str, *, is_asked: bool) -> str:
+    if family.obstacle is None:
+        (log.warn if is_asked else log.detail)(
+            f"ActivationCheckpointing leaves {name} and the blocks like it unchanged: {obstacle}."
+        )
+    family.obstacle = obstacle
+    other = "name other layers with `blocks`" if is_asked else "give the strategy `exclude: [ActivationCheckpointing]`"
     return (
         f"ActivationCheckpointing would give wrong gradients for {name}: {obstacle}. "
-        "Pass what it reads to the block as an argument, or name other layers with `blocks`."
+        f"Pass what it reads to the block as an argument, or {other}."
     )
-
-
-def _only_inside_another_checkpoint(own: Forward, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    """That one runs the layer again after the step, with its own checkpointing back, and expects the same work."""
-    return (own if recomputation.is_recomputed_by_others() else no_checkpoint)(function, *args, **kwargs)
-
-
-def _activation_bytes(saved: list[Tensor], block: nn.Module) -> int:
-    """The memory of the saved tensors, apart from the weights and autocast's copies of them."""
-    weights = [weight for weight in private.weights_of(block) if type(weight) is nn.Parameter and not weight.is_sparse]
-    own = {weight.untyped_storage().data_ptr() for weight in weights}
-    dtypes = {shape: weight.dtype for weight in weights for shape in (weight.shape, weight.shape[::-1])}
-    storages = [
-        tensor.untyped_storage()
-        for tensor in saved
-        if type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
-        if dtypes.get(tensor.shape, tensor.dtype) == tensor.dtype
-    ]
-    return sum({each.data_ptr(): each.nbytes() for each in storages if each.data_ptr() not in own}.values())

@@ -5,7 +5,7 @@ leaves no trace, it is compared with the first, and a call that turns out not to
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,11 +18,11 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from lit_efficient.core import private
 from lit_efficient.core.devices import read_later
-from lit_efficient.core.errors import RedoError
 from lit_efficient.core.interception import Forward
+from lit_efficient.core.tree import is_plain
 from lit_efficient.techniques.recomputation import checks
 from lit_efficient.techniques.recomputation.forward_state import ForwardState
-from lit_efficient.techniques.recomputation.store import Group, Kept, is_plain
+from lit_efficient.techniques.recomputation.store import Group, Kept
 
 WRITES = "its forward writes to a weight, a large buffer or a cache in place"
 _READS_OUTSIDE = (
@@ -58,24 +58,27 @@ class _AllRemade(Exception):
 class RecomputedCall:
     """Only autograd's graph refers to it, so it and all that it keeps are freed with that.
 
-    ``give_up`` gets the reason when the second run is not the first, and returns the message of the ``RedoError``.
+    ``give_up`` gets the reason when the second run is not the first, and returns the error's message.
+    Without a ``policy`` nothing is held for a later ``drop``, and the two runs are not compared.
     """
 
     def __init__(
-        self, forward: Forward, state: ForwardState, give_up: Callable[[str], str], policy: Policy | None = None
+        self, forward: Forward, state: ForwardState, give_up: Callable[[str], str], policy: Policy | None
     ) -> None:
-        self._forward, self._state, self._give_up, self._policy = forward, state, give_up, policy or Policy()
+        self._forward, self._state, self._give_up, self._policy = forward, state, give_up, policy
         self._saved: list[weakref.ref[_Saved]] = []
         self._telling: dict[int, Tensor] = {}
         self._first: Callable[[], Any] | None = None
         self._stops_early = False
         self.has_written = False
+        self.group: Group
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], group: Group, *, is_thorough: bool) -> Any:
-        """Unless the layer is stateless, its saved tensors stay until ``drop``.
+        """Under a policy, its saved tensors stay until ``drop``.
 
         ``is_thorough`` also finds writes through ``.data``.
         """
+        self.group = group
         state, self._first = self._state, partial(self._forward, *args, **kwargs)
         before = checks.checksums(state.uncopied()) if is_thorough else None
         inputs, is_nested = state.take_inputs(), is_running()
@@ -113,7 +116,7 @@ class RecomputedCall:
         pack, unpack = private.saved_tensor_hooks()
         if first is None:
             return self._run_again(inputs, pack)
-        if self._state.is_stateless:  # memory that is freed at once is still in the cache for the next operation
+        if self._policy is None:  # memory that is freed at once is still in the cache for the next operation
             with saved_tensors_hooks(_Hook(pack), partial(self._restore, unpack)):
                 return first()
         with saved_tensors_hooks(_Hook(partial(self._hold, pack, unpack)), _unpack), self._policy.forward():
@@ -128,6 +131,7 @@ class RecomputedCall:
         if self._stops_early:
             self._telling[len(self._saved)] = checks.diagonal(tensor)
         self._saved.append(weakref.ref(saved))
+        assert self._policy is not None
         self._policy.note_saved()
         return saved
 
@@ -135,11 +139,11 @@ class RecomputedCall:
         try:
             return unpack(holder)
         except CheckpointError:
-            raise RedoError(self._give_up(_READS_OUTSIDE)) from None
+            raise RuntimeError(self._give_up(_READS_OUTSIDE)) from None
 
     def _run_again(self, inputs: tuple[Tensor, ...], pack: Callable[[Tensor], Any]) -> None:
         if self._state.was_written():
-            raise RedoError(self._give_up("a tensor of it was modified by an inplace operation before backward"))
+            raise RuntimeError(self._give_up("a tensor of it was modified by an inplace operation before backward"))
         remade: list[_Saved] = []
         views: list[Tensor] = []
 
@@ -151,13 +155,13 @@ class RecomputedCall:
                 raise _AllRemade
             return remade[-1]
 
-        hooks = (_Hook(pack), Tensor.detach) if self._state.is_stateless else (_Hook(hand_over), _unpack)
+        hooks = (_Hook(pack), Tensor.detach) if self._policy is None else (_Hook(hand_over), _unpack)
         try:
             with (
                 self._state.restored(inputs) as (args, kwargs),
                 saved_tensors_hooks(*hooks),
                 suppress(_AllRemade),
-                self._policy.recomputation(),
+                nullcontext() if self._policy is None else self._policy.recomputation(),
             ):
                 output = self._forward(*args, **kwargs)
                 views += [] if self._stops_early else checks.spread_over(output)
@@ -191,7 +195,7 @@ def is_recomputed_by_others() -> bool:
 
 def _judge(differs: Callable[[], bool], give_up: Callable[[str], str]) -> None:
     if differs():
-        raise RedoError(give_up(_READS_OUTSIDE))
+        raise RuntimeError(give_up(_READS_OUTSIDE))
 
 
 def _is_unchanged(saved: _Saved | None) -> bool:
@@ -214,3 +218,19 @@ def _unpack(saved: _Saved) -> Tensor:
             f"a tensor of {saved.tensor.dtype}."
         )
     return saved.tensor
+
+
+def activations(saved: list[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+    """The saved tensors, apart from the weights and autocast's copies of them."""
+    own = {each.untyped_storage().data_ptr() for each in weights if is_plain(each)}
+    dtypes = {shape: each.dtype for each in weights if is_plain(each) for shape in (each.shape, each.shape[::-1])}
+    return [
+        tensor
+        for tensor in saved
+        if type(tensor) is Tensor and is_plain(tensor) and dtypes.get(tensor.shape, tensor.dtype) == tensor.dtype
+        if tensor.untyped_storage().data_ptr() not in own
+    ]
+
+
+def bytes_held_by(tensors: list[Tensor]) -> int:
+    return sum({(each := tensor.untyped_storage()).data_ptr(): each.nbytes() for tensor in tensors}.values())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_efficient.core import tree
-from lit_efficient.techniques.recomputation.store import is_plain
+from lit_efficient.core.tree import is_plain
 
 _OUTPUT_VALUES = 4096
 _ACTIVATION_VALUES = 32

@@ -8,17 +8,14 @@ import torch
 from torch import Tensor
 
 from lit_efficient.core import tree
-from lit_efficient.core.interception import is_cache
-from lit_efficient.techniques.recomputation.forward_state import Arguments
-from lit_efficient.techniques.recomputation.store import is_plain
-from lit_efficient.core.settings import magnitude
+from lit_efficient.core.copier import ATOMS
+from lit_efficient.core.interception import Arguments, is_cache
+from lit_efficient.core.isolation import UnsuitableError
+from lit_efficient.core.tree import is_plain
+from lit_efficient.deferred.tensor import Deferred
 
 Axes = dict[tree.Path, int | None]
 """For each leaf of an output, the dimension that grows with the slice; ``None`` if all slices give the same."""
-
-
-class MixesError(Exception):
-    """A layer cannot run in slices. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +86,7 @@ def form_of(arguments: Arguments) -> Hashable:
     def form(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return leaf.ndim, leaf.dtype, leaf.requires_grad
-        return magnitude(leaf) if type(leaf) in (int, float) else leaf if type(leaf) in (bool, str) else type(leaf)
+        return leaf if type(leaf) in ATOMS else type(leaf)
 
     return tuple((path, form(leaf)) for path, leaf in tree.leaves(arguments).items())
 
@@ -98,15 +95,15 @@ def find_axes(one: Any, several: Any, count: int) -> Axes:
     """From the outputs for one row and for ``count``."""
     small, large = tree.leaves(one), tree.leaves(several)
     if small.keys() != large.keys():
-        raise MixesError("its outputs differ in form from one slice to another")
+        raise UnsuitableError("its outputs differ in form from one slice to another")
     axes: Axes = {}
     for path, leaf in large.items():
         if not isinstance(leaf, Tensor):
             if not (leaf is None or type(leaf) in (bool, int, float, str) or is_cache(leaf)):
-                raise MixesError(f"it returns a {type(leaf).__name__}, which cannot be joined")
+                raise UnsuitableError(f"it returns a {type(leaf).__name__}, which cannot be joined")
             axes[path] = None
         elif not (is_plain(leaf) and isinstance(small[path], Tensor) and small[path].ndim == leaf.ndim):
-            raise MixesError("it returns a tensor that cannot be joined, such as logits that are not computed yet")
+            raise UnsuitableError("it returns a tensor that cannot be joined")
         else:
             axes[path] = next(
                 (dim for dim in range(leaf.ndim) if leaf.shape[dim] == count * small[path].shape[dim]), None
@@ -124,21 +121,23 @@ def without_caches(output: Any, on_use: Callable[[], NoReturn] | None = None) ->
 def join(outputs: list[Any], axes: Axes, sizes: Sequence[int]) -> Any:
     leaves, joined = [tree.leaves(output) for output in outputs], {}
     if any(each.keys() != axes.keys() for each in leaves):
-        raise MixesError("its outputs differ in form from one slice to another")
+        raise UnsuitableError("its outputs differ in form from one slice to another")
     for path, axis in axes.items():
         first, *others = parts = [each[path] for each in leaves]
         if axis is not None:
             if len({part.shape[axis] / size for part, size in zip(parts, sizes, strict=True)}) > 1:
-                raise MixesError("it does not return as much for each row")
+                raise UnsuitableError("it does not return as much for each row")
             joined[path] = torch.cat(parts, axis)
         elif not (isinstance(first, _NoCache) or all(_is_equal(first, each) for each in others)):
-            raise MixesError("it returns a value of the whole batch, such as a loss")
+            raise UnsuitableError("it returns a value of the whole batch, such as a loss")
     return tree.replace(outputs[0], joined)
 
 
 def _is_equal(first: Any, second: Any) -> bool:
     if not isinstance(first, Tensor):
         return first == second
+    if type(first) is Deferred:
+        return False
     # A loss may be the same for all slices by chance, such as zero, and still have a gradient from each.
     return first is second or (
         torch.equal(first, second) and bool(first.ndim or first.any() or not first.requires_grad)

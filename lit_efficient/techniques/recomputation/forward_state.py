@@ -1,21 +1,15 @@
 """Everything that a call of a block starts from, so that it can be run again without leaving a trace.
 
-The second run works on throwaway copies of the block's attributes, variables and arguments. It thus reads what the
-first read, and whatever it writes (running statistics, counters, a key-value cache) is lost.
+The second run works on throwaway copies of the block's attributes and arguments. It thus reads what the first read, and
+whatever it writes there (running statistics, counters, a key-value cache) is lost.
 """
 
-import copy
-import random
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from enum import Enum
-from functools import cache, partial
-from types import SimpleNamespace
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
@@ -23,24 +17,20 @@ from torchmetrics import Metric
 
 from lit_efficient.core import packages, private
 from lit_efficient.core.attach import Attachments
-from lit_efficient.techniques.recomputation.store import Group, Kept, is_plain
+from lit_efficient.core.copier import Copier, Placeholder, swap_attributes
+from lit_efficient.core.fingerprint import Fingerprint
+from lit_efficient.core.interception import Arguments
+from lit_efficient.core.saved_state import SMALL_TENSOR
+from lit_efficient.core.tree import is_plain
+from lit_efficient.techniques.recomputation.store import Group, Kept
 from lit_efficient.techniques.recomputation.surroundings import Surroundings
-from lit_efficient.core.variables import ATOMS, OF_EVERY_LAYER, slots_of, variables_of
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-# Larger tensors are nearly always constants (masks, tables), and so are longer containers (vocabularies).
-_SMALL_TENSOR = 2**16
-_SHORT_CONTAINER = 1024
-_MAPPINGS = frozenset({dict, OrderedDict, defaultdict, Counter})
-_TABLES = frozenset({dict, OrderedDict, set})
-_SHARED_PACKAGES = packages.NAMES | {"builtins", "lit_efficient", "logging", "queue", "threading", "torch"}
 # An encoder-decoder cache holds caches, which hold layers.
 _ARGUMENT_DEPTH = 3
 
 
 @dataclass(frozen=True, slots=True)
-class _Held:
+class _Held(Placeholder):
     """A tensor without its graph, which would form a cycle with the graph that holds this."""
 
     value: Tensor | Kept | int
@@ -72,39 +62,28 @@ def parents_of(module: nn.Module, name: str) -> list[nn.Module]:
     return [module.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
 
 
-class Stateless:
-    """Layers that are known to write nothing, as they are now. It serves many calls, at the cost of one."""
-
-    def __init__(self, block: nn.Module) -> None:
-        self.tensors = [*private.weights_of(block), *block.buffers()]
-        self.attributes = {
-            layer: {key: item.copy() if type(item) in _TABLES and item else item for key, item in vars(layer).items()}
-            for layer in private.layers_of(block)
-        }
-
-
 class ForwardState:
-    """A ``Stateless`` block also shares the inputs that need no gradient: they are the batch, which stays alive."""
+    """A block that a check has shown to write nothing comes as its ``Fingerprint``, and is not copied.
+
+    It also shares the inputs that need no gradient: they are the batch, which stays alive.
+    """
 
     def __init__(
-        self, block: nn.Module | Stateless, parents: list[nn.Module], arguments: Arguments, group: Group
+        self, block: nn.Module | Fingerprint, parents: list[nn.Module], arguments: Arguments, group: Group
     ) -> None:
-        self._group, self._stateless = group, block if isinstance(block, Stateless) else None
-        self.is_stateless = self._stateless is not None
+        self._group, self._checked = group, block.attributes if isinstance(block, Fingerprint) else {}
         self._surroundings = Surroundings(group.device)
         self._inputs: list[Tensor] = []
         self._uncopied: list[tuple[Tensor, int, bool]] = []
         self._copied: list[Tensor] = []
         seen: dict[int, Any] = {}
-        self._arguments = _Copier(self._hold_argument, seen).copy(arguments, _ARGUMENT_DEPTH)
-        inside, outside = _Copier(self._hold_attribute, seen), _Copier(_hold_as_it_is, seen)
+        self._arguments = Copier(self._hold_argument, seen).copy(arguments, _ARGUMENT_DEPTH)
+        inside, outside = Copier(self._hold_attribute, seen), Copier(_hold_as_it_is, seen)
         # Blocks and their hooks often report to a list or a dictionary of the model around them.
         self._attributes = [(layer, outside.attributes_of_layer(vars(layer), 0), 0) for layer in parents]
-        variables = [] if isinstance(block, Stateless) else variables_of(private.layers_of(block))
-        self._variables = [(each, inside.copy(each.get(), 0)) for each in variables]
-        if isinstance(block, Stateless):
-            for tensor in block.tensors:
-                self._share(tensor)
+        if isinstance(block, Fingerprint):
+            for weight in block.weights:
+                self._share(weight)
         else:
             self._attributes[:0] = [
                 (each, inside.attributes_of_layer(vars(each), 1), 1) for each in private.layers_of(block)
@@ -131,18 +110,12 @@ class ForwardState:
         """Go back to this state for a while. Gives the arguments for the block."""
         self._group.prefetch()
         with Attachments() as attachments:
-            copier = _Copier(partial(_release, inputs), {})
+            copier = Copier(partial(_release, inputs), {})
             layers = {layer: copier.attributes_of_layer(held, depth) for layer, held, depth in self._attributes}
-            layers |= (
-                {layer: held.copy() for layer, held in self._stateless.attributes.items()} if self._stateless else {}
-            )
+            layers |= {layer: held.copy() for layer, held in self._checked.items()}
             for layer, attributes in layers.items():
                 attributes.update(dict.fromkeys(_reporting_methods(layer), _report_nothing))
-                attachments.callback(object.__setattr__, layer, "__dict__", vars(layer))
-                object.__setattr__(layer, "__dict__", attributes)
-            for variable, held in self._variables:
-                attachments.callback(variable.set, variable.get())
-                variable.set(copier.copy(held, 0))
+            swap_attributes(attachments, layers)
             for tensor, _, requires_grad in self._uncopied:
                 if tensor.requires_grad != requires_grad:  # frozen for the length of the forward only
                     attachments.callback(tensor.requires_grad_, tensor.requires_grad)
@@ -153,14 +126,14 @@ class ForwardState:
 
     def _hold_argument(self, tensor: Tensor, depth: int) -> Any:
         # What lies in a cache stays alive there, so a copy would double it.
-        is_input = depth == _ARGUMENT_DEPTH and (self._stateless is None or tensor.requires_grad)
+        is_input = depth == _ARGUMENT_DEPTH and (not self._checked or tensor.requires_grad)
         if not is_input or type(tensor) is not Tensor or not is_plain(tensor):
             return self._share(tensor)
         self._inputs.append(tensor)
         return _Held(len(self._inputs) - 1, tensor.requires_grad, is_private=True)
 
     def _hold_attribute(self, tensor: Tensor, depth: int) -> Any:
-        if type(tensor) is Tensor and is_plain(tensor) and not tensor.requires_grad and tensor.numel() <= _SMALL_TENSOR:
+        if type(tensor) is Tensor and is_plain(tensor) and not tensor.requires_grad and tensor.numel() <= SMALL_TENSOR:
             self._copied.append(tensor)
             return _Held(Kept(tensor), is_private=True)
         return self._share(tensor)
@@ -170,94 +143,6 @@ class ForwardState:
         shared: Any = held.value if isinstance(held, _Held) else tensor
         self._uncopied.append((shared, private.version(shared), shared.requires_grad))
         return held
-
-
-class _Copier:
-    """Copies containers and plain objects, the latter ``depth`` levels deep, and converts the tensors in them."""
-
-    def __init__(self, convert: Callable[[Any, int], Any], seen: dict[int, Any]) -> None:
-        self._convert, self._seen = convert, seen
-
-    def attributes(self, attributes: dict[Any, Any], depth: int) -> dict[Any, Any]:
-        return {key: item if type(item) in ATOMS else self.copy(item, depth) for key, item in attributes.items()}
-
-    def attributes_of_layer(self, attributes: dict[str, Any], depth: int) -> dict[str, Any]:
-        """The same, but quick with the many tables of a module that are empty or hold only its children."""
-        copied = attributes.copy()
-        for key, item in attributes.items():
-            if type(item) in _TABLES and key in OF_EVERY_LAYER and (not item or key == "_modules"):
-                copied[key] = item.copy()
-            elif type(item) not in ATOMS:
-                copied[key] = self.copy(item, depth)
-        return copied
-
-    def copy(self, value: Any, depth: int) -> Any:
-        if id(value) not in self._seen:
-            self._seen[id(value)] = value  # for a container that holds itself
-            self._seen[id(value)] = self._copy(value, depth)
-        return self._seen[id(value)]
-
-    def _copy(self, value: Any, depth: int) -> Any:
-        kind: Any = type(value)
-        if kind in _MAPPINGS and len(value) <= _SHORT_CONTAINER:
-            mapping = value.copy()
-            for key, item in self.attributes(value, depth).items() if value else ():
-                mapping[key] = item
-            return mapping
-        if kind is _Held or isinstance(value, Tensor):
-            return self._convert(value, depth)
-        if kind in (list, tuple, deque) or (isinstance(value, tuple) and hasattr(value, "_make")):
-            if len(value) > _SHORT_CONTAINER:
-                return copy.copy(value)
-            items = [self.copy(item, depth) for item in value]
-            return deque(items, value.maxlen) if kind is deque else getattr(kind, "_make", kind)(items)
-        if kind is set:
-            return value.copy()
-        if kind is torch.Generator:
-            return value.clone_state()
-        if kind in (random.Random, np.random.Generator, np.random.RandomState):
-            return copy.deepcopy(value)
-        base = _plain_base(kind)
-        if base is object:
-            has_state = getattr(value, "__dict__", None) or slots_of(kind)
-            return self._with_fields(kind.__new__(kind), value, depth - 1) if depth and has_state else value
-        if base is not None and base.__len__(value) <= _SHORT_CONTAINER:
-            return self._with_fields(self._with_items(base, value, depth), value, max(depth - 1, 0))
-        return value
-
-    def _with_items(self, base: Any, value: Any, depth: int) -> Any:
-        """Filled through the built-in class, since a subclass may refuse, convert or count what it is given."""
-        twin = base.__new__(type(value))
-        if base is list:
-            list.extend(twin, [self.copy(item, depth) for item in list.__iter__(value)])
-        else:
-            for key, item in base.items(value):
-                base.__setitem__(twin, key, self.copy(item, depth))
-        return twin
-
-    def _with_fields(self, twin: Any, value: Any, depth: int) -> Any:
-        kind: Any = type(value)
-        fields = vars(value) if kind.__dictoffset__ else {}
-        if fields is value:  # a dictionary that is its own attributes
-            object.__setattr__(twin, "__dict__", twin)
-        elif fields:
-            vars(twin).update(self.attributes(fields, depth))
-        for slot in slots_of(kind):
-            with suppress(AttributeError):  # it was never set
-                slot.__set__(twin, self.copy(slot.__get__(value), depth))
-        return twin
-
-
-@cache
-def _plain_base(kind: Any) -> Any:
-    """The built-in class whose contents, with attributes, are all that there is to an instance; else ``None``."""
-    if kind is SimpleNamespace:
-        return object
-    base = next(each for each in (OrderedDict, dict, list, object) if issubclass(kind, each))
-    if kind.__new__ is not base.__new__ or issubclass(kind, nn.Module | Enum) or hasattr(kind, "__del__"):
-        return None
-    packages = {each.__module__.partition(".")[0] for each in kind.__mro__[:-1]}
-    return None if base is object and packages & _SHARED_PACKAGES else base
 
 
 def _hold_as_it_is(tensor: Tensor, depth: int) -> Any:

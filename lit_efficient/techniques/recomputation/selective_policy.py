@@ -17,8 +17,9 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 
 from lit_efficient.core import private, tree
 from lit_efficient.core.generators import remember_generators
+from lit_efficient.core.tree import is_plain
 from lit_efficient.techniques.recomputation.call import Policy
-from lit_efficient.techniques.recomputation.store import Group, Kept, is_plain
+from lit_efficient.techniques.recomputation.store import Group, Kept
 
 Position = int
 """Counts the costly operations of one call of a block."""

@@ -1,195 +1,254 @@
-"""One layer that may run in slices: its checks, and the guard on each real call."""
+"""One layer that may run in slices of its rows, or in tiles of its positions, each recomputed in backward.
 
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+The block check has to show first that the layer treats those by themselves, and writes nothing.
+"""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NoReturn
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
-from torch import nn
+from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lit_efficient.core import ambient, log, private, sites
+from lit_efficient.core import ambient, log, private, tree
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.blocks import batch_norm_in, router_in
+from lit_efficient.core.check import check_block
 from lit_efficient.core.devices import is_out_of_memory
-from lit_efficient.core.errors import RedoError, SettingsError
-from lit_efficient.core.generators import states_outside_torch
-from lit_efficient.core.interception import OWN_CHECKPOINT, Forward, checkpoint_within, checkpoints_itself
+from lit_efficient.core.errors import DeferredError, MemoryLimitError, SettingsError
+from lit_efficient.core.fingerprint import Findings
+from lit_efficient.core.interception import OWN_CHECKPOINT, Arguments, Forward, checkpoint_within, checkpoints_itself
+from lit_efficient.core.isolation import UnsuitableError, isolated
+from lit_efficient.core.meter import MemoryMeter, bytes_of
+from lit_efficient.core.structure import OperatorWatch, require_independent, with_nan
+from lit_efficient.core.technique import Run
+from lit_efficient.deferred.recipe import refusal
 from lit_efficient.techniques.recomputation import call as recomputation
-from lit_efficient.techniques.recomputation.forward_state import Arguments, ForwardState, Stateless, parents_of
+from lit_efficient.techniques.recomputation.cuts import Axes, Cut, find_axes, form_of, join, tensors_of, without_caches
+from lit_efficient.techniques.recomputation.forward_state import ForwardState, parents_of
+from lit_efficient.techniques.recomputation.room import CountedRoom, Means, means
 from lit_efficient.techniques.recomputation.store import Store
-from lit_efficient.core.settings import settings_of
-from lit_efficient.techniques.recomputation.cuts import Cut, MixesError, form_of, join, tensors_of, without_caches
-from lit_efficient.techniques.recomputation.independence import Independence, check_independence, refuse_log
-from lit_efficient.techniques.batching.snapshot import Snapshot
-from lit_efficient.techniques.batching.writes import WriteWatch, may_write
 
 # A layer's memory is measured again for rows this many times as large.
-MOST_GROWTH = 1.3
-_MOST_FORMS, _MOST_FAILURES = 64, 3
+_MOST_GROWTH = 1.3
+# For the gradients on their way through a slice.
+_BACKWARD_ALLOWANCE = 1.3
+_WIDENED_SHARE_OF_ROOM = 0.25
+
+
+@dataclass(frozen=True)
+class Slicing:
+    """What a check has shown of a layer."""
+
+    cut: Cut
+    axes: Axes
+    error: float
+    values_in_a_row: int = 1
+    fixed_bytes: float = 0
+    row_bytes: float = torch.inf
+    """At the peak of forward and backward."""
+    boundary_bytes: float = 1
+    """Of a row's inputs and outputs, which slices keep."""
+
+    def bytes_of_a_row(self, arguments: Arguments) -> float:
+        growth = self.cut.values_in_a_row(arguments) / self.values_in_a_row
+        return max(1.0, self.row_bytes * max(growth, growth**2))  # attention may be quadratic
 
 
 class SlicedLayer:
-    """With ``of_batch``, its slices are rows of the batch, which packing inside it has to know."""
+    """``unit`` is what its slices consist of: ``"row"`` or ``"token"``."""
 
-    def __init__(self, trainer: Trainer, module: LightningModule, name: str, *, of_batch: bool) -> None:
-        self._trainer, self._module, self._of_batch = trainer, module, of_batch
-        self.name, self.layer, self._parents = name, module.get_submodule(name), parents_of(module, name)
-        self._store = Store(trainer.strategy.root_device, offload=False)
-        self._checked: dict[Hashable, Independence | str] = {}
-        self._failures = 0
+    def __init__(self, run: Run, name: str, unit: str) -> None:
+        self.name, self.layer, self._unit = name, run.module.get_submodule(name), unit
+        self._parents, self._store = parents_of(run.module, name), Store(run.trainer.strategy.root_device)
+        self._findings: Findings[Slicing] = Findings(self.layer)
         self.obstacle: str | None = None
         """Why its last call was not in slices."""
 
-    def independence(self, forward: Forward, arguments: Arguments, cuts: list[Cut], room: float) -> Independence | None:
-        """The first of ``cuts`` that a check has cleared. A check is made for each new form of call and mode."""
-        if self._failures >= _MOST_FAILURES:
+    def slicing(self, forward: Forward, arguments: Arguments, cuts: list[Cut], room: float) -> Slicing | None:
+        """By the first of ``cuts`` that a check has cleared. ``forward`` has no technique in front of it."""
+        if not cuts or arguments[1].get("use_cache"):
+            self.obstacle = "its key-value cache is asked for" if cuts else "its arguments show no rows"
             return None
-        self.obstacle = self._known_obstacle(arguments) or (None if cuts else "its arguments show no rows")
-        if self.obstacle is not None:
-            return None
-        grad, device = torch.is_grad_enabled(), self._store.device.type
-        form = form_of(arguments), settings_of(self.layer), grad, torch.is_autocast_enabled(device)
-        for cut in cuts:
-            found = self._checked.get((form, cut))
-            is_outgrown = isinstance(found, Independence) and (
-                cut.values_in_a_row(arguments) > MOST_GROWTH * found.values_in_a_row
-            )
-            if (found is None and len(self._checked) < _MOST_FORMS) or is_outgrown:
-                found = self._checked[form, cut] = self._check(forward, arguments, cut, room)
-            if isinstance(found, Independence):
-                self.obstacle = None
-                return found
-            self.obstacle = self.obstacle or found or "it is called in too many ways to check them all"
-        return None
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled(self._store.device.type)
+        found = self._findings.get(
+            (form_of(arguments), *cuts, modes), partial(self._check, forward, arguments, cuts, room)
+        )
+        if self._findings.fingerprint.hooks and private.outputs_being_collected():
+            found = "a hook watches a layer inside it"
+        if isinstance(found, Slicing) and found.cut.values_in_a_row(arguments) > _MOST_GROWTH * found.values_in_a_row:
+            self._findings.overrule(found := self._measured(forward, arguments, found))
+        self.obstacle = found if isinstance(found, str) else None
+        return None if isinstance(found, str) else found
 
-    def run(self, forward: Forward, arguments: Arguments, found: Independence, sizes: Sequence[int], kept: int) -> Any:
-        """All but the last ``kept`` slices are recomputed. After a ``MixesError`` nothing has changed."""
-        if private.in_backward():  # the second run of a checkpoint around it
-            return join(self._slices(forward, arguments, found, sizes, kept, None), found.axes, sizes)
-        guard = _Guard(self._module, self._parents, self.layer, found.first_writes)
+    def run(
+        self,
+        forward: Forward,
+        arguments: Arguments,
+        found: Slicing,
+        sizes: Sequence[int],
+        inside: Means,
+        *,
+        kept: int = 0,
+        room: CountedRoom | None = None,
+    ) -> Any:
+        """The last ``kept`` slices are not recomputed. A ``room`` holds the others' activations for as long as it can.
+
+        After an ``UnsuitableError`` the caller can make the call whole, since the layer writes nothing.
+        """
         try:
-            with Attachments() as attachments:
-                attachments.set(self._module, "log", refuse_log)
-                return join(self._slices(forward, arguments, found, sizes, kept, guard), found.axes, sizes)
-        except (SettingsError, RedoError):
+            outputs = self._slices(forward, arguments, found, sizes, inside, kept, room)
+            return join(outputs, found.axes, sizes)
+        except (SettingsError, MemoryLimitError, DeferredError):
             raise
         except Exception as error:
-            if is_out_of_memory(error):
+            # A recomputation around it has recorded the slices, and would expect them again.
+            if is_out_of_memory(error) or recomputation.is_running() or private.in_backward():
                 raise
-            self.obstacle = str(error) if isinstance(error, MixesError) else f"a slice fails ({log.summary(error)})"
-        self._failures += 1
-        if recomputation.is_running():  # that has recorded the slices, and would expect them again
-            raise RedoError(self._give_up(self.obstacle))
-        guard.before.restore()
-        raise MixesError(self.obstacle)
+            self.obstacle = (
+                str(error) if isinstance(error, UnsuitableError) else f"a slice fails ({log.summary(error)})"
+            )
+        self._findings.overrule(self.obstacle)
+        raise UnsuitableError(self.obstacle)
 
     def _slices(
         self,
         forward: Forward,
         arguments: Arguments,
-        found: Independence,
+        found: Slicing,
         sizes: Sequence[int],
+        inside: Means,
         kept: int,
-        guard: "_Guard | None",
+        room: CountedRoom | None,
     ) -> list[Any]:
-        trained = any(each.requires_grad for each in (*self.layer.parameters(), *tensors_of(arguments).values()))
-        recomputed = (len(sizes) - kept) * (trained and torch.is_grad_enabled())
+        fingerprint = self._findings.fingerprint
+        is_trained = any(each.requires_grad for each in (*fingerprint.weights, *tensors_of(arguments).values()))
+        recomputed = (len(sizes) - kept) * (is_trained and torch.is_grad_enabled())
         spans, outputs = [range(*ends) for ends in pairwise([0, *accumulate(sizes)])], []
-        layers: nn.Module | Stateless = self.layer
-        checkpointing = [each for each in self.layer.modules() if checkpoints_itself(each)]
+        checkpointing = list(filter(checkpoints_itself, fingerprint.layers))
         for index, (rows, part) in enumerate(zip(spans, found.cut.slices(arguments, sizes), strict=True)):
-            context = partial(ambient.rows_in_play, (rows, sum(sizes))) if self._of_batch else nullcontext
-            with ambient.entered(context), Attachments() as attachments:
+            is_of_rows = self._unit == "row"
+            context = (
+                partial(ambient.pushed, ambient.slices, ambient.Slice(rows, sum(sizes))) if is_of_rows else nullcontext
+            )
+            with (
+                ambient.entered(context),
+                ambient.entered(partial(ambient.pushed, means, inside)),
+                Attachments() as attachments,
+            ):
                 for each in checkpointing:
                     attachments.wrap(each, OWN_CHECKPOINT, partial(checkpoint_within, context))
-                is_settled = index > 0 or not found.first_writes
-                if is_settled and index < recomputed and (checkpointing or not isinstance(layers, Stateless)):
-                    layers = Stateless(self.layer)
-                with nullcontext() if guard is None else guard.watching():
-                    output = (
-                        self._recomputed(forward, part, layers) if index < recomputed else forward(*part[0], **part[1])
-                    )
+                output = self._recomputed(forward, part, room) if index < recomputed else forward(*part[0], **part[1])
             outputs.append(without_caches(output, self._refuse_cache))
-            if guard is not None and (index < 2 or index == len(sizes) - 1):
-                guard.judge(is_first=index == 0)
         return outputs
 
-    def _recomputed(self, forward: Forward, arguments: Arguments, layers: nn.Module | Stateless) -> Any:
-        group = self._store.new_group()
-        state = ForwardState(layers, self._parents, arguments, group)
-        call = recomputation.RecomputedCall(forward, state, self._give_up)
+    def _recomputed(self, forward: Forward, arguments: Arguments, room: CountedRoom | None) -> Any:
+        group, fingerprint = self._store.new_group(), self._findings.fingerprint
+        state = ForwardState(fingerprint, self._parents, arguments, group)
+        call = recomputation.RecomputedCall(forward, state, self._give_up, room and recomputation.Policy())
+        if room is not None:
+            room.before_layer()
         output = call.run(*arguments, group, is_thorough=False)
         if call.has_written:
-            raise MixesError(recomputation.WRITES)
-        call.drop()
+            raise RuntimeError(self._give_up(recomputation.WRITES))
+        if room is not None:
+            room.after_layer(saved := recomputation.activations(call.saved_tensors(), fingerprint.weights))
+            room.hold(call, recomputation.bytes_held_by(saved), is_block=False)
         return output
 
     def _give_up(self, obstacle: str) -> str:
-        self._failures, self.obstacle = _MOST_FAILURES, obstacle
-        return f"Slices of {self.name} would give wrong gradients: {obstacle}."
+        return str(refusal(f"slices of {self.name} would give wrong gradients, as {obstacle}", "GradientCaching"))
 
     def _refuse_cache(self) -> NoReturn:
-        raise RedoError(self._give_up("the step reads its key-value cache; call it with `use_cache=True`"))
+        what = f"it reads the key-value cache of {self.name}, which slices do not fill without `use_cache=True`"
+        raise refusal(what, "GradientCaching")
 
-    def _known_obstacle(self, arguments: Arguments) -> str | None:
-        inner = [each for each in self.layer.modules() if each is not self.layer]
-        hooks = private.call_hooks(inner) if inner else []
-        if sites.are_users(hooks) or (hooks and private.outputs_being_collected()):
+    def _check(self, forward: Forward, arguments: Arguments, cuts: list[Cut], room: float) -> Slicing | str:
+        fingerprint = self._findings.fingerprint
+        if fingerprint.has_users_hooks:
             return "a hook watches a layer inside it"
-        if any(isinstance(each, Metric) for each in inner):
+        if any(isinstance(each, Metric) for each in fingerprint.layers):
             return "it holds a metric"
-        if any(map(nn.parameter.is_lazy, self.layer.parameters())):
+        if any(map(nn.parameter.is_lazy, fingerprint.weights)):
             return "its weights do not exist yet"
-        if arguments[1].get("use_cache"):
-            return "its key-value cache is asked for"
-        return batch_norm_in(self.layer) or router_in(self.layer)
+        if (obstacle := batch_norm_in(self.layer) or router_in(self.layer)) is not None:
+            return obstacle
+        may_widen = (
+            4 * sum(each.numel() for each in fingerprint.weights if each.itemsize < 4) <= _WIDENED_SHARE_OF_ROOM * room
+        )
+        reasons = []
+        for cut in cuts:
+            found = self._check_cut(forward, arguments, cut, may_widen)
+            if isinstance(found, Slicing):
+                return self._measured(forward, arguments, found)
+            reasons.append(found)
+        return reasons[0]
 
-    def _check(self, forward: Forward, arguments: Arguments, cut: Cut, room: float) -> Independence | str:
+    def _check_cut(self, forward: Forward, arguments: Arguments, cut: Cut, may_widen: bool) -> Slicing | str:
+        last, axes = cut.count(arguments) - 1, {}
+
+        def call(given: Arguments) -> Any:
+            return without_caches(forward(*given[0], **given[1]))
+
+        def by_unit(given: Arguments, chosen: Sequence[int], has_nan: bool) -> list[Tensor]:
+            some = cut.sample(given, [each % cut.count(given) for each in chosen])
+            poisoned = {path: with_nan(tree.get(some, path), dim) for path, dim in cut.dims[:1] if has_nan}
+            leaves = tree.leaves(call(tree.replace(some, poisoned)))
+            return [
+                leaves[path].movedim(dim, 0).reshape(len(chosen), -1) for path, dim in axes.items() if dim is not None
+            ]
+
+        def structure(given: Arguments, watch: OperatorWatch) -> None:
+            axes.update(find_axes(call(cut.sample(given, [0])), call(given), cut.count(given)))
+            watch.sizes.clear()
+            require_independent(partial(by_unit, given), watch, self._unit, 3, 3)
+
+        def in_slices(given: Arguments) -> list[Tensor]:
+            sizes = [1, cut.count(given) - 1]
+            return tree.tensors(join([call(each) for each in cut.slices(given, sizes)], axes, sizes))
+
+        for rows, has_gradients in (([0, last // 2, last], torch.is_grad_enabled()), ([0, last], False)):
+            try:
+                with torch.set_grad_enabled(has_gradients):
+                    sample = cut.sample(arguments, list(dict.fromkeys(rows)))
+                    options: dict[str, Any] = {"structure": structure, "may_widen": may_widen}
+                    verdict = check_block(
+                        self.layer, sample, lambda given: tree.tensors(call(given)), in_slices, **options
+                    )
+                return verdict.obstacle or Slicing(cut, axes or self._axes(call, cut, arguments), verdict.error)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+        return "there is no room to check it"
+
+    def _axes(self, call: Any, cut: Cut, arguments: Arguments) -> Axes:
+        """If the check has been trusted, and so has not run."""
+        with isolated(self.layer, self._store.device), torch.no_grad():
+            return find_axes(call(cut.sample(arguments, [0])), call(cut.sample(arguments, [0, 1])), 2)
+
+    def _measured(self, forward: Forward, arguments: Arguments, found: Slicing) -> Slicing:
+        """From one row and from two. If there is no room for those, a row counts as too large for any slice."""
+        peaks, cut, device = [], found.cut, self._store.device
+        found = replace(found, values_in_a_row=cut.values_in_a_row(arguments), row_bytes=torch.inf, fixed_bytes=0)
         try:
-            return check_independence(self._trainer, self._module, self.layer, forward, arguments, cut, room)
+            for count in (1, 2):
+                with isolated(self.layer, device) as isolation, torch.compiler.set_stance("force_eager"):
+                    args, kwargs = isolation.take(cut.sample(arguments, range(count)))
+                    with MemoryMeter(device) as meter:
+                        output = forward(*args, **kwargs)
+                    peaks.append(meter.peak)
+                    boundary = [*(each for each in tree.tensors(args) if each.requires_grad), *tree.tensors(output)]
+                    found = replace(found, boundary_bytes=max(1, bytes_of(boundary, device) / count))
+                    del output, boundary
         except Exception as error:
-            if is_out_of_memory(error) or isinstance(error, SettingsError):
+            if not is_out_of_memory(error):
                 raise
-            return str(error) if isinstance(error, MixesError) else f"it fails on a few rows ({log.summary(error)})"
-
-
-class _Guard:
-    """A check has seen only some rows of one call."""
-
-    def __init__(
-        self, module: LightningModule, parents: list[nn.Module], layer: nn.Module, first_writes: frozenset[str]
-    ) -> None:
-        layers = private.layers_of(layer)
-        self._take = partial(Snapshot, module, module.device, [*parents, *layers], with_written=False)
-        self.before = self._latest = self._take()
-        self._writes = WriteWatch(lambda: chain(private.weights_of(layer), layer.buffers()), self.before.keep)
-        self._writes.breaks_graphs, self._may_write = True, any(map(may_write, layers))
-        self._first_writes, self._generators = first_writes, states_outside_torch()
-        self._branches: list[sites.Branches] = []
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        self._branches.append(set())
-        with Attachments() as attachments:
-            if self._may_write:
-                attachments.enter_context(self._writes.seeing_new_data())
-                attachments.enter_context(self._writes)
-            with sites.noting_branches(self._branches[-1]):
-                yield
-
-    def judge(self, *, is_first: bool) -> None:
-        if self._writes.saw_uncopied:
-            raise MixesError(recomputation.WRITES)
-        changes = self._latest.changes().keys()
-        if unexpected := changes - (self._first_writes if is_first else set()):
-            raise MixesError(f"it changes {min(unexpected)}")
-        if changes:
-            self._latest = self._take()
-        if states_outside_torch() != self._generators:
-            raise MixesError("it draws from a generator of Python or NumPy")
-        if mixed := sites.differing(self._branches):
-            raise MixesError(f"its slices go different ways at {min(mixed)}")
+        if not peaks:
+            return found
+        row = max(peaks[-1] - peaks[0], 0) or peaks[0]
+        allowance = _BACKWARD_ALLOWANCE if torch.is_grad_enabled() else 1.1
+        return replace(found, row_bytes=allowance * row, fixed_bytes=max(0, peaks[0] - row))

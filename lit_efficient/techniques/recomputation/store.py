@@ -4,7 +4,7 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lit_efficient.core import private
@@ -15,13 +15,6 @@ _SMALLEST_PARKED = 2**16
 
 def can_offload(device: torch.device) -> bool:
     return device.type == "cuda"
-
-
-def is_plain(value: Any) -> bool:
-    """Whether ``value`` is an ordinary dense tensor, whose memory can be copied as it lies."""
-    if type(value) not in (Tensor, nn.Parameter) or value.layout != torch.strided:
-        return False
-    return not (value.is_nested or value.is_quantized or value.is_meta or value.is_conj() or value.is_neg())
 
 
 class Link:
@@ -90,9 +83,9 @@ class Kept:
 class Store:
     """One for a run. It holds nothing itself, so what a failed step kept goes with that step's graph."""
 
-    def __init__(self, device: torch.device, *, offload: bool) -> None:
-        self.device, self.offloads = device, offload
-        self.link = Link(device) if offload else None
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.link = Link(device) if can_offload(device) else None
         self.latest: weakref.ref[Group] | None = None
         self._copies = WeakIdKeyDictionary()
 
@@ -111,12 +104,12 @@ class Store:
 
 
 class Group:
-    """What one call of a block keeps. It leaves the device during the next block, and returns one block early."""
+    """What one call of a block keeps. If it is parked, it returns to the device one block early."""
 
     def __init__(self, store: Store) -> None:
         self.device, self._store = store.device, store
         self._members: weakref.WeakSet[Kept] = weakref.WeakSet()
-        self._earlier = store.latest
+        self._earlier: weakref.ref[Group] | None = None
         self.bytes = 0
 
     def keep_input(self, tensor: Tensor) -> Kept:
@@ -129,16 +122,16 @@ class Group:
         self._members.add(kept)
         self.bytes += kept.bytes * counts
 
-    def close(self) -> None:
+    def park(self, *, at_once: bool = False) -> None:
+        """Move it to host memory. Unless ``at_once``, the copy overlaps with the next block, which frees the memory."""
         if self._store.link is None:
             return
+        self._earlier, self._store.latest = self._store.latest, weakref.ref(self)
         for kept in self._members:
             if kept.device.type == self.device.type:
                 kept.park(self._store.link)
-        for kept in self._earlier_members():
-            if kept not in self._members:
-                kept.leave_device()
-        self._store.latest = weakref.ref(self)
+        for kept in self._members if at_once else set(self._earlier_members()).difference(self._members):
+            kept.leave_device()
 
     def prefetch(self) -> None:
         for kept in (*self._members, *self._earlier_members()):

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from lit_efficient.core import private
 
@@ -16,6 +18,13 @@ def aside(device: torch.device) -> Iterator[None]:
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),
-        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor),
+        private.without_saved_tensor_hooks(),
     ):
         yield
+
+
+def sent(values: np.ndarray, dtype: type, device: torch.device) -> Tensor:
+    """A tensor that may outlive the call that asks for it. The host does not wait for the copy."""
+    with private.unseen_by_modes(), torch.inference_mode(False):
+        tensor = torch.from_numpy(values.astype(dtype).copy())
+        return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

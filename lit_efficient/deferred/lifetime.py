@@ -1,0 +1,44 @@
+"""Computes the deferred tensors that are still alive when a step returns, or when an optimizer steps.
+
+After that the weights change, and a recipe would no longer give what the step was promised.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from lit_efficient.core.order import Stage
+from lit_efficient.core.steps import Step
+from lit_efficient.core.technique import Run
+from lit_efficient.deferred import values
+from lit_efficient.deferred.tensor import plain
+
+
+class Lifetime:
+    """A service of the run, for each technique that makes deferred tensors."""
+
+    def __init__(self, run: Run) -> None:
+        self.pending: list[Callable[[], None]] = []
+        """Other work that is put off, and has to be done at the same moments."""
+        run.steps.add(run.attachments, Stage.DEFERRED, self._step)
+        run.attachments.enter_context(register_optimizer_step_pre_hook(self._before_update))
+
+    def _step(self, step: Step, call: Callable[[], Any]) -> Any:
+        try:
+            output = call()
+            if values.are_any_alive():
+                output = plain(output, "being returned")
+            self._finish("being kept after the step")
+            return output
+        finally:
+            values.forget_all()
+            self.pending.clear()
+
+    def _before_update(self, *args: Any) -> None:
+        self._finish("being kept until an optimizer steps")
+
+    def _finish(self, use: str) -> None:
+        values.compute_all(use)
+        while self.pending:
+            self.pending.pop()()

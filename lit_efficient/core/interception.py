@@ -60,7 +60,7 @@ def intercept(
     a check, and in code that is being compiled.
     """
     interception = _interception_of(layer) or _Interception(layer)
-    link = partial(_always, handler) if always else partial(_in_steps, private.never_compiled(handler))
+    link = partial(_always, handler) if always else partial(_in_steps, private.never_compiled(partial(handler)))
     interception.set(stage, link)
     attachments.callback(interception.set, stage, None)
 

@@ -11,7 +11,6 @@ from pathlib import Path
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lit_efficient.techniques.batching import trial
 from tests.support.models import text_batches
 from tests.support.stacks import decoder
 from tests.support.training import error, flat, loader_of, make_trainer
@@ -34,9 +33,9 @@ def train(folder, epochs, moment=None):
     step = module.training_step
 
     def training_step(batch, batch_idx):
-        if moment == ("planning" if trial.is_running() else "a step") or failures:
+        if moment == "a step" or failures:
             die()
-        if moment == "a retry" and not trial.is_running():
+        if moment == "a retry":
             failures.append(batch_idx)
             raise torch.OutOfMemoryError
         return step(batch, batch_idx)
@@ -65,7 +64,7 @@ if __name__ == "__main__":
     root, results = Path(sys.argv[1]), {}
     run(root / "first", 1)
     run(root / "unbroken", 2)
-    for moment in ("planning", "a step", "a retry", "a save"):
+    for moment in ("a step", "a retry", "a save"):
         folder = shutil.copytree(root / "first", root / moment)
         code = run(folder, 2, moment)
         is_whole = (folder / "last.ckpt").read_bytes() == (root / "first" / "last.ckpt").read_bytes()

@@ -43,10 +43,15 @@ def swap_attributes(attachments: Attachments, attributes: Mapping[nn.Module, dic
 
 
 class Copier:
-    """Copies containers and plain objects, the latter ``depth`` levels deep, and converts the tensors in them."""
+    """Copies containers and plain objects, the latter ``depth`` levels deep, and converts the tensors in them.
 
-    def __init__(self, convert: Callable[[Any, int], Any], seen: dict[int, Any]) -> None:
-        self._convert, self._seen = convert, seen
+    Long containers are shared. What is appended to those is removed when ``undoing`` closes.
+    """
+
+    def __init__(
+        self, convert: Callable[[Any, int], Any], seen: dict[int, Any], undoing: Attachments | None = None
+    ) -> None:
+        self._convert, self._seen, self._undoing = convert, seen, undoing
 
     def attributes(self, attributes: dict[Any, Any], depth: int) -> dict[Any, Any]:
         return {key: item if type(item) in ATOMS else self.copy(item, depth) for key, item in attributes.items()}
@@ -78,10 +83,12 @@ class Copier:
             return self._convert(value, depth)
         if kind in (list, tuple, deque) or (isinstance(value, tuple) and hasattr(value, "_make")):
             if len(value) > SHORT_CONTAINER:
-                return copy.copy(value)
+                if self._undoing is not None:
+                    self._undoing.callback(_shorten, value, len(value))
+                return value
             items = [self.copy(item, depth) for item in value]
             return deque(items, value.maxlen) if kind is deque else getattr(kind, "_make", kind)(items)
-        if kind is set:
+        if kind is set and len(value) <= SHORT_CONTAINER:
             return value.copy()
         if kind is torch.Generator:
             return value.clone_state()
@@ -116,6 +123,11 @@ class Copier:
             with suppress(AttributeError):  # it was never set
                 slot.__set__(twin, self.copy(slot.__get__(value), depth))
         return twin
+
+
+def _shorten(items: Any, length: int) -> None:
+    while len(items) > length:
+        items.pop()
 
 
 @cache

@@ -108,8 +108,13 @@ def checkpoints_in_forward(layer: nn.Module) -> bool:
 
 def is_cache(value: Any) -> bool:
     """Whether an argument of a layer is a key-value cache of transformers."""
-    utilities = sys.modules.get("transformers.cache_utils")
-    return utilities is not None and isinstance(value, utilities.Cache)
+    return bool(caches_in((value,), {}))
+
+
+def caches_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[tuple[Any, ...], Any]:
+    """By their paths in ``(args, kwargs)``."""
+    kind, sides = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()), (enumerate(args), kwargs.items())
+    return {(side, key): each for side, items in enumerate(sides) for key, each in items if isinstance(each, kind)}
 
 
 def no_checkpoint(function: Forward, /, *args: Any, **kwargs: Any) -> Any:

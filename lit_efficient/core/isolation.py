@@ -34,7 +34,7 @@ class Isolation:
     training would open only later.
     """
 
-    def __init__(self, block: nn.Module, dtype: torch.dtype | None, *, wakes_zeros: bool) -> None:
+    def __init__(self, block: nn.Module, dtype: torch.dtype | None, undoing: Attachments, *, wakes_zeros: bool) -> None:
         self._dtype, self._wakes_zeros = dtype, wakes_zeros
         self.layers = private.layers_of(block)
         self.leaves: list[Tensor] = []
@@ -42,7 +42,7 @@ class Isolation:
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._addresses: list[tuple[Tensor, int]] = []
         self._arguments: list[tuple[Tensor, int]] = []
-        copier = Copier(self._stand_in, {})
+        copier = Copier(self._stand_in, {}, undoing)
         self.attributes = {layer: copier.attributes_of_layer(vars(layer), 1) for layer in self.layers}
 
     def take(self, arguments: Arguments) -> Arguments:
@@ -121,7 +121,7 @@ def isolated(
         attachments.enter_context(private.without_saved_tensor_hooks())
         attachments.enter_context(ambient.pushed(ambient.checks, None))
         attachments.callback(remember_generators(device))
-        isolation = Isolation(block, dtype, wakes_zeros=wakes_zeros)
+        isolation = Isolation(block, dtype, attachments, wakes_zeros=wakes_zeros)
         for attributes in isolation.attributes.values():
             attributes.update({OWN_CHECKPOINT: no_checkpoint} if OWN_CHECKPOINT in attributes else {})
         swap_attributes(attachments, isolation.attributes)

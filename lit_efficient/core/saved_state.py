@@ -6,10 +6,12 @@ it is given, one container deep. That costs one batched copy of the small tensor
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable
+from itertools import filterfalse
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torchmetrics import Metric
 
 from lit_efficient.core import private
@@ -28,6 +30,7 @@ class Contents:
         self.layers = private.layers_of(module)
         self.weights = private.weights_of(module)
         self.buffers = [table for table in map(private.buffer_table, self.layers) if table]
+        self.lazy = [layer for layer in self.layers if isinstance(layer, LazyModuleMixin)]
         self.metrics = [layer for layer in self.layers if isinstance(layer, Metric)]
 
 
@@ -40,7 +43,11 @@ class SavedState:
         self._restore_generators = remember_generators(device)
         self._containers: list[tuple[Any, Any]] = [(table, table.copy()) for table in contents.buffers]
         self._lengths: list[tuple[list[Any], int]] = []
-        small, large = [], [*contents.weights, *watched]
+        # A lazy layer keeps the shape and the weights that it gets, and loses its statistics.
+        self._unbuilt = [layer for layer in contents.lazy if isinstance(layer, LazyModuleMixin)]
+        weights = filterfalse(nn.parameter.is_lazy, contents.weights) if self._unbuilt else contents.weights
+        owners = [each for each in owners if not isinstance(each, LazyModuleMixin)] if self._unbuilt else owners
+        small, large = [], [*weights, *watched]
         for tensor in [each for table in contents.buffers for each in table.values() if type(each) is Tensor]:
             (small if tensor.numel() <= SMALL_TENSOR else large).append(tensor)
         for owner in {id(each): each for each in (*owners, *contents.metrics)}.values():
@@ -77,6 +84,9 @@ class SavedState:
             container.extend(contents) if isinstance(container, list | deque) else container.update(contents)
             if bound and callable(bound["forward"]):
                 container.update(bound)
+        for layer in self._unbuilt:
+            if hasattr(layer, "reset_running_stats") and not isinstance(layer, LazyModuleMixin):
+                layer.reset_running_stats()
         for items, length in self._lengths:
             del items[length:]
         for tensors, joined in self._copies:

@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +17,7 @@ Path = tuple[Hashable, ...]
 
 # A transformers BatchEncoding keeps one tokenizer result a row beside its items.
 _ENCODINGS = "<encodings>"
-_ATOMS = frozenset({bool, int, float, str, type(None)})
+_NESTING = frozenset({tuple, list, dict})
 _USUAL_LEAVES = (Tensor, int, float, str)
 
 
@@ -86,11 +87,18 @@ def mapped(change: Callable[[Any], Any], node: Any, kind: type | tuple[type, ...
     """``node`` with ``change`` applied to each leaf of ``kind``. It is quick, and enters only what operators take."""
     if isinstance(node, kind):
         return change(node)
-    if type(node) in (tuple, list):
-        return type(node)([mapped(change, each, kind) if type(each) not in _ATOMS else each for each in node])
-    if type(node) is dict:
-        return {key: mapped(change, each, kind) if type(each) not in _ATOMS else each for key, each in node.items()}
-    return node
+    if type(node) not in _NESTING:
+        return node
+    parts = []
+    for each in node.values() if type(node) is dict else node:
+        is_leaf = isinstance(each, kind)
+        parts.append(change(each) if is_leaf else mapped(change, each, kind) if type(each) in _NESTING else each)
+    return dict(zip(node, parts, strict=True)) if type(node) is dict else type(node)(parts)
+
+
+def refilled(node: Any, values: Iterable[Any], kind: type | tuple[type, ...] = Tensor) -> Any:
+    """``node`` with these values in the place of those that ``found_in`` gives."""
+    return mapped(partial(next, iter(values)), node, kind)
 
 
 def found_in(node: Any, kind: type | tuple[type, ...] = Tensor) -> list[Any]:
@@ -100,7 +108,7 @@ def found_in(node: Any, kind: type | tuple[type, ...] = Tensor) -> list[Any]:
         node = pending.pop()
         if isinstance(node, kind):
             found.append(node)
-        elif type(node) in (tuple, list, dict):
+        elif type(node) in _NESTING:
             pending += reversed(node.values() if type(node) is dict else node)
     return found
 

@@ -6,6 +6,7 @@ Each runs the user's own function on the rows of the real tokens. If a mask deci
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import repeat
 from operator import itemgetter
 from typing import Any
 
@@ -119,11 +120,10 @@ def _strides(shape: list[int], order: Tensor | None, axis: int | None) -> list[i
 
 def on_rows(func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., Any]:
     """``func`` as a function of the tensors among its arguments."""
-    form = tree.mapped(lambda _: Ellipsis, (args, kwargs))
+    form = tree.refilled((args, kwargs), repeat(Ellipsis))
 
     def call(*tensors: Tensor) -> Any:
-        given = iter(tensors)
-        own_args, own_kwargs = tree.mapped(lambda _: next(given), form, type(Ellipsis))
+        own_args, own_kwargs = tree.refilled(form, tensors, type(Ellipsis))
         return func(*own_args, **own_kwargs)
 
     return call

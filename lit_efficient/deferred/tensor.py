@@ -100,10 +100,12 @@ class Deferred(Tensor):
         return self._whole
 
     def reconnect(self, source: Tensor | None, own: Tensor) -> None:
-        """Make its node lead to ``source``, which lies in memory as ``own``: its values have changed in place."""
+        """Make its node lead to ``source``, which lies in memory as ``own``, if its values have changed in place."""
+        if self._node[0] == self.contents.version:
+            return
         if source is not None and source.requires_grad and not self.is_detached and torch.is_grad_enabled():
             private.call_as_plain_tensor(Tensor.detach_, self)
-            _Node.apply(self.like, own, self.contents.device, source, self)
+            private.call_as_plain_tensor(_Node.apply, self.like, own, self.contents.device, source, self)
         self._node = self.contents.version, private.call_as_plain_tensor(private.version, self)
 
     @classmethod

@@ -15,7 +15,7 @@ from lit_efficient import (
 from tests.packing.families import FAMILIES, LENGTHS, ONE_ROW, TARGET_LENGTHS, batches_for, family
 from tests.support.models import own_loss
 from tests.support.positions import Positions, packed_exactly
-from tests.support.training import Evaluated, Notes, assert_same_gradients, fit
+from tests.support.training import Evaluated, assert_same_gradients, fit
 
 REAL = sum(LENGTHS)
 
@@ -42,7 +42,7 @@ def test_padding_on_the_left(name, either_attention):
 
 def test_a_first_token_that_is_predicted_from_padding_which_sees_every_column():
     record = packed_exactly(family("bloom"), batches_for("bloom", left=True))[0]
-    assert "it changes the gradient" in record.no_effect[0]
+    assert "would change its results" in record.no_effect[0]
 
 
 def test_source_and_target_lose_their_own_padding():
@@ -112,16 +112,9 @@ def logs_what_it_generates(task, batch):
 
 @pytest.mark.parametrize("name", ["llama with a cache", "t5", "mamba"])
 def test_validation(name):
-    widths, task = Notes(), family(name)
-    module, batches = Evaluated(task.net, own_loss, evaluate=logs_its_loss), batches_for(name, 3)
-    head = module.net.lm_head
-    head.__class__ = type(
-        "Head",
-        (type(head),),
-        {"forward": lambda self, x: widths.append(x.shape[:-1].numel()) or torch.nn.Linear.forward(self, x)},
-    )
-    record = fit(module, batches[:1], SequencePacking(), validation=batches)
-    assert widths[-1] == sum(TARGET_LENGTHS if name == "t5" else LENGTHS)
+    module, batches = Evaluated(family(name).net, own_loss, evaluate=logs_its_loss), batches_for(name, 3)
+    record = fit(module, batches[:1], SequencePacking(), positions := Positions("validation_step"), validation=batches)
+    assert positions.most() <= 1.2 * REAL
     assert record.logged[-1] == pytest.approx(fit(module, batches[:1], validation=batches).logged[-1])
 
 

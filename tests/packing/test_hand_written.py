@@ -132,8 +132,6 @@ ONE_ROW = {
     ),
     "nn.MultiheadAttention": lambda: task(Multihead, extra=lambda tokens: (tokens.eq(0),)),
     "nn.TransformerEncoder": gpt,
-    "checkpointed": lambda: task(call=lambda *args: checkpoint(*args, use_reentrant=False)),
-    "checkpointed, reentrant": lambda: task(call=lambda *args: checkpoint(*args, use_reentrant=True)),
     "changed in place between blocks": lambda: task(call=lambda block, hidden: block(hidden).mul_(0.5)),
 }
 
@@ -144,12 +142,24 @@ def test_blocks_that_take_one_row(name, either_attention):
     assert (positions.calls, positions.most()) == (1, REAL)
 
 
-@pytest.mark.parametrize("kind", [OwnRotation, WrittenOut, Recurrent, GatedFromZero, CheckpointsItsAttention])
+@pytest.mark.parametrize("kind", [OwnRotation, WrittenOut, Recurrent, GatedFromZero])
 def test_blocks_that_take_groups_of_rows(kind, caplog):
     positions = packed_exactly(task(kind), text_batches(3))[1]
     assert positions.calls == 1
     assert positions.most() <= 1.2 * REAL
     assert "trimmed groups of rows" in caplog.text
+
+
+CHECKPOINTED = {
+    "around the block": lambda: task(call=lambda *args: checkpoint(*args, use_reentrant=False)),
+    "around the block, reentrant": lambda: task(call=lambda *args: checkpoint(*args, use_reentrant=True)),
+    "inside it, reentrant": lambda: task(CheckpointsItsAttention),
+}
+
+
+@pytest.mark.parametrize("name", CHECKPOINTED)
+def test_blocks_that_the_step_checkpoints_keep_their_padding(name):
+    assert packed_exactly(CHECKPOINTED[name](), text_batches(3))[1].most("blocks") == PADDED
 
 
 @pytest.mark.parametrize("lengths", [LENGTHS, [8, 3, 2, 5, 8, 1, 4, 2]], ids=["wide", "as wide as it has rows"])

@@ -1,6 +1,9 @@
 """Counts what a real step computes, from below: by the matrix products that reach the dispatcher."""
 
 from collections import Counter
+from contextlib import ExitStack
+from functools import wraps
+from unittest import mock
 
 import pytest
 import torch
@@ -8,41 +11,52 @@ from lightning.pytorch import Callback
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_efficient import SequencePacking
-from lit_efficient.techniques.batching import trial
+from lit_efficient.core import ambient
 from tests.support.training import Notes, assert_same_gradients, fit
 
-_WEIGHT_AT = {torch.ops.aten.mm.default: 1, torch.ops.aten.addmm.default: 2}
+_LINEAR = torch.ops.aten.linear.default  # inference mode does not take it apart
+_WEIGHT_AT = {torch.ops.aten.mm.default: 1, torch.ops.aten.addmm.default: 2, _LINEAR: 1}
 
 
 class Positions(Callback):
-    """``by_weight`` has the rows that each matrix multiplied in the last batch's forward, in ``calls`` calls."""
+    """``by_weight`` has the rows that each matrix multiplied in the last call of that step, in ``calls`` calls."""
 
-    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+    def __init__(self, hook="training_step"):
+        self._hook = hook
+
+    def on_train_batch_start(self, trainer, module, *_):
+        self._start(module, "training_step")
+
+    def on_validation_batch_start(self, trainer, module, *_):
+        self._start(module, "validation_step")
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self._patch.close()
+
+    on_validation_batch_end = on_train_batch_end
+
+    def _start(self, module, hook):
+        self._patch = ExitStack()
+        if hook != self._hook:
+            return
         names = {weight.data_ptr(): name for name, weight in module.named_parameters() if weight.ndim == 2}
-        by_weight = self.by_weight = Counter()
-        self._calls = Notes()
+        by_weight, step = Counter(), getattr(module, hook)
+        self.by_weight, self._calls = by_weight, Notes()
 
         class Counting(TorchDispatchMode):
             def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-                if (
-                    func in _WEIGHT_AT
-                    and not trial.is_running()
-                    and (name := names.get(args[_WEIGHT_AT[func]].data_ptr()))
-                ):
-                    by_weight[name] += len(args[_WEIGHT_AT[func] - 1])
+                if func in _WEIGHT_AT and not (ambient.trials or ambient.checks):
+                    if name := names.get(args[_WEIGHT_AT[func]].data_ptr()):
+                        by_weight[name] += args[0 if func is _LINEAR else _WEIGHT_AT[func] - 1].shape[:-1].numel()
                 return func(*args, **(kwargs or {}))
 
-        self._step = module.training_step
-
+        @wraps(step)
         def counted(*args):
-            self._calls.append(not trial.is_running())
+            self._calls.append(not ambient.trials)
             with Counting():
-                return self._step(*args)
+                return step(*args)
 
-        module.training_step = counted
-
-    def on_train_batch_end(self, trainer, module, *_):
-        module.training_step = self._step
+        self._patch.enter_context(mock.patch.object(module, hook, counted))
 
     @property
     def calls(self):

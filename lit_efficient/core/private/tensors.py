@@ -51,6 +51,16 @@ def sparse_bytes(tensor: Tensor) -> int:
     return tensor._values().nbytes + tensor._indices().nbytes if tensor.is_sparse else 0
 
 
+def kept_for_backward(node: Node) -> Iterator[Tensor]:
+    """The tensors that a node holds as they are. Nothing is recomputed or fetched."""
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            kept = getattr(node, name)
+            for each in kept if isinstance(kept, tuple | list) else [kept]:
+                if each is not None and each.unpack_hook is None and isinstance(each.data, Tensor):
+                    yield each.data
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

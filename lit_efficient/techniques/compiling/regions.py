@@ -103,8 +103,11 @@ class Region:
         self._is_lazy = self._is_lazy and any(map(nn.parameter.is_lazy, private.weights_of(self.layer)))
         if self._is_lazy:
             return forward(*args, **kwargs)
-        if Deferred in map(type, tree.found_in((args, kwargs))):
-            args, kwargs = plain((args, kwargs), f"{self.name}, which is compiled")
+        if deferred := tree.found_in((args, kwargs), Deferred):
+            if not all(each.contents.is_computed for each in deferred):
+                self.why_eager = "it works on the real tokens alone"
+                return forward(*args, **kwargs)
+            args, kwargs = plain((args, kwargs), "")
         verdicts, key = self._regions.verdicts, (self._kind, self._settings, torch.is_grad_enabled())
         if key not in verdicts:
             verdicts[key] = self._check(forward, (args, kwargs))

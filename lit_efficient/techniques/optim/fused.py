@@ -94,7 +94,7 @@ class _Fusion:
             states = [self._optimizer.state.get(weight, {}) for weight in weights]
             # Fused SGD starts all momentum buffers of a group together or not at all.
             is_in_step = len({state.get("momentum_buffer") is None for state in states}) <= 1
-            fuses = group.get("fused") is None and is_in_step and all(map(_has_one_layout, weights, states))
+            fuses = group.get("fused") is None and is_in_step and _have_one_layout(weights, states)
             for weight, state in zip(weights, states, strict=True):
                 # Fused kernels count on the device, others on the host.
                 if "step" in state and not group.get("fused") and not weight.is_cpu:
@@ -104,15 +104,15 @@ class _Fusion:
                 self._fused.append(group)
 
 
-def _has_one_layout(weight: Tensor, state: dict[str, Any]) -> bool:
+def _have_one_layout(weights: list[Any], states: list[dict[str, Any]]) -> bool:
     """Fused kernels walk the memory of a weight, its gradient and its state side by side."""
-    tensors: list[Any] = [
-        weight.grad,
-        *(value for name, value in state.items() if name != "step" and value is not None),
-    ]
-    if any(tensor.is_sparse for tensor in tensors):
-        return False
-    if weight.is_contiguous():
-        return all(tensor.is_contiguous() for tensor in tensors)
-    is_channels_last = weight.ndim == 4 and weight.is_contiguous(memory_format=torch.channels_last)
-    return is_channels_last and all(tensor.stride() == weight.stride() for tensor in tensors)
+    for weight, state in zip(weights, states, strict=True):
+        is_usual = weight.is_contiguous()
+        if not (is_usual or (weight.ndim == 4 and weight.is_contiguous(memory_format=torch.channels_last))):
+            return False
+        for name, tensor in (("gradient", weight.grad), *state.items()):
+            if name == "step" or tensor is None:
+                continue
+            if tensor.is_sparse or not (tensor.is_contiguous() if is_usual else tensor.stride() == weight.stride()):
+                return False
+    return True

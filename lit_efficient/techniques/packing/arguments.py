@@ -60,8 +60,7 @@ class BlockCall:
 
     def given(self, tensors: Sequence[Tensor]) -> Arguments:
         """The arguments with other tensors."""
-        each = iter(tensors)
-        return tree.mapped(lambda _: next(each), self.arguments)
+        return tree.refilled(self.arguments, tensors)
 
     def on(self, arguments: Arguments) -> "BlockCall":
         """The same call, on copies of its arguments."""

@@ -19,9 +19,8 @@ from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.errors import DeferredError, MemoryLimitError, SettingsError
 from lit_efficient.core.fingerprint import Findings, Fingerprint
 from lit_efficient.core.generators import remember_generators
-from lit_efficient.core.interception import Arguments, Forward, is_cache
+from lit_efficient.core.interception import Arguments, Forward, caches_in
 from lit_efficient.core.isolation import UnsuitableError
-from lit_efficient.deferred.lifetime import Lifetime
 from lit_efficient.deferred.recipe import Call, Held, Probe, Recipe, View, stale
 from lit_efficient.deferred.tensor import Deferred, deferred, plain
 from lit_efficient.techniques.attention import router
@@ -71,8 +70,7 @@ class PackedBlock:
         hidden = hidden_in(tensors)
         batch = None if hidden is None else self._packer.batch_for(hidden.shape[0], hidden.shape[1])
         if batch is not None:
-            own = {(0, at): each for at, each in enumerate(args) if is_cache(each)} if len(args) > 1 else {}
-            own |= {(1, name): each for name, each in kwargs.items() if each is not None and is_cache(each)}
+            own = caches_in(args, kwargs)
             call = read_call(self.layer, _without(args, kwargs, own), tensors, batch)
             if call is not None and (output := self._call_packed(forward, call, own)) is not None:
                 return output
@@ -114,7 +112,7 @@ class PackedBlock:
             return self._reads.get(kind) or str(SeesPaddingError())
         if self._findings is None:
             self._packer.run.service(WaysIn)
-            self._lifetime, self._findings = self._packer.run.service(Lifetime), Findings(self.layer)
+            self._findings = Findings(self.layer)
         findings = self._findings
         modes = kind[1], torch.is_autocast_enabled(call.batch.device.type), *ambient.graphs[-1:]
         found = findings.get((call.form, modes), partial(self._check, findings.fingerprint, call, own))
@@ -177,7 +175,7 @@ class PackedBlock:
         recipe_call, sources = Call(again, operands, device, fingerprint.weights), (partial(self._note_read, kind),)
         for path, cache in own.items():
             fill = caches.withhold(cache, partial(_fill_cache, recipe_call, sources[0], path, weakref.ref(cache)))
-            self._lifetime.pending += [] if fill is None or private.in_backward() else [fill]
+            self._packer.lifetime.pending += [] if fill is None or private.in_backward() else [fill]
         made, row_dim = {}, call.roles[call.hidden].row_dim or 0
         for path, part in result.parts.items():
             has_rows, pick = isinstance(part, Tensor), partial(tree.get, path=path)

@@ -17,6 +17,7 @@ from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.interception import Arguments, checkpoints_itself, own_forward
 from lit_efficient.core.isolation import UnsuitableError
 from lit_efficient.core.structure import OperatorWatch, require_independent, with_nan
+from lit_efficient.deferred.tensor import Deferred
 from lit_efficient.techniques.packing.arguments import BlockCall
 from lit_efficient.techniques.packing.for_graphs import AttentionForm, FewSizes
 from lit_efficient.techniques.packing.packed_row import PackedRow
@@ -39,11 +40,12 @@ class Cleared:
 def find_way(block: nn.Module, call: BlockCall, with_caches: WithCaches, sizes: FewSizes) -> Cleared | str:
     """A string says why there is none. ``with_caches`` gives the arguments as the step has passed them."""
     order = np.argsort(sum(call.batch[axis].lengths for axis in call.axes), kind="stable").tolist()
+    takes_parts = any(type(each) is Deferred and each.contents.parts is not None for each in call.tensors)
     # The longest row shows a window. Behind another one, it also shows positions that run on.
     for places in ((0, len(order) // 2, -1), (0, len(order) // 2), (0,)):
         try:
             sample = call.sample(list(dict.fromkeys(order[at] for at in places)))
-            return _Search(block, sample, with_caches, sizes).best()
+            return _Search(block, sample, with_caches, sizes).best(takes_parts=takes_parts)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -57,8 +59,10 @@ class _Search:
         self._groups = RowGroups(hiding_values(sample))
         self._draws = False
 
-    def best(self) -> Cleared | str:
-        as_row = self._check(lambda: self._row, self._tokens_stay_apart)
+    def best(self, *, takes_parts: bool) -> Cleared | str:
+        """``takes_parts``: an earlier block has left it a bias in groups of rows, which one row would need in full."""
+        as_row = Verdict("it would need a bias in full")
+        as_row = as_row if takes_parts else self._check(lambda: self._row, self._tokens_stay_apart)
         if as_row.obstacle is not None and self._row.form is not None:
             self._row = replace(self._row, form=None)
             as_row = self._check(lambda: self._row, None)

@@ -18,6 +18,7 @@ from lit_efficient.core.padding import Padding, Profile
 from lit_efficient.core.rows import RowFinder
 from lit_efficient.core.steps import Step
 from lit_efficient.core.technique import Run
+from lit_efficient.deferred.lifetime import Lifetime
 from lit_efficient.techniques.attention import router
 from lit_efficient.techniques.packing.batch import PackedBatch
 from lit_efficient.techniques.packing.for_graphs import FewSizes
@@ -40,6 +41,7 @@ class Packer:
         self._packed: dict[str, bool] = {}
         self._positions = [0, 0]
         self._start()
+        self.lifetime = run.service(Lifetime)
         host.remember_originals(run)
         run.steps.add(run.attachments, Stage.PACKING, self._around_step)
 

@@ -91,8 +91,8 @@ class PairParts:
         padded, width, pad = [], self.groups.axes[0].width, torch.nn.functional.pad
         for group, part in zip(self.groups.all, self.parts, strict=True):
             own, seen = group.own, group.columns(self.keys)
-            part = pad(part, (seen.start, self.keys.width - seen.stop), value=torch.finfo(part.dtype).min / 2)
-            padded.append(pad(part, (0, 0, own.start, width - own.stop)).expand(len(group.rows), -1, -1, -1))
+            margins = seen.start, self.keys.width - seen.stop, own.start, width - own.stop
+            padded.append(pad(part, margins, value=torch.finfo(part.dtype).min / 2).expand(len(group.rows), -1, -1, -1))
         whole = torch.cat(padded).index_select(0, torch.cat([group.index for group in self.groups.all]).argsort())
         return whole if self.has_rows else whole.amax(0, keepdim=True)
 

@@ -110,7 +110,7 @@ class ForwardState:
         """Go back to this state for a while. Gives the arguments for the block."""
         self._group.prefetch()
         with Attachments() as attachments:
-            copier = Copier(partial(_release, inputs), {})
+            copier = Copier(partial(_release, inputs), {}, attachments)
             layers = {layer: copier.attributes_of_layer(held, depth) for layer, held, depth in self._attributes}
             layers |= {layer: held.copy() for layer, held in self._checked.items()}
             for layer, attributes in layers.items():

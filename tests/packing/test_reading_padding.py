@@ -47,7 +47,7 @@ READERS = {
 def test_a_loss_that_starts_to_read_padding(name, accumulate, accelerator, caplog):
     options = {"accumulate_grad_batches": accumulate, "accelerator": accelerator}
     record, positions = packed_exactly(reading(READERS[name]), text_batches(6), **options)
-    assert "depends on padded positions, so this batch runs padded" in caplog.text
+    assert "the padding of its result is needed" in caplog.text
     assert (positions.calls, positions.most("blocks")) == (1, PADDED)
     assert record.module.steps == record.module.total.update_count == 6
 
@@ -55,12 +55,12 @@ def test_a_loss_that_starts_to_read_padding(name, accumulate, accelerator, caplo
 def test_a_loss_that_reads_padding_from_the_start_is_never_packed():
     record, positions = packed_exactly(reading(lambda task, hidden: hidden.mean()), text_batches())
     assert (positions.calls, positions.most("blocks")) == (1, PADDED)
-    assert "depends on padded positions" in record.no_effect[0]
+    assert "the padding of its result is needed, for `mean`" in record.no_effect[0]
 
 
-def test_packing_goes_on_after_one_odd_batch():
+def test_one_read_of_the_padding_leaves_the_blocks_padded():
     module = reading(lambda task, hidden: hidden.mean() if task.global_step == 1 else 0)
-    assert packed_exactly(module, text_batches(4))[1].most("blocks") == REAL
+    assert packed_exactly(module, text_batches(4))[1].most("blocks") == PADDED
 
 
 def test_a_term_with_a_factor_of_zero_reads_nothing_yet():
@@ -101,7 +101,7 @@ def test_padding_that_is_read_without_a_gradient(name):
     assert packed_exactly(reading(WITHOUT_A_GRADIENT[name]), text_batches(3))[1].most("blocks") == PADDED
 
 
-def test_what_the_step_stores_is_compared_too():
+def test_what_the_step_stores_has_its_padding():
     module = reading(lambda task, hidden: setattr(task, "features", hidden.detach()) or 0)
     torch.testing.assert_close(
         packed_exactly(module, text_batches())[0].module.features, fit(module, text_batches()).module.features
@@ -148,7 +148,7 @@ class Unmasked(Block):
 
 
 def test_attention_without_a_mask_keeps_its_padding():
-    assert "attend to padding" in packed_exactly(task(Unmasked, first_token_loss), text_batches())[0].no_effect[0]
+    assert packed_exactly(task(Unmasked, first_token_loss), text_batches())[1].most("blocks") == PADDED
 
 
 class Convolving(Block):
@@ -217,7 +217,7 @@ def test_a_hook_on_a_hidden_state_gets_its_gradient():
         hidden.register_hook(lambda gradient: 2 * gradient)
         return block(hidden)
 
-    assert packed_exactly(task(call=call), text_batches())[1].most("blocks") == REAL
+    assert packed_exactly(task(call=call), text_batches())[1].most("blocks.1") == REAL
 
 
 def test_validation_that_reads_padding():

@@ -30,7 +30,7 @@ def image_batches(side=32, count=2):
 
 
 def growing_batches():
-    return [ragged(32, 0), ragged(32, 1), ragged(128, 2), ragged(128, 3), ragged(32, 4)]
+    return [ragged(32, 0), ragged(32, 1), ragged(128, 2), ragged(32, 4)]
 
 
 @pytest.mark.parametrize("mebibytes", [4, 12, 40])

@@ -103,7 +103,7 @@ def test_what_cannot_fit_is_refused_before_any_update():
 @pytest.mark.parametrize("options", [{}, {"every": 2}, {"plainly": True}], ids=["usual", "accumulating", "plain torch"])
 def test_a_language_model_is_packed_and_its_loss_chunked(options, caplog):
     batches = [transformer_batch("llama", seed) for seed in range(4)]
-    same_run(ByHand(llama(step=own_loss), **options), batches, strategy="efficient")
+    same_run(ByHand(llama(step=own_loss), **options), batches, ChunkedLoss(), strategy="efficient")
     assert "of the positions computed" in caplog.text
     assert "tokens at a time" in caplog.text
 

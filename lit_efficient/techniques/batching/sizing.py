@@ -26,6 +26,8 @@ INEXACT_SPLIT = "inexact_split"
 
 _MOST_TRIALS = 32
 _LEAST_GROWTH, _MOST_GROWTH = 1.15, 8
+_SHARE_OF_ROOM = 0.7
+"""What a micro-batch fills. Nearer the limit, ``Fitting`` would count every call, and recompute to be safe."""
 _ROWS_THAT_ANY_STEP_TAKES = 4
 _BYTES_FOR_A_FEATURE = 32
 """More than any layer keeps for one feature of one position."""
@@ -210,12 +212,14 @@ class Sizer:
             return 0
         for_a_row = min(each.bytes_for_a_row(layout.row_size) for each in self._known)
         room = self.room
+        if layout.count * for_a_row <= room:
+            return min(layout.count, self._most_values / layout.row_size)
         few, many = (pick(self._known, key=lambda each: each.values) for pick in (min, max))
-        if layout.count * for_a_row > room and many.values > few.values:
+        if many.values > few.values:
             # What the micro-batches leave adds up, and joining it makes a copy.
             kept = max(0, many.found.kept - few.found.kept) / (many.values - few.values)
             room -= 2 * kept * layout.count * layout.row_size
-        return max(0, min(room / for_a_row, self._most_values / layout.row_size))
+        return max(0, min(_SHARE_OF_ROOM * room / for_a_row, self._most_values / layout.row_size))
 
 
 def divide(layout: Layout, rows: int, fewest: int) -> list[range]:

@@ -13,8 +13,7 @@ from benchmarks.projects.jobs import JOBS
 from benchmarks.projects.worker import Result, work
 from benchmarks.reporting import markdown
 
-# Adam turns the rounding of a gradient that should be zero into whole steps.
-TOLERANCES = {"weights": 2e-2, "buffers": 1e-3, "predictions": 1e-3}
+TOLERANCES = {"weights": 2e-3, "buffers": 1e-4, "predictions": 1e-4}
 MOST_TIME = 1.05
 
 

@@ -49,7 +49,7 @@ def _series(count: int, length: int) -> pd.DataFrame:
 
 
 def temporal_fusion_transformer(trainer: dict[str, Any], steps: int) -> np.ndarray:
-    from pytorch_forecasting import TemporalFusionTransformer, TimeSeriesDataSet
+    from pytorch_forecasting import RMSE, TemporalFusionTransformer, TimeSeriesDataSet
 
     table = _series(16, 2 * steps + 40)
     training = TimeSeriesDataSet(
@@ -66,7 +66,9 @@ def temporal_fusion_transformer(trainer: dict[str, Any], steps: int) -> np.ndarr
     )
     last = TimeSeriesDataSet.from_dataset(training, table, predict=True, stop_randomization=True)
     validation = last.to_dataloader(train=False, batch_size=16)
-    model = TemporalFusionTransformer.from_dataset(training, hidden_size=32, learning_rate=1e-3, optimizer="adam")
+    # With a larger rate or the quantile loss's kinks, any rounding soon grows into another run.
+    calm = {"learning_rate": 1e-4, "loss": RMSE(), "optimizer": "adam", "optimizer_params": {"eps": 1e-5}}
+    model = TemporalFusionTransformer.from_dataset(training, hidden_size=32, **calm)
     fitting = Trainer(max_epochs=1, limit_train_batches=steps, gradient_clip_val=0.1, **trainer, **QUIET)
     fitting.fit(model, training.to_dataloader(batch_size=32), validation)
     return model.predict(validation, trainer_kwargs={"strategy": trainer["strategy"], "logger": False}).numpy()

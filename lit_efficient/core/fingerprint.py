@@ -8,6 +8,7 @@ import operator
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from itertools import chain
+from types import FunctionType
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
@@ -110,4 +111,6 @@ def tables_of(layers: Iterable[nn.Module]) -> dict[tuple[nn.Module, str], Any]:
 def _summary(value: Any) -> Hashable:
     if type(value) in ATOMS:
         return value if value == value else "nan"
+    if type(value) is FunctionType:
+        return value.__code__
     return tuple(map(_summary, value)) if type(value) is tuple and len(value) <= SHORT_CONTAINER else type(value)

@@ -36,7 +36,7 @@ class Isolation:
 
     def __init__(self, block: nn.Module, dtype: torch.dtype | None, undoing: Attachments, *, wakes_zeros: bool) -> None:
         self._dtype, self._wakes_zeros = dtype, wakes_zeros
-        self.layers = private.layers_of(block)
+        self.layers, self._has_logged = private.layers_of(block), False
         self.leaves: list[Tensor] = []
         """The stand-ins that get gradients, in an order that is the same for every isolation of the same call."""
         self._copies: list[tuple[Tensor, Tensor]] = []
@@ -58,11 +58,16 @@ class Isolation:
         """The copies of small buffers and of arguments."""
         return [each for each, _ in (*self._copies, *self._arguments)]
 
+    def note_log(self, *args: Any, **kwargs: Any) -> None:
+        self._has_logged = True
+
     def note_state(self) -> None:
         self._before = {place: (table, table.copy()) for place, table in tables_of(self.layers).items()}
 
     def written(self) -> str | None:
         """Says what the block has changed since ``note_state``, if anything."""
+        if self._has_logged:
+            return "the logs"
         for (layer, name), (table, before) in self._before.items():
             changed = [key for key in _differences(table, before) if not _is_bookkeeping(layer, name or key)]
             if changed:
@@ -131,13 +136,9 @@ def isolated(
                 for key in hidden:
                     del table[key]
         if steps.running:
-            attachments.set(steps.running[-1].module, "log", _refuse_to_log)
+            attachments.set(steps.running[-1].module, "log", isolation.note_log)
         isolation.note_state()
         yield isolation
-
-
-def _refuse_to_log(*args: Any, **kwargs: Any) -> None:
-    raise UnsuitableError("it logs")
 
 
 def _differences(table: Any, before: Any) -> list[Any]:

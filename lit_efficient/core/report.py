@@ -87,9 +87,7 @@ def _screen(rows: Rows, file: str | None) -> str:
     gain = next((row for _, row in reversed(rows) if isinstance(row, Gain)), Gain("", "what this run uses"))
     sections = {
         "basis": [gain.subject] * bool(gain.subject),
-        "applied": [
-            f"{type(technique).__name__}: {row.outcome}" for technique, row in rows if isinstance(row, Applied)
-        ],
+        "applied": list({f"{type(own).__name__}: {row.outcome}": 0 for own, row in rows if isinstance(row, Applied)}),
         "checked": texts(Checked)[-1:],
         "given up": texts(GivenUp),
         "next": texts(NextStep)[-1:],

@@ -16,6 +16,7 @@ from torchmetrics import Metric
 
 from lit_efficient.core import private
 from lit_efficient.core.generators import remember_generators
+from lit_efficient.core.probe import Probe
 
 OF_EVERY_LAYER = frozenset(vars(nn.Module()))
 SMALL_TENSOR, SHORT_CONTAINER = 2**16, 1024
@@ -29,6 +30,7 @@ class Contents:
     def __init__(self, module: nn.Module) -> None:
         self.layers = private.layers_of(module)
         self.weights = private.weights_of(module)
+        self.probe = Probe(self.weights)
         self.buffers = [table for table in map(private.buffer_table, self.layers) if table]
         self.lazy = [layer for layer in self.layers if isinstance(layer, LazyModuleMixin)]
         self.metrics = [layer for layer in self.layers if isinstance(layer, Metric)]
@@ -63,6 +65,7 @@ class SavedState:
                     self._lengths.append((value, len(value)))
 
         self._watched, self._versions = large, private.versions(large)
+        self._probe, self._probed = contents.probe, contents.probe.read()
         by_kind: dict[object, list[Tensor]] = {}
         for tensor in small:
             if tensor.layout == torch.strided and not tensor.is_nested:
@@ -72,7 +75,7 @@ class SavedState:
     @property
     def is_complete(self) -> bool:
         """False if the call has written to a weight or another tensor of which there is no copy."""
-        return private.versions(self._watched) == self._versions
+        return private.versions(self._watched) == self._versions and not self._probe.differs(self._probed)
 
     def restore(self) -> None:
         """It can be called again later."""

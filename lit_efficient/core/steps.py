@@ -25,9 +25,10 @@ STEPS = (TRAINING, "validation_step", "test_step", "predict_step")
 
 
 class Room:
-    """The memory that a step may fill with activations. This base class stands for plenty of it."""
+    """The memory that a step may fill with activations. This base class is for a step that is known to fit."""
 
-    total = math.inf
+    def __init__(self, total: float = math.inf) -> None:
+        self.total = total
 
     def make(self, size: float) -> None:
         """Free what it takes for ``size`` more bytes, if anything can be freed."""

@@ -5,7 +5,7 @@ costs next to no memory. It owns its small operands, and notices when a large on
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,11 @@ from torch import Tensor, nn
 
 from lit_efficient.core import private, tree
 from lit_efficient.core.errors import DeferredError
+from lit_efficient.core.probe import Probe
 from lit_efficient.core.saved_state import SMALL_TENSOR
 
 Source = Callable[[str], None]
 """Is told which use of a layer's result has needed all of it, so that the layer can run plainly from then on."""
-
-_PROBED_VALUES = 8
 
 
 def refusal(what: str, technique: str = "SequencePacking") -> DeferredError:
@@ -31,31 +30,6 @@ def refusal(what: str, technique: str = "SequencePacking") -> DeferredError:
 
 def stale(technique: str = "SequencePacking") -> DeferredError:
     return refusal("a layer's weights or inputs were changed before its result was read", technique)
-
-
-class Probe:
-    """Takes a few values of each of some weights. A swap through ``.data`` leaves their versions as they were."""
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self.tensors = [each for each in tensors if tree.is_plain(each) and each.numel()]
-        self._addresses: list[int] = []
-
-    def read(self) -> Tensor:
-        """In one kernel launch."""
-        if (addresses := [each.data_ptr() for each in self.tensors]) != self._addresses:
-            self._addresses, self._views = addresses, list(map(_few_values, self.tensors))
-        with torch.autocast(self._views[0].device.type, enabled=False) if self._views else ExitStack():
-            return torch.cat(self._views) if self._views else torch.zeros(0)
-
-    def differs(self, earlier: Tensor) -> Tensor:
-        """A flag on the device."""
-        return (self.read().nan_to_num() != earlier.nan_to_num()).any()
-
-
-def _few_values(tensor: Tensor) -> Tensor:
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    count = min(_PROBED_VALUES, span)
-    return tensor.detach().as_strided((count,), ((span - 1) // max(1, count - 1),))
 
 
 class Held:

@@ -24,6 +24,18 @@ class Contrastive(Deep):
         return F.cross_entropy(queries @ keys.T, torch.arange(len(tokens)))
 
 
+class Manual(Deep):
+    automatic_optimization = False
+
+    def training_step(self, tokens):
+        self.manual_backward(super().training_step(tokens))
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
 class Selects(Deep):
     def training_step(self, tokens):
         logits = self.net(tokens)
@@ -100,9 +112,20 @@ def test_the_first_that_fits_is_written_and_keeps_the_limit(estimate):
 
 
 def test_a_loss_over_pairs_of_rows_gets_caching_and_no_micro_batches(estimate):
-    rows = peaks(estimate("steps.Contrastive").succeeds("estimate").out)
+    command = estimate("steps.Contrastive")
+    rows = peaks(command.succeeds("estimate", "--memory-limit", "1.8MiB", "--output", "fits.yaml").out)
     assert "1 row at a time" not in rows
-    assert rows["caching in 4 slices"][-1] < rows["checkpointing"][-1]
+    assert rows["caching in 4 slices"][-1] < 1.8 * 2**20 < rows["checkpointing"][-1]
+    assert peak_bytes(lambda: command.succeeds("fit", "--config", "fits.yaml")) <= 1.8 * 2**20
+
+
+def test_manual_optimization_counts_its_optimizer_and_is_not_split(estimate):
+    command = estimate("steps.Manual")
+    rows = peaks(command.succeeds("estimate").out)
+    assert "1 row at a time" not in rows
+    weights, gradients, state, _, peak = rows["plain training"]
+    assert [gradients, state] == pytest.approx([weights, 2 * weights], rel=0.02)
+    assert peak_bytes(lambda: command.succeeds("fit")) == pytest.approx(peak, rel=0.1)
 
 
 def test_masks_metrics_and_reads_of_values_are_no_obstacle(estimate):

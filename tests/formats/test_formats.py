@@ -2,6 +2,7 @@
 
 ``format_1`` is from commit b579dc3, and ``format_2`` from 95d6e50. In each, ``NAME.ckpt`` is one epoch of ``base.yaml``
 with ``NAME.yaml``. ``NAME-resumed.pt`` holds the weights after that release had resumed it for a second epoch.
+``sliced.ckpt`` is the first epoch of twenty, since a shorter run did not get channels-last.
 """
 
 import shutil
@@ -95,7 +96,7 @@ def test_deepspeeds_32_bit_copies_of_the_weights_resume():
     [
         (1, "planned", ["plan"], "ChunkedLoss ActivationCheckpointing LeanOptimizer MicroBatching DataPreloading"),
         (2, "tiled", ["tiled", "tiled-plan"], "FlashAttention ChunkedLoss ActivationCheckpointing MicroBatching"),
-        (2, "sliced", ["sliced", "sliced-plan"], "ChannelsLast GradientCaching"),
+        (2, "sliced", ["sliced", "sliced-plan"], "ChannelsLast slices"),
     ],
 )
 def test_a_plan_replays(version, name, configs, techniques, fit, caplog):

@@ -23,11 +23,11 @@ from lit_efficient import (
     MicroBatching,
     MixtureOfExperts,
 )
+from lit_efficient.core import ambient
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.monitor import hardware, timeline
 from lit_efficient.monitor.counting import BatchCounter
 from lit_efficient.monitor.history import History, Point
-from lit_efficient.techniques.batching import trial
 from tests.monitor.watched import flops_per_sample, watched
 from tests.support import models
 from tests.support.memory import peak_of_fit
@@ -39,7 +39,6 @@ def clock(monkeypatch):
     """Time that passes only when a test says so."""
 
     class Clock:
-        __module__ = "time"  # trials would put the state of a user's object back
         now = 0.0
 
         def perf_counter(self):
@@ -70,7 +69,7 @@ def test_time_goes_to_the_phase_that_spent_it(way, clock):
         return batch
 
     def step(task, batch):
-        rows = len(batch[0]) * (not trial.is_running())  # each epoch starts with a check
+        rows = len(batch[0]) * (not ambient.trials)
         clock.spend(0.5 * rows)
         loss = models.class_loss(task, batch)
         loss.register_hook(lambda _: clock.spend(1.0 * rows))

@@ -16,10 +16,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import lit_efficient
 from lit_efficient import DataPreloading, EfficiencyMonitor
+from lit_efficient.core.footprint import Footprint
 from lit_efficient.monitor import advice, timeline
 from lit_efficient.monitor.tally import Tally
-from lit_efficient.planner.findings import Findings
-from lit_efficient.core.footprint import Footprint
+from lit_efficient.planner.speed import Timings
 from tests.cli.conftest import command  # noqa: F401
 from tests.monitor.watched import watched
 from tests.support import models
@@ -88,13 +88,13 @@ def advise():
     record = watched(Task(net, models.token_loss, models.adamw), models.text_batches(3), max_epochs=2)
     calm = {"tally": Tally(forward=1, batches=1), "seconds": 1, "memory": Footprint(), "most_cells": 0}
 
-    def for_changes(metrics=None, techniques=(), device="cpu", total=1.2e6, findings=None, **changes):
+    def for_changes(metrics=None, techniques=(), device="cpu", total=1.2e6, is_planned=False, **changes):
         summary = replace(record.summary, **calm | changes, metrics={"peak_memory_bytes": 1e6} | (metrics or {}))
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(record.trainer.strategy, "_root_device", torch.device(device))
             patch.setattr(advice.limits, "total_memory", lambda _: total)
             run = SimpleNamespace(trainer=record.trainer, module=record.module, techniques=techniques)
-            run.memory_limits, run.services = [], {Findings: findings}
+            run.memory_limits, run.services = [], {Timings: Timings()} if is_planned else {}
             return {each.change: each for each in advice.advise(summary, run)}
 
     return for_changes
@@ -121,7 +121,6 @@ FINDINGS = [
     ("ChunkedLoss", "4,096 classes", {"memory": Footprint(activations=9e5), "most_cells": 16}),
     ("FlashAttention", "scores", {"score_bytes": 5e5}),
     ("ActivationCheckpointing", "Activations", {"memory": Footprint(activations=9e5)}),
-    ("allow: [mixed_precision]", "1.8×", {"findings": Findings(speeds={"mixed_precision": 1.8})}),
     ("AutoPrecision", "32 bits", {"device": "cuda"}),
     ("BatchScaling", "1.0%", {"device": "cuda", "total": 1e7, "metrics": {"mfu": 0.01}}),
 ]
@@ -148,7 +147,7 @@ def test_the_largest_gain_comes_first_and_nothing_in_use_is_advised(advise):
 
 def test_what_is_not_worth_doing_is_not_advised(advise):
     assert not advise(memory=Footprint(activations=9e5), total=1e9, seconds=100)
-    assert not advise(seconds=3600, findings=Findings())  # the planner has weighed compiling
+    assert not advise(seconds=3600, is_planned=True)  # the planner has weighed compiling
 
 
 def test_a_slow_stream_is_not_sent_to_preloading(tmp_path, caplog, monkeypatch):

@@ -127,7 +127,8 @@ def read_call(block: nn.Module, arguments: Arguments, tensors: list[Tensor], bat
     if any([each.is_nested or each.layout != torch.strided for each in likes]):  # noqa: C419
         return None
     others = [each if type(each) in ATOMS else type(each) is tuple for each in (*arguments[0], *arguments[1].values())]
-    settings = *arguments[1], *others, *[each.dtype for each in likes]
+    in_parts = [type(each) is Deferred and each.contents.parts is not None for each in tensors]
+    settings = *arguments[1], *others, *in_parts, *[each.dtype for each in likes]
     key = type(block), settings, *[each.shape for each in likes]
     if key not in batch.shared:
         batch.shared[key] = _read_roles(block, arguments, likes, batch)

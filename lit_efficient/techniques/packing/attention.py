@@ -43,7 +43,7 @@ class MaskReadings:
         for mask in call.masks:
             if call.causal or any(
                 [size not in (1, full) for size, full in zip(mask.tensor.shape, padded, strict=True)]
-            ):  # noqa: C419
+            ):
                 raise UnsuitableError("it makes its own mask")
         return self._readings.get(call.masks, (queries, keys, call.causal), partial(_read, call, queries, keys))
 

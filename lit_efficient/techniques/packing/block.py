@@ -21,7 +21,8 @@ from lit_efficient.core.fingerprint import Findings, Fingerprint
 from lit_efficient.core.generators import remember_generators
 from lit_efficient.core.interception import Arguments, Forward, caches_in
 from lit_efficient.core.isolation import UnsuitableError
-from lit_efficient.deferred.recipe import Call, Held, Probe, Recipe, View, stale
+from lit_efficient.core.probe import Probe
+from lit_efficient.deferred.recipe import Call, Held, Recipe, View, stale
 from lit_efficient.deferred.tensor import Deferred, deferred, plain
 from lit_efficient.techniques.attention import router
 from lit_efficient.techniques.attention.ways_in import WaysIn
@@ -60,7 +61,7 @@ class PackedBlock:
         found = self._latest((hook, True)) or self._latest((hook, False))
         if not isinstance(found, Cleared):
             return found and f"padded, as {found}"
-        return str(found.way) + f", as {found.why_not_one_row} otherwise" * (found.why_not_one_row is not None)
+        return str(found.way) + f"; not one row, as {found.why_not_one_row}" * (found.why_not_one_row is not None)
 
     def _latest(self, kind: Kind) -> Cleared | str | None:
         return self._reads.get(kind) or self._outcomes.get(kind)

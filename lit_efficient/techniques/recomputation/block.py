@@ -205,7 +205,7 @@ class RecomputedBlock:
 
 
 class CallAgainError(BaseException):
-    """Has ``fitting`` make the outermost layer's call again. Not an ``Exception``, which the model might catch."""
+    """Has ``ladder`` make the outermost layer's call again. Not an ``Exception``, which the model might catch."""
 
 
 def _give_up(family: Family, name: str, obstacle: str, *, is_asked: bool) -> str:

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 from lit_efficient.core import private
 from lit_efficient.core.devices import read_later
 from lit_efficient.core.interception import Forward
+from lit_efficient.core.probe import Probe
 from lit_efficient.core.tree import is_plain
 from lit_efficient.techniques.recomputation import checks
 from lit_efficient.techniques.recomputation.forward_state import ForwardState
@@ -76,20 +77,23 @@ class RecomputedCall:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], group: Group, *, is_thorough: bool) -> Any:
         """Under a policy, its saved tensors stay until ``drop``.
 
-        ``is_thorough`` also finds writes through ``.data``.
+        ``is_thorough`` also finds writes through ``.data`` that change only a few values.
         """
         self.group = group
         state, self._first = self._state, partial(self._forward, *args, **kwargs)
         before = checks.checksums(state.uncopied()) if is_thorough else None
+        probe = Probe(state.uncopied())
+        probed = probe.read()
         inputs, is_nested = state.take_inputs(), is_running()
         # Copies, since the layer or its caller may change an input in place, as in `x += block(x)`.
         keeping = nullcontext() if is_nested else saved_tensors_hooks(group.keep_input, Kept.get)
         with keeping:
             inputs = [Kept(each).get() for each in inputs] if is_nested else inputs
             output = checkpoint(self._run, *inputs, use_reentrant=False, preserve_rng_state=False, early_stop=False)
-        self.has_written = state.was_written() or (
-            before is not None and not torch.equal(before, checks.checksums(state.uncopied()))
-        )
+        # On an accelerator the host does not wait for this, and so learns of it only in backward.
+        self._was_changed = read_later(changed := probe.differs(probed))
+        self.has_written = state.was_written() or (changed.is_cpu and bool(changed))
+        self.has_written |= before is not None and not torch.equal(before, checks.checksums(state.uncopied()))
         self._stops_early &= not is_thorough
         unchanged = {index for index, saved in enumerate(self._saved) if _is_unchanged(saved())}
         views = {index: view for index, view in self._telling.items() if index in unchanged}
@@ -169,7 +173,8 @@ class RecomputedCall:
             for saved in remade:
                 saved.tensor = None
         # An accelerator goes on working meanwhile.
-        private.after_backward(partial(_judge, read_later(self._sample.differs(views)), self._give_up))
+        private.after_backward(partial(_judge, self._was_changed, WRITES, self._give_up))
+        private.after_backward(partial(_judge, read_later(self._sample.differs(views)), _READS_OUTSIDE, self._give_up))
 
 
 class _Hook:
@@ -193,9 +198,9 @@ def is_recomputed_by_others() -> bool:
     return (private.inside_torch_checkpoint() or private.in_backward()) and not is_running()
 
 
-def _judge(differs: Callable[[], bool], give_up: Callable[[str], str]) -> None:
-    if differs():
-        raise RuntimeError(give_up(_READS_OUTSIDE))
+def _judge(is_found: Callable[[], bool], obstacle: str, give_up: Callable[[str], str]) -> None:
+    if is_found():
+        raise RuntimeError(give_up(obstacle))
 
 
 def _is_unchanged(saved: _Saved | None) -> bool:

@@ -2,7 +2,7 @@
 
 On CUDA the allocator does the counting, and is asked between layers. On a CPU a dispatch mode counts, and is asked before
 each operator. If dropping all is not enough, the layer's call is stopped as if an allocation had failed, and
-``fitting`` makes it again with further means.
+``ladder`` makes it again with further means.
 """
 
 import math

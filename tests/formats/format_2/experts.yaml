@@ -1,3 +1,3 @@
 trainer:
   strategy: efficient
-  callbacks+: [{class_path: MixtureOfExperts, init_args: {experts: 2, top_k: 1}}]
+  callbacks+: [{class_path: MixtureOfExperts, init_args: {experts: 3, top_k: 2}}]

@@ -49,16 +49,16 @@ class Data(LightningDataModule):
 
 class Contrastive(Model):
     def __init__(self):
-        super().__init__()
+        super().__init__(lr=0.02)
         self.embedding = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.GELU(), nn.Conv2d(4, 4, 3, padding=1))
-        self.blocks = nn.Sequential(*(nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.GELU()) for _ in range(3)))
+        self.blocks = nn.Sequential(*(nn.Sequential(nn.Conv2d(4, 4, 1), nn.Tanh(), nn.GELU()) for _ in range(2)))
 
     def training_step(self, images):
-        first, second = (self.head(self.blocks(self.embedding(each)).std((2, 3))) for each in (images, images.flip(3)))
-        return F.cross_entropy(10 * first @ second.T, torch.arange(len(images)))
+        first, second = (self.embedding(each) for each in (images, images.flip(3)))
+        first, second = ((each + self.blocks(each)).flatten(1)[:, ::8] for each in (first, second))
+        return F.cross_entropy(first @ second.T, torch.arange(len(images)))
 
 
 class Images(LightningDataModule):
     def train_dataloader(self):
-        images = list(torch.randn(32, 3, 24, 24, generator=torch.Generator().manual_seed(0)))
-        return DataLoader(20 * images, 16)  # a shorter run would not get channels-last
+        return DataLoader(torch.randn(32, 3, 24, 24, generator=torch.Generator().manual_seed(0)), 16)

@@ -117,12 +117,26 @@ def test_an_mlp_that_is_shared_stays_shared():
         (lambda hidden, inputs: hidden * inputs[..., :1], "the step fails when tokens are routed"),
     ],
 )
-def test_layers_that_only_look_like_an_mlp_stop_the_run(between, message):
-    def step(task, batch):
-        return F.mse_loss(task.net.b(between(task.net.a(batch), batch)), batch)
+@pytest.mark.parametrize("has_forward", [False, True])
+def test_layers_that_only_look_like_an_mlp_stop_the_run(between, message, has_forward):
+    def forward(net, inputs):
+        return net.b(between(net.a(inputs), inputs))
 
+    def step(task, batch):
+        return F.mse_loss(task.net(batch) if has_forward else forward(task.net, batch), batch)
+
+    kind = type("Mixer", (Parts,), {"forward": forward} if has_forward else {})
     with pytest.raises(SettingsError, match=message):
-        fit(Task(Parts(a=(8, 32), b=(32, 8)), step), [torch.randn(4, 5, 8)], MixtureOfExperts())
+        fit(Task(kind(a=(8, 32), b=(32, 8)), step), [torch.randn(4, 5, 8)], MixtureOfExperts())
+
+
+def test_an_mlp_that_the_step_calls_layer_by_layer_is_checked_and_trains(caplog):
+    def step(task, batch):
+        return F.mse_loss(task.net.b(task.net.a(batch).relu_()), batch)
+
+    module, batches = Task(Parts(a=(8, 32), b=(32, 8)), step), [torch.randn(4, 5, 8)]
+    torch.testing.assert_close(fit(module, batches, MixtureOfExperts()).outputs, fit(module, batches).outputs)
+    assert "no token reaches another" in caplog.text
 
 
 def test_a_model_without_mlps_warns():

@@ -14,7 +14,7 @@ from lit_efficient import ActivationCheckpointing, Compile, EfficientMixin, Lean
 from lit_efficient.core.errors import SettingsError
 from tests.model.experts.under_ddp import build
 from tests.support.models import GPT, encoded, gpt, text_batches, token_loss, transformer
-from tests.support.training import assert_same_gradients, error, fit, loader_of, make_trainer
+from tests.support.training import Task, assert_same_gradients, error, fit, loader_of, make_trainer
 
 ADAMW = partial(torch.optim.AdamW, lr=0.01)
 
@@ -66,7 +66,21 @@ def test_under_the_strategy_padding_is_packed_and_the_gradient_is_the_whole_batc
     module, batches = gpt(), text_batches(3)
     record = fit(module, batches, MixtureOfExperts(aux_weight=0), strategy="efficient")
     assert_same_gradients(record, fit(module, batches, MixtureOfExperts(aux_weight=0)))
-    assert "positions computed; gradient error" in caplog.text
+    assert "positions computed" in caplog.text
+
+
+@pytest.mark.parametrize("strategy", ["auto", "efficient"])
+def test_routing_is_checked_without_another_call_of_the_step(strategy, caplog):
+    calls = []
+
+    def step(task, batch):
+        calls.append(None)
+        return task.net(**batch).loss
+
+    fit(Task(transformer("llama").net, step), [encoded()] * 2, MixtureOfExperts(), strategy=strategy)
+    assert len(calls) == 2
+    assert "equal experts give the dense outputs" in caplog.text
+    assert "not checked" not in caplog.text
 
 
 def test_an_optimizer_that_was_made_before_trains_the_experts():

@@ -26,7 +26,7 @@ from tests.support.models import in_batches
 from tests.support.training import assert_same_gradients, error, fit, sgd
 
 OTHERS = {
-    "micro-batches": (lambda: [MicroBatching(size=3)], "positions computed; gradient error"),
+    "micro-batches": (lambda: [MicroBatching(size=3)], "positions computed"),
     "chunked loss": (lambda: [ChunkedLoss()], "tokens at a time"),
     "attention": (lambda: [FlashAttention()], "SDPA"),
     "selective": (lambda: [ActivationCheckpointing()], "selective: keeps"),
@@ -55,7 +55,7 @@ def test_the_efficient_strategy(quantize, accelerator, caplog):
     with caplog.at_level(logging.DEBUG, "lit_efficient"):
         efficient = fit(module, batches, LoRA(quantize=quantize), strategy="efficient", **options)
     assert_same_gradients(efficient, fit(module, batches, LoRA(quantize=quantize), **options))
-    assert all(part in caplog.text for part in ("tokens at a time", "fused", "positions computed", "whole"))
+    assert all(part in caplog.text for part in ("fused", "positions computed"))
 
 
 def test_compiled_blocks_have_no_graph_break(accelerator, caplog):

@@ -1,0 +1,132 @@
+"""Makes the call of an outermost layer fit, by making it again with the next means whenever room runs out.
+
+The call of a layer is as far back as anything is ever undone. The step around it runs on, and notices nothing.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_efficient.core import ambient, log, private, sites, tree
+from lit_efficient.core.blocks import outer_layers, talks_to_other_ranks
+from lit_efficient.core.budget import budget_of
+from lit_efficient.core.devices import is_out_of_memory, release_memory
+from lit_efficient.core.interception import Arguments, caches_in
+from lit_efficient.core.saved_state import Contents, SavedState
+from lit_efficient.core.technique import Run
+from lit_efficient.deferred.tensor import Deferred
+from lit_efficient.techniques.recomputation.block import CallAgainError
+from lit_efficient.techniques.recomputation.room import CountedRoom, Means, ShortageError, means
+from lit_efficient.techniques.recomputation.slicer import Slicer
+
+# From the cheapest to the dearest. The second adds only parking, which a CPU does not have.
+RUNGS = (
+    Means(),
+    Means(at_once=True),
+    Means(tiles=True),
+    *(Means(tiles=True, slice_share=share) for share in (1 / 2, 1 / 8, 0)),
+)
+_PARKING, SLICES, EVERY_MEANS = 1, 3, len(RUNGS) - 1
+# A layer that keeps more than this of the room, with all dropped that can be, leaves too little for what follows it.
+_MOST_KEPT_SHARE = 0.6
+# The need for a means holds for inputs down to this share of the one that showed it.
+_LIKE_SIZE = 0.8
+
+
+class Ladder:
+    """For one of the four steps."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._budget = run, budget_of(run)
+        self._contents: dict[nn.Module, Contents] = {}
+        self._needs: dict[Hashable, list[tuple[float, int]]] = {}
+        """By layer: sizes of input, each with the rung that it has needed."""
+        self.highest = 0
+        """The rung that the running step has reached."""
+
+    def forget(self) -> None:
+        self._needs.clear()
+
+    def call(
+        self,
+        name: str,
+        layer: nn.Module,
+        forward: Callable[..., Any],
+        arguments: Arguments,
+        size: float,
+        room: CountedRoom,
+        lowest: tuple[int, int],
+    ) -> Any:
+        """``lowest`` are the rungs to start from, if the call can be made again and if it cannot."""
+        state, needs = self._saved_state(layer, arguments), self._needs.setdefault((name, torch.is_grad_enabled()), [])
+        rung = max([lowest[state is None], *(rung for least, rung in needs if size >= _LIKE_SIZE * least)])
+        while True:
+            room.may_stop, least = state is not None and rung < EVERY_MEANS, room.least
+            try:
+                output = self._call_with(RUNGS[rung], partial(forward, *arguments[0], **arguments[1]), room)
+                if state is not None and rung < SLICES and _leaves_too_little(room, arguments) and state.is_complete:
+                    rung, output = SLICES - 1, None
+                    raise ShortageError("out of memory: the layer leaves too little room")
+                self.highest = max(self.highest, rung * (state is not None or bool(room.dropped_bytes)))
+                return output
+            except CallAgainError:
+                pass
+            except Exception as error:
+                if not (is_out_of_memory(error) and state is not None and rung < EVERY_MEANS):
+                    raise
+                if not state.is_complete:
+                    what = f"{name}, which writes to a weight or an input,"
+                    raise self._budget.error(what, self._budget.fixed(), log.summary(error)) from None
+                if not isinstance(error, ShortageError):  # the room is smaller than it seemed
+                    room.drop_all()
+                rung += 2 if rung + 1 == _PARKING and isinstance(error, ShortageError) else 1
+                needs.append((size, rung))
+            finally:
+                room.may_stop = False
+            assert state is not None
+            state.restore()
+            release_memory()
+            room.start_again(least)
+
+    def _call_with(self, own: Means, call: Callable[[], Any], room: CountedRoom) -> Any:
+        if "GradientCaching" in getattr(self._run.trainer.strategy, "exclude", ()):
+            own = own._replace(slice_share=None)
+        if own.slice_share is not None:
+            slicer = self._run.service(Slicer)
+            slicer.bind(slicer.named or outer_layers(self._run.module))
+        if own != RUNGS[0]:
+            room.recomputes_from = 0
+        layers = room.layers
+        with ambient.entered(partial(ambient.pushed, means, own)):
+            output = call()
+        if torch.is_grad_enabled() and room.layers == layers:
+            room.after_layer([])
+        return output
+
+    def _saved_state(self, layer: nn.Module, arguments: Arguments) -> SavedState | None:
+        """``None`` if the layer's call cannot be made again without a hook, a cache or another rank noticing."""
+        if layer not in self._contents:
+            self._contents[layer] = Contents(layer)
+        contents = self._contents[layer]
+        if sites.are_users(private.call_hooks(contents.layers[1:])) or caches_in(*arguments):
+            return None
+        if private.saved_tensors_are_hooked() or private.is_transformed():
+            return None
+        if self._run.trainer.world_size > 1 and talks_to_other_ranks(layer):
+            return None
+        if contents.lazy:  # their first call draws their weights
+            del self._contents[layer]
+            return None
+        plain = [each for each in tree.found_in(arguments) if type(each) is not Deferred]
+        return SavedState(contents, [self._run.module, *contents.layers], self._budget.device, plain)
+
+
+def _leaves_too_little(room: CountedRoom, arguments: Arguments) -> bool:
+    """Whether slices of rows are the better way, although the call has fitted."""
+    first = next(iter(tree.found_in(arguments)), None)
+    has_rows = type(first) is Tensor and not first.is_nested and first.ndim > 1 and len(first) > 1
+    is_short = room.dropped_bytes > 0 and room.free < (1 - _MOST_KEPT_SHARE) * room.total
+    return has_rows and is_short and torch.is_grad_enabled()

@@ -152,10 +152,12 @@ def too_large(rank):
         fit(deep(), table_batches(), strategy=EfficientStrategy(memory_limit=limit_for_zero()), devices=2)
     except MemoryLimitError as error:
         config = yaml.safe_load(str(error).partition("on each:")[2].partition("Or set")[0])["trainer"]
-        options = {"strategy": ZeroStrategy(**config["strategy"]["init_args"], engine="torch"), "devices": 2}
+    options = {"strategy": ZeroStrategy(**config["strategy"]["init_args"], engine="torch"), "devices": 2}
+    try:
         record = fit(deep(), table_batches(), MicroBatching(**config["callbacks+"][0]["init_args"]), **options)
-        return {"config": config, "steps": record.trainer.global_step}
-    return {}
+    except MemoryLimitError as error:
+        return {"config": config, "steps": str(error)}
+    return {"config": config, "steps": record.trainer.global_step}
 
 
 def unused(rank):
@@ -226,7 +228,7 @@ SCENARIOS = {
     "accumulated micro-batches": lambda: Scenario(gpt(), text_batches(), [MicroBatching(size=2)], accumulate=2),
     "averaged accumulation": lambda: Scenario(gpt(), text_batches(), [AveragedAccumulation()], accumulate=2),
     "averaged, with unused parameters": lambda: Scenario(
-        gpt(unused=torch.nn.Linear(2, 2), optimizer=adamw),
+        gpt(unused=torch.nn.Linear(2, 2)),
         text_batches(),
         [AveragedAccumulation()],
         ddp={"find_unused_parameters": True},

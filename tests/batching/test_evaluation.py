@@ -177,7 +177,7 @@ def test_batch_scaling_keeps_validation_within_its_limit():
 def test_a_later_row_over_the_limit_is_refused():
     module = evaluated(Task(GPT(500, 32, positions=256), token_loss), logged_loss)
     validation = [ragged(16, 0, 4), ragged(256, 0, 2)]
-    with pytest.raises(MemoryLimitError, match=r"A validation step on 1 row\(s\) needs"):
+    with pytest.raises(MemoryLimitError, match=r"`validation_step` needs about"):
         fit(module, [ragged(16, 0, 4)], MicroBatching(memory_limit="1MiB"), validation=validation)
 
 

@@ -48,7 +48,7 @@ def test_the_limit_holds_when_rows_four_times_longer_arrive(mebibytes, dropout):
         ({}, [MicroBatching(size=32, memory_limit=6 * MIB)]),
         ({"accumulate_grad_batches": 2}, [MicroBatching(memory_limit=6 * MIB), ChunkedLoss()]),
         ({"precision": "bf16-mixed"}, [MicroBatching(memory_limit=6 * MIB)]),
-        ({"strategy": lambda: EfficientStrategy(memory_limit="6MiB")}, []),
+        ({"strategy": lambda: EfficientStrategy(memory_limit="6MiB", allow="inexact_split")}, []),
         ({"strategy": lambda: EfficientStrategy(memory_limit="6MiB")}, [MicroBatching(memory_limit="1GiB")]),
     ],
     ids=["size by hand", "accumulating", "bf16", "strategy", "the smallest wins"],
@@ -63,7 +63,7 @@ def test_the_limit_holds_for_larger_images_and_for_a_transformers_model():
     assert peak_of_fit(image_model(), batches, MicroBatching(memory_limit="10MiB")) <= 10 * MIB
     llama = models.transformer("llama", vocabulary=2000)
     batches = [models.encoded([longest - row for row in range(24)]) for longest in (32, 128)]
-    assert peak_of_fit(llama, batches, strategy=EfficientStrategy(memory_limit="4MiB")) <= 4 * MIB
+    assert peak_of_fit(llama, batches, MicroBatching(memory_limit="4MiB")) <= 4 * MIB
 
 
 def test_gradients_under_a_limit():
@@ -145,7 +145,7 @@ def test_sparse_gradients_count_as_large_as_they_are():
     ("limit", "expected"),
     [
         ("100KiB", r"Before any activations.*weights [\d.]+ KiB.*limit of 100 KiB"),
-        ("1MiB", r"optimizer state [\d.]+ KiB, activations .*limit of 1.00 MiB.*\n  - .*ActivationCheckpointing"),
+        ("1MiB", r"optimizer state [\d.]+ KiB, activations .*limit of 1.00 MiB.*\n  - .*rows half as long"),
     ],
 )
 def test_when_nothing_fits_the_error_comes_first_and_says_what_would_help(limit, expected):

@@ -14,7 +14,8 @@ from lit_efficient import BatchScaling, MemoryLimitError, MicroBatching
 from lit_efficient.core import timer
 from lit_efficient.core.errors import SettingsError
 from tests.support.memory import MIB, At, Tight, peak_of_fit
-from tests.support.models import class_loss, mlp, table_batch, table_batches, wide_mlp
+from tests.support.models import class_loss, mlp, table_batch, table_batches
+from tests.support.same_run import wide
 from tests.support.training import Notes, Task, fit, make_trainer
 
 
@@ -162,7 +163,7 @@ def test_fastest_with_the_real_clock_returns_a_size_that_ran():
 
 
 def test_the_limit_holds_in_the_search_too():
-    assert 6 * MIB < peak_of_fit(wide_mlp(), loader(4000), BatchScaling(memory_limit="8MiB")) <= 8 * MIB
+    assert 6 * MIB < peak_of_fit(wide(depth=8), loader(1000), BatchScaling(memory_limit="8MiB")) <= 8 * MIB
 
 
 def test_it_shrinks_a_batch_that_does_not_fit_and_gives_up_below_one_row():

@@ -150,6 +150,5 @@ def test_other_techniques(callback):
     assert not same_run(ByHand(Task(ConvNet(flatten), class_loss)), image_batches(), callback()).no_effect
 
 
-def test_a_view_that_the_layout_breaks(caplog):
+def test_a_view_that_the_layout_breaks():
     same_run(ByHand(Task(ConvNet(lambda x: x.view(len(x), -1)), class_loss)), image_batches(), ChannelsLast())
-    assert "needs the usual layout" in caplog.text

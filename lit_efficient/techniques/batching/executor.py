@@ -105,8 +105,9 @@ class Executor:
     def _rows_for_check(self, layout: Layout) -> int:
         """It needs a few rows together, even where micro-batches are to have one."""
         sizer = self.sizer
-        fitting = sizer.rows_that_fit(layout) if sizer.is_at_risk(layout) and layout.count > 1 else math.inf
-        return int(min(fitting, max(3, sizer.settings.rows(layout))))
+        if not sizer.is_at_risk(layout) or layout.count == 1:
+            return max(3, sizer.settings.rows(layout))
+        return min(sizer.rows_that_fit(layout), max(3, sizer.rows(layout)))
 
     def _replayer(self, layout: Layout, step: StepFunction) -> Replayer:
         room = self.sizer.room_for_check if self.sizer.is_at_risk(layout) else math.inf

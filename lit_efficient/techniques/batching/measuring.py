@@ -10,12 +10,16 @@ from lit_efficient.core.gradients import with_dense_gradients
 from lit_efficient.core.steps import loss_of
 from lit_efficient.techniques.batching.trial import StepFunction, StoppingMeter, backward, trial
 
+_GRADIENTS_IN_FLIGHT = 3
+
 
 class Measurement(NamedTuple):
     peak: float
     """The most bytes that the call held, beside weights and one set of gradients."""
     kept: float = 0
     """What it left behind: its outputs, and sparse gradients."""
+    reserved: float = 0
+    """What ``Fitting``, which sees only the forward pass, would take it to need."""
 
 
 def measure(
@@ -31,6 +35,7 @@ def measure(
         highest = torch.cuda.max_memory_allocated(device) if is_cuda else 0
         with meter, workspace.shared(workspace.large_embeddings(module) if trains and split else [], device) as space:
             output = step(batch)
+            reserved = meter.live + _GRADIENTS_IN_FLIGHT * meter.largest * trains
             if trains:
                 if (loss := loss_of(output)) is None:
                     raise ValueError("the step skips these rows")
@@ -41,4 +46,4 @@ def measure(
         reached = torch.cuda.max_memory_allocated(device) if is_cuda else 0
         # In its benchmark mode cuDNN takes whatever is free, once for each shape, and makes do with less.
         by_allocator = reached - held if reached > highest and not torch.backends.cudnn.benchmark else 0
-        return Measurement(max(meter.peak, by_allocator, 1), meter.live)
+        return Measurement(max(meter.peak, by_allocator, 1), meter.live, reserved)

@@ -38,7 +38,8 @@ class RowMixing(TorchFunctionMode):
         if STATISTIC in kinds and set(kinds) != {STATISTIC} and not is_harmless:
             way = "a value of the whole batch acts on each row"
         elif isinstance(axis := self._axes.of.get(tensors[0]) if tensors else None, RowAxis):
-            way = "it takes rows by their place in the batch" if _cuts(_slice_of(name, args, axis), axis) else None
+            cuts = _cuts(_slice_of(name, args, axis), axis, tensors[0].shape[axis.dim])
+            way = "it takes rows by their place in the batch" if cuts else None
         result = func(*args, **kwargs)
         if all(type(each) in (Tensor, torch.nn.Parameter) for each in tensors):  # a subclass runs operators of its own
             way = way or self._axes.mixing
@@ -67,11 +68,11 @@ def _slice_of(name: str, args: Any, axis: RowAxis) -> Any:
     return entries[axis.dim] if is_known else None
 
 
-def _cuts(entry: Any, axis: RowAxis) -> bool:
+def _cuts(entry: Any, axis: RowAxis, size: int) -> bool:
     """The halves of two joined batches are no cut, and neither is the one row of a loop over all."""
     if type(entry) is not slice or not all(type(each) in (int, type(None)) for each in (entry.start, entry.stop)):
         return False
     start, stop = entry.start or 0, entry.stop or 0
     if axis.inner % (entry.step or 1) == 0 and start < (entry.step or 1):
         start = 0  # every row's second entry, say
-    return bool(start % axis.length or stop % axis.length) and stop - start != axis.inner
+    return bool(start % axis.length or stop % axis.length or stop > size) and stop - start != axis.inner

@@ -11,8 +11,6 @@ from lit_efficient.core.rows import Rows
 from lit_efficient.techniques.batching.layout import Layout, RowLayout
 
 MOST_SAMPLE_ROWS = 7
-"""A prime, so that a slice such as ``[:24]`` does not look like whole copies of the batch."""
-
 _NARROW_WIDTHS = (44, 11)
 # Unequal sizes tell a mean over rows from a mean over micro-batches.
 _SIZES = {2: (1, 1), 3: (1, 2), 4: (1, 3), 5: (1, 4), 6: (1, 2, 3), 7: (1, 2, 4)}

@@ -94,7 +94,7 @@ class SizeTrials:
         # The first size is measured whatever it takes, so that an error can give its need.
         room = self.budget.limit.usable - need.total if self.needs else math.inf
         found = measure(self._trainer, self._module, self._step, batch, room, trains=True, split=False)
-        need = replace(need, activations=max(found.peak + found.kept, self.budget.for_update()))
+        need = replace(need, activations=max(found.peak + found.kept, found.reserved, self.budget.for_update()))
         self._least = self._least or need
         if need.total <= self.budget.limit.usable:
             self.needs[size] = need

@@ -26,7 +26,7 @@ INEXACT_SPLIT = "inexact_split"
 
 _MOST_TRIALS = 32
 _LEAST_GROWTH, _MOST_GROWTH = 1.15, 8
-_SHARE_OF_ROOM = 0.7
+_SHARE_OF_ROOM = 0.78
 """What a micro-batch fills. Nearer the limit, ``Fitting`` would count every call, and recompute to be safe."""
 _ROWS_THAT_ANY_STEP_TAKES = 4
 _BYTES_FOR_A_FEATURE = 32
@@ -64,9 +64,13 @@ class _Known(NamedTuple):
     def values(self) -> int:
         return self.rows * self.row_size
 
+    @property
+    def need(self) -> float:
+        return max(self.found.peak, self.found.reserved)
+
     def bytes_for_a_row(self, row_size: int) -> float:
         """At most, in a call that is no smaller. Attention grows with the square of a row's length."""
-        return self.found.peak / self.values * row_size * max(1, row_size / self.row_size)
+        return self.need / self.values * row_size * max(1, row_size / self.row_size)
 
 
 class Backoff:
@@ -135,8 +139,8 @@ class Sizer:
 
     @property
     def room_for_check(self) -> float:
-        """Its trials make their own gradients."""
-        return self.room + self.fixed.gradients * (self._hook == TRAINING) / self.budget.copies_of_gradients
+        """With that of gradients and optimizer state which do not exist yet."""
+        return self.budget.limit.usable - self.budget.held().total - self._batch_bytes
 
     def is_at_risk(self, layout: Layout) -> bool:
         """False if the batch would fit even if each of its values passed through every layer as a token does."""
@@ -159,7 +163,7 @@ class Sizer:
         if not self._known:
             return None
         nearest = min(self._known, key=lambda each: abs(each.values - rows * layout.row_size))
-        activations = rows * nearest.bytes_for_a_row(layout.row_size)
+        activations = rows * nearest.bytes_for_a_row(layout.row_size) * nearest.found.peak / nearest.need
         return replace(self.fixed, activations=activations, other=self.fixed.other + self._batch_bytes)
 
     def wants_trials(self, layout: Layout) -> bool:

@@ -17,7 +17,6 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger, Logger
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
@@ -35,7 +34,6 @@ Result = TypeVar("Result")
 StepFunction = Callable[[Any], Any]
 """One of the strategy's steps, for one batch or micro-batch."""
 
-_PROBED_VALUES = 16
 _WITHOUT_NEW_TENSORS = (
     *("all_reduce", "reduce", "broadcast", "barrier", "scatter", "reduce_scatter", "reduce_scatter_tensor"),
     *("all_to_all", "all_to_all_single", "broadcast_object_list"),
@@ -63,9 +61,10 @@ class StoppingMeter(MemoryMeter):
 
     def __init__(self, device: torch.device, most: float) -> None:
         super().__init__(device)
-        self._most = most
+        self._most, self.largest = most, 0
 
     def after_allocation(self, tensor: Tensor, size: int) -> None:
+        self.largest = max(self.largest, size * tensor.is_floating_point())
         if self.live > self._most:
             self._most = float("inf")  # cleaning up may allocate too
             raise OverLimitError("the trial would pass the memory limit")
@@ -90,10 +89,7 @@ class StepState(SavedState):
     def __init__(self, trainer: Trainer, contents: Contents) -> None:
         around = (*callbacks_of(trainer), getattr(trainer, "datamodule", None))
         others = [each for each in around if not is_library(type(each).__module__)]
-        # A lazy layer that has got its shape keeps it.
-        layers = [layer for layer in contents.layers if not isinstance(layer, LazyModuleMixin)]
-        contents.weights = [weight for weight in contents.weights if not nn.parameter.is_lazy(weight)]
-        super().__init__(contents, [*layers, *others, *trainer.optimizers], trainer.strategy.root_device)
+        super().__init__(contents, [*contents.layers, *others, *trainer.optimizers], trainer.strategy.root_device)
         self._groups = [(group, dict(group)) for optimizer in trainer.optimizers for group in optimizer.param_groups]
 
     @override
@@ -112,7 +108,7 @@ def has_lazy_weights(module: nn.Module) -> bool:
 def trial(trainer: Trainer, module: LightningModule, *, pretends: bool = False) -> Iterator[None]:
     """A trial that ``pretends`` to reach the other ranks has the right sizes, and wrong values."""
     contents = Contents(module)
-    saved, probes = StepState(trainer, contents), _probes(contents.weights)
+    saved = StepState(trainer, contents)
     try:
         with Attachments() as attachments:
             attachments.callback(saved.restore)
@@ -129,7 +125,7 @@ def trial(trainer: Trainer, module: LightningModule, *, pretends: bool = False) 
                 _isolate(contents, attachments, pretends=pretends)
             yield
     finally:
-        if not saved.is_complete or not all(map(torch.equal, probes, _probes(contents.weights))):
+        if not saved.is_complete:
             raise SettingsError(
                 "The step writes to a weight or to a large buffer, and a trial of it has done so in a way that cannot "
                 "be put back. Move that write to a hook such as `on_train_batch_end`, or do without MicroBatching and "
@@ -141,13 +137,6 @@ def backward(loss: Tensor, scale: float = 1.0) -> None:
     """``loss.backward()`` that keeps torch function modes on, so that checkpointed blocks recompute alike."""
     # A call that names a tensor is itself sent to the modes, which are then off until it returns.
     torch.autograd.backward([get_gradient_edge(loss)], [torch.full_like(loss, scale)])
-
-
-def _probes(weights: list[nn.Parameter]) -> list[Tensor]:
-    """A few values of each weight, since a write through ``.data`` leaves its version as it was."""
-    plain = (each.detach() for each in weights if type(each) is nn.Parameter and each.layout == torch.strided)
-    rows = (torch.atleast_1d(each[(-1,) * (each.ndim - 1)]) for each in plain if each.numel())
-    return [row[:_PROBED_VALUES].nan_to_num() for row in rows if row.is_floating_point() and row.itemsize > 1]
 
 
 def _silence(trainer: Trainer, module: LightningModule, attachments: Attachments) -> None:

@@ -241,8 +241,10 @@ class _Estimator:
             if means.switches.mixed:
                 autocast = partial(torch.autocast, "cpu", torch.bfloat16)
                 attachments.set(self._run.trainer.precision_plugin, "train_step_context", autocast)
+            # As `--output` lists them. Under `Run.applied` they would act only as far as the strategy's own do.
+            attachments.set(self._run, "attachments", attachments)
             for technique in sorted(techniques, key=lambda each: each._stage):
-                attachments.enter_context(self._run.applied(technique))
+                technique._apply(self._run)
             yield
 
     def _set_optimizer(self, means: Means) -> None:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lit_efficient.core import devices, tree
+from lit_efficient.core import ambient, devices, tree
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.blocks import batch_norm_in, router_in
 from lit_efficient.core.footprint import Footprint
@@ -28,6 +28,13 @@ from lit_efficient.core.technique import Run
 from lit_efficient.techniques.batching.row_mixing import watching_rows
 
 _ROWS_THAT_SHOW_MIXING = 3
+
+
+class _MeterWithoutChecks(MemoryMeter):
+    """A block is tried alone only once, and with what room there is, so that does not decide what fits."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **kwargs or {}) if ambient.checks else super().__torch_dispatch__(func, types, args, kwargs)
 
 
 class FakeStep:
@@ -59,7 +66,7 @@ class FakeStep:
     def activations(self, count: int, *, keeps_gradients: bool) -> float:
         """Of the longest ``count`` rows. Lightning frees the last gradients between forward and backward."""
         batch = tree.fresh(self._batch)
-        with closing(MemoryMeter(self._device)) as meter:
+        with closing(_MeterWithoutChecks(self._device)) as meter:
             meter.add(weight.grad for weight in self._run.module.parameters())
             with meter:
                 self._train(batch if count >= self.count else self._longest(count), None, clears=not keeps_gradients)

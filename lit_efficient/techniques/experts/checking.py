@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from lit_efficient.core import ambient, log, tree
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.blocks import find_blocks
-from lit_efficient.core.check import isolated
 from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.interception import Forward, intercept, is_cache
+from lit_efficient.core.isolation import isolated
 from lit_efficient.core.order import Stage
 from lit_efficient.core.randomness import NoRandomness
 from lit_efficient.core.steps import Step

@@ -76,7 +76,9 @@ class Budget:
         if not (self._run.fitting and optimizers) or lockstep_of(self._trainer) is not None:
             return held
         gradients = bytes_of(with_dense_gradients(self._module), self.device) * self.copies_of_gradients
-        return replace(held, gradients=gradients, optimizer=sum(state_bytes(each, self.device) for each in optimizers))
+        share = 1 / self._trainer.world_size if isinstance(self._trainer.strategy, Sharding) else 1
+        state = sum(state_bytes(each, self.device) for each in optimizers)
+        return replace(held, gradients=gradients, optimizer=max(held.optimizer, share * state))
 
     def for_update(self) -> float:
         """The optimizer's temporary tensors. It needs them when the activations are gone."""
@@ -100,7 +102,7 @@ class Budget:
         advice = ["Each of these should close the gap:" if enough else "These would help:"]
         advice += [f"{each}: about {show(min(savings[each], need.total))} less" for each in enough or ranked]
         text = f"{facts} " + "\n  - ".join(advice)
-        if self._could_split and (failure is not None or 0 < gap < need.activations):
+        if self.could_split and (failure is not None or 0 < gap < need.activations):
             text += f"\n{self.advice_to_split()}"
         text += self._with_zero(need)
         if self.limit.is_users and failure is None:
@@ -116,7 +118,7 @@ class Budget:
         return {type(technique).__name__ for technique in self._run.techniques}
 
     @property
-    def _could_split(self) -> bool:
+    def could_split(self) -> bool:
         return "MicroBatching" not in self._in_use and (self._module.automatic_optimization or not self._run.fitting)
 
     def _of_callbacks(self) -> Iterator[Tensor]:

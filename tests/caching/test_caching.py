@@ -24,7 +24,7 @@ from lit_efficient import (
 )
 from lit_efficient.core.errors import SettingsError
 from tests.packing.families import FAMILIES, batches_for, family
-from tests.step.test_plainness import negatives
+from tests.fitting.test_unusual_steps import negatives
 from tests.support.memory import MIB, peak_of_fit
 from tests.support.models import (
     class_loss,

@@ -1,18 +1,29 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_efficient import ActivationCheckpointing, ChannelsLast, Compile, LeanOptimizer
 from tests.support.models import adamw, class_loss, mlp, table_batches
 from tests.support.stacks import ConvNet, flatten, image_batches, resnet
-from tests.support.training import Notes, Task, assert_same_gradients, fit
+from tests.support.training import Task, assert_same_gradients, fit
 
 
-def layouts_in(module):
-    """Whether each call of the last convolution gave channels-last."""
-    seen, last = Notes(), [each for each in module.modules() if isinstance(each, nn.Conv2d | nn.Conv3d)][-1]
-    last.register_forward_hook(lambda layer, args, output: seen.append(output.stride(1) == 1))
-    return seen
+class Layouts(TorchDispatchMode):
+    """Notes whether each convolution gives channels-last."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.seen += [result.stride(1) == 1] if func is torch.ops.aten.convolution.default else []
+        return result
 
 
 @pytest.mark.parametrize(
@@ -22,13 +33,13 @@ def layouts_in(module):
 )
 def test_a_resnet(others, accelerator, caplog):
     module = resnet(dropout=0.0)
-    seen = layouts_in(module) if not others else [True]
-    record = fit(module, image_batches(), ChannelsLast(), *others, accelerator=accelerator)
-    assert seen[-1]
+    with Layouts() as layouts:
+        record = fit(module, image_batches(), ChannelsLast(), *others, accelerator=accelerator)
+    assert layouts.seen[-1]
     plain = fit(module, image_batches(), accelerator=accelerator)
     assert_same_gradients(record, plain, 1e-4)
     torch.testing.assert_close(record.module.state_dict(), plain.module.state_dict())
-    assert "channels-last; gradient error" in caplog.text
+    assert "against the usual one" in caplog.text
     assert not record.no_effect
 
 
@@ -38,9 +49,9 @@ def test_grey_images_and_volumes(kind, shape):
         Task(ConvNet(flatten, kind, shape[0]), class_loss),
         [(torch.randn(6, *shape), torch.arange(6) % 4)],
     )
-    seen = layouts_in(module)
-    record = fit(module, batches, ChannelsLast())
-    assert seen[-1]
+    with Layouts() as layouts:
+        record = fit(module, batches, ChannelsLast())
+    assert layouts.seen[-1]
     assert_same_gradients(record, fit(module, batches))
 
 
@@ -56,7 +67,7 @@ def test_weights_state_and_outputs_keep_their_layout(tmp_path):
 
 
 @pytest.mark.parametrize("start", [0, 1])
-def test_a_view_switches_it_off(start, caplog):
+def test_a_layer_that_takes_a_view_keeps_the_usual_layout(start, caplog):
     def step(task, batch):
         task.calls += 1
         task.net.flatten = (lambda x: x.view(len(x), -1)) if task.global_step >= start else flatten
@@ -66,10 +77,10 @@ def test_a_view_switches_it_off(start, caplog):
     record = fit(module, image_batches(), ChannelsLast())
     assert_same_gradients(record, fit(module, image_batches()))
     assert record.module.calls == 3
-    assert "ChannelsLast is off from here on" in caplog.text
+    assert ("net keeps the usual layout" in caplog.text) == (start == 0)  # the report comes after one step
 
 
-def test_a_write_through_what_is_no_longer_a_view_switches_it_off():
+def test_a_write_through_what_is_no_longer_a_view_keeps_the_usual_layout(caplog):
     def halved(x):
         x = x.clone()
         x.reshape(len(x), -1).mul_(0.5)
@@ -77,7 +88,7 @@ def test_a_write_through_what_is_no_longer_a_view_switches_it_off():
 
     record = fit(module := Task(ConvNet(halved), class_loss), image_batches(), ChannelsLast())
     assert_same_gradients(record, fit(module, image_batches()))
-    assert "it changes the gradient" in record.no_effect[0]
+    assert "net keeps the usual layout, as that would change its results" in caplog.text
 
 
 def test_no_convolution():

@@ -2,7 +2,6 @@
 
 import random
 from collections import OrderedDict, UserDict, defaultdict
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -253,7 +252,7 @@ def test_a_loss_from_what_hooks_collect(policy):
     compare(Task(hf.MixtralForCausalLM(config), own_loss), policy, [encoded(seed=seed) for seed in range(2)])
 
 
-def test_a_list_outside_that_keeps_tensors_of_the_second_run_is_noticed(policy):
+def test_a_hook_that_only_looks_runs_once(policy):
     outside = Notes()
 
     def step(task, batch):
@@ -263,13 +262,20 @@ def test_a_list_outside_that_keeps_tensors_of_the_second_run_is_noticed(policy):
 
     module = stack(step=step)
     module.net.blocks[1].up.register_forward_hook(lambda layer, args, output: outside.append(output))
-    with pytest.raises(RuntimeError, match="empty the list at the start of each step"):
-        fit(module, table_batches(), ActivationCheckpointing(policy=policy))
+    compare(module, policy)
+    assert not outside
 
 
-@pytest.mark.parametrize("kind", [dict, UserDict])
-def test_a_global_that_changes_before_backward_is_brought_back_or_stops_the_run(kind, policy):
-    outside = kind()
+def test_a_hook_that_sets_a_weight_runs_again(policy):
+    module = stack()
+    layer = module.net.blocks[1].up
+    layer.raw = layer._parameters.pop("weight")
+    layer.register_forward_pre_hook(lambda layer, args: setattr(layer, "weight", layer.raw.tanh()))
+    compare(module, policy)
+
+
+def test_a_global_that_changes_before_backward_stops_the_run(policy):
+    outside = {}
 
     class Reads(Residual):
         def forward(self, x):
@@ -280,7 +286,7 @@ def test_a_global_that_changes_before_backward_is_brought_back_or_stops_the_run(
             x = in_turn(net, x)
         return x
 
-    with nullcontext() if kind is dict else pytest.raises(RuntimeError, match="would give wrong gradients"):
+    with pytest.raises(RuntimeError, match="would give wrong gradients"):
         compare(stack(Reads, run=run), policy)
 
 
@@ -355,12 +361,9 @@ def drifting():
 
 
 def test_a_later_mismatch_never_reaches_the_weights(policy):
-    with pytest.raises(RuntimeError, match="would give wrong gradients"):
-        fit(drifting(), table_batches(4), ActivationCheckpointing(policy=policy))
-    module = drifting()
-    found = fit(module, table_batches(4), ActivationCheckpointing(policy=policy), strategy="efficient")
-    assert_same_gradients(found, fit(module, table_batches(4)))
-    assert "leaves net.blocks" in found.warned
+    for strategy in ("auto", "efficient"):
+        with pytest.raises(RuntimeError, match="would give wrong gradients"):
+            fit(drifting(), table_batches(4), ActivationCheckpointing(policy=policy), strategy=strategy)
 
 
 class OwnAttributes(dict):

@@ -26,11 +26,11 @@ from tests.support.training import Task, assert_same_gradients, fit, loader_of, 
     chunk=st.integers(1, 25),
     reduction=st.sampled_from(["mean", "sum", "none"]),
     smoothing=st.sampled_from([0.0, 0.2]),
-    flags=st.tuples(*[st.booleans()] * 5),
+    flags=st.tuples(*[st.booleans()] * 4),
     seed=st.integers(0, 99),
 )
 def test_the_function_equals_the_plain_loss(positions, chunk, reduction, smoothing, flags, seed):
-    has_bias, has_class_weights, skips, is_capped, is_frozen = flags
+    has_bias, has_class_weights, is_capped, is_frozen = flags
     torch.manual_seed(seed)
     hidden, weight, bias = (torch.randn(shape, dtype=torch.float64) for shape in [(positions, 5), (11, 5), (11,)])
     inputs = [
@@ -39,18 +39,15 @@ def test_the_function_equals_the_plain_loss(positions, chunk, reduction, smoothi
         *[bias.requires_grad_()] * has_bias,
     ]
     bias = bias if has_bias else None
-    target = torch.randint(11, (positions,)).masked_fill(torch.rand(positions) < 0.3, -7)
-    target[0] = 3
+    target = torch.randint(11, (positions,))
     class_weights = torch.rand(11, dtype=torch.float64) if has_class_weights else None
     pointwise = (torch.tanh,) if is_capped else ()
-    options = LossOptions(chunk, torch.float64, torch.float64, class_weights, -7, reduction, smoothing, pointwise)
-    found = chunked_cross_entropy(
-        hidden, weight, bias, target, options, (target != -7).nonzero()[:, 0] if skips else None
-    )
+    options = LossOptions(chunk, torch.float64, class_weights, reduction, smoothing, pointwise)
+    found = chunked_cross_entropy(hidden, weight, bias, target, options)
     logits = F.linear(hidden, weight, bias)
     logits = logits.tanh() if is_capped else logits
     expected = F.cross_entropy(
-        logits, target, class_weights, ignore_index=-7, reduction=reduction, label_smoothing=smoothing
+        logits, target, class_weights, reduction=reduction, label_smoothing=smoothing
     )
     incoming = torch.randn_like(expected)
     torch.testing.assert_close(found, expected)
@@ -101,15 +98,15 @@ LAZY = {
 def test_hand_written_losses_never_compute_the_logits(name, caplog, accelerator):
     record = compare(Task(GPT(bias=True), LAZY[name]), text_batches(), accelerator=accelerator)
     assert not record.messages
-    assert "97 classes, 16 tokens at a time; gradient error" in caplog.text
-    assert "other use" not in caplog.text
+    assert "97 classes, 16 tokens at a time" in caplog.text
+    assert "in full" not in caplog.text
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "t5", "gemma2"])
 def test_transformers_models(name, caplog, accelerator):
     batches = [models.transformer_batch(name, seed) for seed in range(2)]
     assert not compare(models.transformer(name), batches, accelerator=accelerator).messages
-    assert "other use" not in caplog.text
+    assert "in full" not in caplog.text
 
 
 class Doubled(torch.autograd.Function):
@@ -263,8 +260,7 @@ def test_ignored_positions_cost_no_arithmetic():
     assert flops(ChunkedLoss()) < 0.2 * flops()
 
 
-def test_an_accelerator_stops_looking_for_ignored_positions_when_there_are_few(monkeypatch):
-    monkeypatch.setattr("lit_efficient.techniques.loss.labels.is_synchronous", lambda device: False)
+def test_batches_with_few_and_with_many_ignored_positions():
     compare(gpt(), [text_batch([9] * 4), text_batch(seed=1), text_batch(prompts=[3] * 8)])
 
 
@@ -292,4 +288,4 @@ def test_a_head_that_is_none(head, message):
 
 def test_a_loss_that_is_no_cross_entropy_warns():
     record = compare(mlp(lambda task, batch: F.mse_loss(task.net(batch[0]), batch[0][:, :4])), table_batches())
-    assert "goes to mse_loss" in record.no_effect[0]
+    assert "is needed in full" in record.no_effect[0]

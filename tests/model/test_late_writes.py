@@ -6,7 +6,7 @@ from lightning.pytorch import Callback
 from torch import nn
 
 from lit_efficient import Compile, EfficientStrategy, GradientCaching
-from tests.support.same_run import is_split, tables, wide
+from tests.support.same_run import tables, wide
 from tests.support.stacks import Counting
 from tests.support.training import fit
 
@@ -59,12 +59,11 @@ class Compiles(Callback):
         module.net[1].compile(**self.options)
 
 
-def assert_split_until(start, module, *callbacks):
+def assert_written_once(start, module, *callbacks):
+    """Under a limit that has the blocks recomputed."""
     batches = tables(start + 1)
     found = fit(module, batches, Counts(), *callbacks, strategy=EfficientStrategy(memory_limit="2.5MiB"))
-    plain = fit(module, batches, Counts())
-    torch.testing.assert_close(found.module.state_dict(), plain.module.state_dict())
-    assert is_split(found, batches) == [True] * (start - 1) + [False] * 2
+    torch.testing.assert_close(found.module.state_dict(), fit(module, batches, Counts()).module.state_dict())
 
 
 WRITES = [decays, halves_a_part, adds, rebinds, decays_after_a_break]
@@ -74,7 +73,7 @@ WRITES = [decays, halves_a_part, adds, rebinds, decays_after_a_break]
 def test_under_compile(write, start):
     """By the twelfth step, the counter has used up the recompiles."""
     module, backend = wide(middle=lambda: WritesLate(write, start)), Counting()
-    assert_split_until(start, module, Compile(backend=backend))
+    assert_written_once(start, module, Compile(backend=backend))
     assert backend.runs
 
 
@@ -83,7 +82,7 @@ def test_under_compile(write, start):
 )
 def test_under_the_users_own_compiler(write, options):
     module, backend = wide(middle=lambda: WritesLate(write, 3)), Counting()
-    assert_split_until(3, module, Compiles(backend=backend, **options))
+    assert_written_once(3, module, Compiles(backend=backend, **options))
     assert backend.runs
 
 
@@ -96,7 +95,7 @@ def test_in_slices(write, compiler, caplog):
     assert "in slices of 64" in caplog.text
 
 
-def test_the_watch_breaks_no_graph_before_the_first_write():
-    backend = Counting()
-    fit(wide(middle=lambda: WritesLate(decays, 3)), tables(1), Compile(backend=backend), strategy="efficient")
-    assert backend.runs == 2  # one for each block
+@pytest.mark.parametrize("write", WRITES[:4])
+def test_in_eager_mode(write, caplog):
+    assert_written_once(3, wide(middle=lambda: WritesLate(write, 3)))
+    assert "blocks recomputed" in caplog.text

@@ -73,7 +73,7 @@ def test_the_logits_never_exist(name, caplog, accelerator):
     module = Task(GPT(bias=True), LAZY[name], bias=nn.Parameter(torch.randn(1, VOCABULARY)))
     assert not compare(module, text_batches(), accelerator=accelerator).messages
     assert "97 classes, 16 tokens at a time" in caplog.text
-    assert "other use" not in caplog.text
+    assert "in full" not in caplog.text
 
 
 def with_teacher(loss, vocabulary=VOCABULARY, after=lambda task: None):
@@ -112,7 +112,7 @@ def reverse_by_hand(logits, teacher, labels):
 def test_neither_do_a_teachers(loss, precision, caplog):
     compare(with_teacher(loss), text_batches(), 1e-5 if precision == "32-true" else 3e-2, precision=precision)
     assert all(f"{name}.head" in caplog.text for name in ("net", "teacher"))
-    assert "other use" not in caplog.text
+    assert "in full" not in caplog.text
 
 
 def test_a_teacher_that_moves_before_backward():
@@ -130,12 +130,11 @@ def test_bart(caplog):
     net.final_logits_bias.normal_()
     batches = [{"input_ids": tokens, "labels": labels} for tokens, labels in text_batches()]
     assert not compare(Task(net, own_loss), batches).messages
-    assert "other use" not in caplog.text
+    assert "in full" not in caplog.text
 
 
-def test_a_regression_stays_as_it_is():
-    module = Task(GPT(), using(lambda x, y: (x - soft(y)).square().mean()))
-    assert "which needs it in full" in compare(module, text_batches()).no_effect[0]
+def test_a_regression_on_all_classes_is_exact():
+    compare(Task(GPT(), using(lambda x, y: (x - soft(y)).square().mean())), text_batches())
 
 
 @pytest.mark.parametrize("loss", [dpo, distilled])

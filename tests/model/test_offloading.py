@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from lit_efficient import ActivationCheckpointing
 from lit_efficient.techniques.recomputation import store
-from lit_efficient.techniques.recomputation import callback
 from tests.support.meters import peak_bytes
 from tests.support.models import encoded, text_batch
 from tests.support.stacks import decoder, llama
@@ -45,7 +44,7 @@ class LateLink:
 def link(monkeypatch):
     double = LateLink()
     monkeypatch.setattr(store, "Link", lambda device: double)
-    monkeypatch.setattr(callback, "can_offload", lambda device: True)
+    monkeypatch.setattr(store, "can_offload", lambda device: True)
     return double
 
 

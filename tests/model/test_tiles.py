@@ -31,7 +31,7 @@ def test_one_row_of_4096_tokens_fits_45_mib_from_the_one_line(caplog):
     )
     batches = [{"input_ids": tokens, "labels": tokens}]
     assert_fits_exactly(module, batches * 2, 45 * MIB)
-    assert "tiled checkpointing" in caplog.text
+    assert "in tiles" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "t5", "mixtral"])

@@ -33,6 +33,7 @@ from lit_efficient.core.technique import Run
 from lit_efficient.deferred.tensor import plain
 from lit_efficient.techniques.recomputation import call as recomputation
 from lit_efficient.techniques.recomputation.forward_state import ForwardState, parents_of
+from lit_efficient.techniques.recomputation.hooks import UsersHooks
 from lit_efficient.techniques.recomputation.room import CountedRoom, Means, means
 from lit_efficient.techniques.recomputation.selective_policy import Position, SelectivePolicy, traced_contexts
 from lit_efficient.techniques.recomputation.store import Store
@@ -131,6 +132,9 @@ class RecomputedBlock:
             for layer in filter(checkpoints_itself, private.layers_of(self.layer)):
                 attachments.set(layer, OWN_CHECKPOINT, no_checkpoint)
             args, kwargs = plain((args, kwargs), f"the recomputation of {self.name}")
+            # Compiled code would get a graph for each call's hooks, and kept results go by the order of operations.
+            if not ambient.graphs and UsersHooks(self.layer, self._store.device, attachments).are_any:
+                policy = policy and "full"
             try:
                 return self._checkpoint(forward, args, kwargs, policy, room, at_once=own.at_once)
             except RuntimeError as error:

@@ -99,7 +99,7 @@ def find_axes(one: Any, several: Any, count: int) -> Axes:
     axes: Axes = {}
     for path, leaf in large.items():
         if not isinstance(leaf, Tensor):
-            if not (leaf is None or type(leaf) in (bool, int, float, str) or is_cache(leaf)):
+            if not (leaf is None or type(leaf) in (bool, int, float, str, _NoCache)):
                 raise UnsuitableError(f"it returns a {type(leaf).__name__}, which cannot be joined")
             axes[path] = None
         elif not (is_plain(leaf) and isinstance(small[path], Tensor) and small[path].ndim == leaf.ndim):

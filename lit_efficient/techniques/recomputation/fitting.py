@@ -125,7 +125,7 @@ class Fitter:
             return rows
         more = "a higher `memory_limit`, or " * limit.is_users
         advice = f"{more}micro-batches would spare the recomputation: `callbacks+: [{{class_path: MicroBatching}}]`"
-        return [Applied("activations", outcome), *rows, NextStep("", advice)]
+        return [Applied("activations", outcome), *rows, *[NextStep("", advice)] * self.budget.could_split]
 
     def _experience(self, hook: str) -> _Experience:
         """Unfrozen layers bring gradients, state and activations, so nothing that was learnt before them holds."""
@@ -195,6 +195,8 @@ class Fitter:
         for name, layer in outer_layers(run.module).items():
             if has_activations(layer):
                 intercept(run.lasting, layer, Stage.OUTERMOST, partial(self._call, name, layer))
+        slicer = run.service(Slicer)
+        slicer.bind(slicer.named or outer_layers(run.module))
         if "ActivationCheckpointing" not in self._excluded:
             blocks = run.service(RecomputedBlocks)
             for name in _recomputable(run.module) if blocks.named is None else blocks.named:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_efficient.core import ambient, log, private, sites, tree
-from lit_efficient.core.blocks import outer_layers, talks_to_other_ranks
+from lit_efficient.core.blocks import talks_to_other_ranks
 from lit_efficient.core.budget import budget_of
 from lit_efficient.core.devices import is_out_of_memory, release_memory
 from lit_efficient.core.interception import Arguments, caches_in
@@ -20,7 +20,6 @@ from lit_efficient.core.technique import Run
 from lit_efficient.deferred.tensor import Deferred
 from lit_efficient.techniques.recomputation.block import CallAgainError
 from lit_efficient.techniques.recomputation.room import CountedRoom, Means, ShortageError, means
-from lit_efficient.techniques.recomputation.slicer import Slicer
 
 # From the cheapest to the dearest. The second adds only parking, which a CPU does not have.
 RUNGS = (
@@ -94,9 +93,6 @@ class Ladder:
     def _call_with(self, own: Means, call: Callable[[], Any], room: CountedRoom) -> Any:
         if "GradientCaching" in getattr(self._run.trainer.strategy, "exclude", ()):
             own = own._replace(slice_share=None)
-        if own.slice_share is not None:
-            slicer = self._run.service(Slicer)
-            slicer.bind(slicer.named or outer_layers(self._run.module))
         if own != RUNGS[0]:
             room.recomputes_from = 0
         layers = room.layers

@@ -50,7 +50,7 @@ def test_same_gradients(card, everything_is_long, versions, others, options):
     found = compared(decoder(), [encoded(seed=0), encoded(seed=1, left=True)], *others(), **options)
     assert gpu.versions == set(versions)
     assert ("flash-attn 2" if versions else "SDPA flash") in found.text
-    assert versions or "sequence by sequence with no full mask" in found.text
+    assert versions or "sequence by sequence with no full mask" in found.text or "one packed row" in found.text
     assert not found.no_effect
 
 

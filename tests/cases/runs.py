@@ -106,7 +106,7 @@ def same_as_plain(make, batches, *, limit=None, added=(), callbacks=list, **opti
     strategy = EfficientStrategy(memory_limit=limit) if limit else "efficient"
     found = run(make, batches, *callbacks(), *added, strategy=strategy, **options)
     assert_same(found, plain)
-    assert found.calls == plain.calls
+    assert found.calls == plain.calls, (found.calls, plain.calls)
     return found, plain
 
 
@@ -125,7 +125,7 @@ def assert_close(found, expected):
 def within_limit(make, batches, limit, **options):
     """The same, by a meter that shares no code with the library. Plain Lightning has to need more."""
     found, plain = same_as_plain(make, batches, limit=limit, metered=True, **options)
-    assert found.peak <= limit < plain.peak
+    assert found.peak <= limit < plain.peak, (found.peak, limit, plain.peak)
     return found, plain
 
 

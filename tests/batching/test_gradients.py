@@ -217,7 +217,7 @@ def test_the_modules_own_loss_weight_wins():
 def test_a_compiled_loss_is_weighted_by_its_labels(caplog):
     compiled = torch.compile(lambda logits, labels: F.cross_entropy(logits, labels), backend="aot_eager", dynamic=True)
     module = gpt(lambda task, batch: compiled(task.net(batch[0]).flatten(0, 1), batch[1].flatten()))
-    compare(module, text_batches(prompts=[2, 20, 0, 1, 7, 6, 1, 5]), MicroBatching(size=3))
+    compare(module, text_batches(prompts=[2, 20, 0, 1, 7, 6, 1, 5]), MicroBatching(size=3, trim_padding=False))
     assert "entries of batch[1] that are not -100" in caplog.text
 
 

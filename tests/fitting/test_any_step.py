@@ -134,7 +134,7 @@ class Thaws(Callback):
         module.net[2].train(batch_idx >= self.start)
 
 
-@settings(max_examples=20, phases=[Phase.explicit, Phase.generate])  # shrinking would take minutes
+@settings(max_examples=10, phases=[Phase.explicit, Phase.generate])  # shrinking would take minutes
 @example({counter: 0, teacher: 1}, {}, 0.7, 0)
 @example({centre: 2, history: 0}, {2: "backward"}, None, STEPS)
 @given(

@@ -37,11 +37,6 @@ def allow_unused_parameters(strategy: Any, allowed: bool) -> None:
     strategy._ddp_kwargs["find_unused_parameters"] = allowed
 
 
-def optimizer_wrappers(trainer: Trainer) -> list[Any]:
-    """What ``self.optimizers()`` gives."""
-    return trainer.strategy._lightning_optimizers
-
-
 def logged_results(trainer: Trainer) -> Any:
     """The running loop's dictionary of what ``self.log`` has accumulated. Its values are metrics."""
     return trainer._results

@@ -178,6 +178,7 @@ class Sizer:
         order, tried = layout.by_length(), 0
         while self._trials_left > 0 and (predicted := int(self._predicted_rows(layout))) < self.settings.rows(layout):
             rows = min(predicted, _MOST_GROWTH * tried or predicted) or (1 if self._known else 2 * tried or 1)
+            rows = aligned_sizes.round_down(rows, self._multiples)
             if rows <= _LEAST_GROWTH * tried:
                 self._settled.append(layout.row_size)
                 break
@@ -198,7 +199,9 @@ class Sizer:
         fitter = self._run.services.get(Fitter)
         if not self.uses_trials and fitter is not None and (need := fitter.need(self._hook)) != self._last_need:
             self._last_need = need
-            self._known = [_Known(rows, layout.row_size, Measurement(need))] if need else self._known
+            # A call with room to spare may be a short last one, which says little about the others.
+            if need is not None and need > _SHARE_OF_ROOM * self.room:
+                self._known = [_Known(rows, layout.row_size, Measurement(need))]
 
     def _measure(self, sample: Layout, step: StepFunction) -> Measurement | Failure:
         self._trials_left -= 1

@@ -19,6 +19,8 @@ from lit_efficient.core.generators import remember_generators
 from lit_efficient.core.probe import Probe
 
 OF_EVERY_LAYER = frozenset(vars(nn.Module()))
+# A layer may register hooks or children in its first call, and note in an attribute that it has.
+_NOT_STATE = OF_EVERY_LAYER - private.TABLES_OF_A_CALL
 SMALL_TENSOR, SHORT_CONTAINER = 2**16, 1024
 """Larger tensors are nearly always constants, such as masks and tables, and so are longer containers."""
 _CONTAINERS = frozenset({list, dict, set, deque, OrderedDict, defaultdict, Counter})
@@ -55,7 +57,7 @@ class SavedState:
         for owner in {id(each): each for each in (*owners, *contents.metrics)}.values():
             attributes = vars(owner)
             self._containers.append((attributes, attributes.copy()))
-            for name in attributes.keys() - OF_EVERY_LAYER:
+            for name in attributes.keys() - _NOT_STATE:
                 value = attributes[name]
                 if type(value) is Tensor:
                     (small if value.numel() <= SMALL_TENSOR or isinstance(owner, Metric) else large).append(value)

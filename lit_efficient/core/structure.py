@@ -23,6 +23,7 @@ Call = Callable[[Sequence[int], bool], list[Tensor]]
 
 _aten = torch.ops.aten
 _RANKINGS = {_aten.cumsum, _aten.cumprod, _aten.cummax, _aten.cummin, _aten.topk, _aten.kthvalue}
+_CHOICES = {_aten.randperm, _aten.randint, _aten.multinomial}
 _COLLECTIVES = ("c10d", "_c10d_functional")
 _TO_THE_END = 2**62
 
@@ -35,7 +36,7 @@ class OperatorWatch(private.PassiveMode):
         self._writable = weakref.WeakSet(storages(writable))
         self._selections: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.sizes: Counter[str] = Counter()
-        """The values that were drawn, and the lengths of the axes that were ranked or summed up cumulatively."""
+        """The values that were drawn, and the lengths of the axes that were ranked, drawn from or summed up in order."""
         self.draws_images = False
         self.made: list[weakref.ref[Tensor]] = []
         self.read_at: sites.Site | None = None
@@ -55,6 +56,9 @@ class OperatorWatch(private.PassiveMode):
         if not written:
             self.made += map(weakref.ref, outputs)
             self._writable.update(storages(outputs) if not func.is_view or func is _aten.lift_fresh.default else ())
+        if func.overloadpacket in _CHOICES:
+            given = private.named_arguments(func, args, kwargs)
+            self.sizes["ranked"] += given.get("n") or given.get("high") or args[0].shape[-1]
         if torch.Tag.nondeterministic_seeded in func.tags:
             is_attention = "attention" in func.name()
             if not is_attention or private.named_arguments(func, args, kwargs).get("dropout_p"):
@@ -89,7 +93,7 @@ def require_independent(call: Call, watch: OperatorWatch, unit: str, few: int, m
     if sizes[0]["drawn"] * few != sizes[1]["drawn"] * (few - 1):
         raise UnsuitableError(f"its random draws do not each belong to one {unit}")
     if sizes[0]["ranked"] != sizes[1]["ranked"] or sizes[1]["cut"]:
-        raise UnsuitableError(f"it counts or ranks the {unit}s")
+        raise UnsuitableError(f"it counts, ranks or draws from the {unit}s")
     del clean, poisoned
     with NoRandomness():
         outputs = [each.nan_to_num(0, 0, 0) for each in call([0] * many, False) if each.is_floating_point()]

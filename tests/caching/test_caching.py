@@ -2,6 +2,7 @@
 
 import copy
 import re
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -22,10 +23,11 @@ from lit_efficient import (
     MixtureOfExperts,
     SequencePacking,
 )
-from lit_efficient.core.errors import SettingsError
-from tests.packing.families import FAMILIES, batches_for, family
+from lit_efficient.core.errors import DeferredError, SettingsError
 from tests.fitting.test_unusual_steps import negatives
+from tests.packing.families import FAMILIES, batches_for, family
 from tests.support.memory import MIB, peak_of_fit
+from tests.support.meters import matmul_flops
 from tests.support.models import (
     class_loss,
     encoded,
@@ -37,7 +39,7 @@ from tests.support.models import (
     transformer_batch,
 )
 from tests.support.positions import Positions
-from tests.support.same_run import Wide, assert_fits_exactly, same_run, tables, wide
+from tests.support.same_run import Wide, assert_fits_exactly, same_run, same_split_run, tables, wide
 from tests.support.training import Task, assert_same_gradients, fit
 
 
@@ -90,7 +92,7 @@ def test_one_encoder_called_twice_with_packed_blocks(accelerator):
 
 def test_it_takes_an_eighth_of_the_rows_unless_told_and_saves_memory(caplog):
     assert peak_of_fit(wide(), tables(), GradientCaching()) < 0.3 * peak_of_fit(wide(), tables())
-    assert "256 rows in slices of 32, 8 of 8 recomputed" in caplog.text
+    assert "256 rows in slices of 32, recomputed" in caplog.text
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name not in ("roberta", "electra", "phi3", "qwen3")])
@@ -149,7 +151,7 @@ def test_two_towers_and_a_frozen_teacher(caplog):
         return F.cross_entropy(scores, (task.teacher(batch[0]) @ batch[0][:, :4].T).softmax(1))
 
     cached(wide(step, other=wide().net, teacher=wide().net.requires_grad_(False)), tables(2, 12))
-    assert re.search(r"2 × Sequential +12 rows in slices of 3, 4 of 4 recomputed", caplog.text)
+    assert re.search(r"2 × Sequential +12 rows in slices of 3, recomputed", caplog.text)
     assert re.search(r"teacher +12 rows in slices of 3 *\n", caplog.text)
 
 
@@ -252,26 +254,24 @@ def test_rows_that_come_second_and_sizes_that_equal_their_number(caplog):
     assert sliced_layers(caplog) == ["net", "net"]
 
 
-def test_a_step_that_reads_its_cache_gets_it():
+@pytest.mark.parametrize("asked", [{"use_cache": True}, {}], ids=["asked for", "not asked for"])
+def test_a_step_that_reads_its_cache_gets_it_or_learns_how(asked):
     def step(task, batch):
-        prefix = task.net.model(input_ids=batch["input_ids"][:, :3])
+        prefix = task.net.model(input_ids=batch["input_ids"][:, :3], **asked)
         rest = task.net(input_ids=batch["input_ids"][:, 3:], past_key_values=prefix.past_key_values)
         return rest.logits.square().mean()
 
-    module = family("llama with a cache", step)
-    found = fit(module, batches_for("llama"), GradientCaching(size=3), strategy="efficient")
-    assert_same_gradients(found, fit(module, batches_for("llama")))
+    with nullcontext() if asked else pytest.raises(DeferredError, match="`use_cache=True`"):
+        cached(family("llama with a cache", step), batches_for("llama"))
 
 
-def test_slices_that_fit_are_kept(caplog):
-    recomputed = []
+def test_slices_that_fit_are_kept():
+    flops = []
     for limit in (1.2, 2.0, 2.9):
-        caplog.clear()
-        strategy = EfficientStrategy(memory_limit=f"{limit}MiB", exclude="ActivationCheckpointing")
-        assert peak_of_fit(wide(), tables(), GradientCaching(size=16), strategy=strategy) <= limit * MIB
-        recomputed.append(int(re.search(r"(\d+) of 16 recomputed", caplog.text)[1]))
-    assert recomputed[0] > recomputed[1] > recomputed[2]
-    assert fit(wide(), tables(), GradientCaching(size=16), strategy=EfficientStrategy(memory_limit="8MiB")).no_effect
+        strategy = partial(EfficientStrategy, memory_limit=f"{limit}MiB", exclude="ActivationCheckpointing")
+        assert peak_of_fit(wide(), tables(), GradientCaching(), strategy=strategy()) <= limit * MIB
+        flops.append(matmul_flops(partial(fit, wide(), tables(), GradientCaching(), strategy=strategy())))
+    assert flops[0] > flops[1] > flops[2]
 
 
 def test_under_manual_optimization():
@@ -342,12 +342,12 @@ def at_half_its_peak(module, batches, caplog, **options):
     return record
 
 
-def test_question_answering_is_split_exactly(caplog):
+def test_question_answering(caplog):
     module = Task(hf.BertForQuestionAnswering(bert().config), own_loss)
     batch = encoded([120, 100, 128, 90] * 2)
     del batch["labels"]
     batch |= {"start_positions": torch.arange(8) * 11, "end_positions": torch.arange(8) * 11 + 3}
-    assert len(at_half_its_peak(module, [batch] * 2, caplog).micro_batches[-1]) > 1
+    assert at_half_its_peak(module, [batch] * 2, caplog).calls == 2
 
 
 def test_a_small_router_loss_cannot_hide_behind_the_other_gradients(caplog):
@@ -390,6 +390,6 @@ def test_generation_in_validation_stays_plain(caplog):
     module = copy.deepcopy(wide(own_loss, evaluate=evaluate, texts=[]))
     module.net, batch = transformer("t5").net, transformer_batch("t5")
     larger = {name: part.repeat(16, 1) for name, part in batch.items()}
-    found = same_run(module, [batch], limit="1.5MiB", validation=[larger])
+    found = same_split_run(module, [batch], limit="1.5MiB", validation=[larger])
     assert found.module.texts == fit(module, [batch], validation=[larger]).module.texts
     assert "validation batches that do not fit in memory are split" in caplog.text

@@ -1,6 +1,7 @@
 """ChunkedLoss keeps values and gradients, and saves the logits' memory."""
 
 import copy
+import re
 from functools import partial
 
 import pytest
@@ -106,7 +107,7 @@ def test_hand_written_losses_never_compute_the_logits(name, caplog, accelerator)
 def test_transformers_models(name, caplog, accelerator):
     batches = [models.transformer_batch(name, seed) for seed in range(2)]
     assert not compare(models.transformer(name), batches, accelerator=accelerator).messages
-    assert "in full" not in caplog.text
+    assert not re.search("(head|decoder) in full", caplog.text)
 
 
 class Doubled(torch.autograd.Function):

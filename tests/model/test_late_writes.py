@@ -98,4 +98,4 @@ def test_in_slices(write, compiler, caplog):
 @pytest.mark.parametrize("write", WRITES[:4])
 def test_in_eager_mode(write, caplog):
     assert_written_once(3, wide(middle=lambda: WritesLate(write, 3)))
-    assert "blocks recomputed" in caplog.text
+    assert "Fitting: " in caplog.text

@@ -34,7 +34,6 @@ def tables(*rows):
 class Clock:
     """Stands in for ``time``. It moves when a step sleeps on it, and by a tick at each reading."""
 
-    __module__ = "time"  # trials would put the state of a user's class back
     now = 0.0
 
     @classmethod
@@ -64,6 +63,11 @@ class StopAfter(Callback):
 
     def on_train_batch_end(self, trainer, *_):
         trainer.should_stop = trainer.global_step >= self.steps
+
+
+def turns(batch, count=24):
+    """Enough steps for a few comparisons."""
+    return [batch] * count
 
 
 def planned(module, batches, *callbacks, steps=None, memory_limit=None, allow=(), exclude=(), **options):

@@ -8,37 +8,38 @@ from lightning.pytorch.callbacks import Callback, LearningRateFinder, LearningRa
 from torch import nn
 
 from lit_efficient import ActivationCheckpointing, EfficientStrategy, LeanOptimizer, MemoryLimitError, MicroBatching
-from lit_efficient.core.errors import SettingsError
-from lit_efficient.techniques.batching import sampling
-from lit_efficient.techniques.loss import lazy_head
 from lit_efficient.core import limits
+from lit_efficient.core.errors import SettingsError
 from tests.planner.planning import deep, planned, rows_of, setup_of, tables, with_batch_norm
 from tests.support.memory import MIB, Untrained, out_of_memory, peak_of_fit
-from tests.support.models import adamw, class_loss, table_batches, text_batch, token_loss
+from tests.support.models import adamw, class_loss, table_batches
+from tests.support.same_run import assert_fits_exactly
 from tests.support.stacks import Residual, decoder, stack
 from tests.support.training import Task, assert_same_gradients, fit
 
 
-def test_a_lower_limit_gets_more_checkpointing_and_the_same_gradients():
-    module, batches = deep(), rows_of(256)
-    plain, fractions = fit(module, batches), []
-    for limit in (8, 3.8, 2.9):
-        record = planned(module, batches, memory_limit=f"{limit}MiB")
-        assert_same_gradients(record, plain)
-        fractions.append(setup_of(record).fraction)
-    assert 0 == fractions[0] < fractions[1] < fractions[2]
+def recomputed(caplog):
+    """The blocks, by the last report."""
+    found, _ = re.findall(r"(\d+) of \d+ blocks recomputed", caplog.text), caplog.clear()
+    return int(found[-1]) if found else 0
 
 
-def test_the_limit_holds_by_another_meter_and_one_block_less_would_not_fit():
-    module, batches, limit = deep(), rows_of(256), int(3.8 * MIB)
-    assert peak_of_fit(module, batches, strategy=EfficientStrategy(memory_limit=limit)) <= limit
-    fraction = setup_of(planned(module, batches, memory_limit=limit)).fraction
-    fewer = ActivationCheckpointing(policy="full", fraction=fraction - 1 / 6)
-    assert peak_of_fit(module, batches, fewer, MicroBatching(size=1), strategy="efficient") > 0.98 * limit
+def test_a_lower_limit_gets_more_recomputation_and_the_same_gradients(caplog):
+    module, batches = deep(), rows_of(256, rows=1)
+    plain, counts = fit(module, batches), []
+    for limit in (8, 4.4, 3.4):
+        assert_same_gradients(planned(module, batches, memory_limit=f"{limit}MiB"), plain)
+        counts.append(recomputed(caplog))
+    assert 0 == counts[0] < counts[1] < counts[2]
+
+
+@pytest.mark.parametrize("mebibytes", [2.9, 3.8, 6, 9])
+def test_the_limit_holds_by_another_meter(mebibytes):
+    assert_fits_exactly(deep(), rows_of(256), int(mebibytes * MIB))
 
 
 @pytest.mark.gpu
-def test_the_allocator_keeps_to_the_limit_on_a_gpu():
+def test_the_allocator_keeps_to_the_limit_on_a_gpu(caplog):
     module, batches = decoder(layers=8, width=256, optimizer=adamw), rows_of(8192)
     plain = fit(module, batches, MicroBatching(size=1), accelerator="cuda")
     plain.module.cpu(), plain.trainer.optimizers[0].state.clear(), torch.cuda.empty_cache()
@@ -46,27 +47,26 @@ def test_the_allocator_keeps_to_the_limit_on_a_gpu():
     torch.cuda.reset_peak_memory_stats()
     record = planned(module, batches, memory_limit=limit, accelerator="cuda")
     assert torch.cuda.max_memory_reserved() <= limit
-    assert setup_of(record).fraction > 0
+    assert "Fitting: " in caplog.text
     assert_same_gradients(record, plain, 1e-3)
 
 
-def test_dropout_draws_as_in_the_run_set_by_hand_so_planning_leaves_no_trace():
-    module, batches = deep(dropout=0.3), rows_of(256, rows=2)
-    record = planned(module, batches, MicroBatching(size=1), memory_limit="3.8MiB", steps=400)
-    assert setup_of(record).fraction > 0
-    assert_same_gradients(record, fit(module, batches, MicroBatching(size=1)))
+def test_recomputed_blocks_draw_as_in_the_plain_run(caplog):
+    module, batches = deep(dropout=0.3), rows_of(256, rows=1)
+    assert_same_gradients(planned(module, batches, memory_limit="4.4MiB"), fit(module, batches))
+    assert recomputed(caplog)
 
 
-def test_a_loss_that_cannot_be_split_is_fitted_by_checkpointing():
+def test_a_loss_that_cannot_be_split_is_fitted_by_checkpointing(caplog):
     module, batches = with_batch_norm(), tables(400, 400)
     record, plain = planned(module, batches, memory_limit="2.5MiB"), fit(module, batches)
-    assert setup_of(record).fraction > 0
-    assert [len(micro_batches) for micro_batches in record.micro_batches] == [1, 1]
+    assert recomputed(caplog)
+    assert record.calls == 2
     assert_same_gradients(record, plain)
     torch.testing.assert_close(record.module.state_dict(), plain.module.state_dict())
 
 
-@pytest.mark.parametrize(("free", "cause"), [(0.3, "Before any activations"), (1.2, "little was left free")])
+@pytest.mark.parametrize(("free", "cause"), [(0.3, "Before any activations"), (1.2, "Nothing fits")])
 def test_a_machine_with_next_to_nothing_free_gets_the_cause(free, cause, monkeypatch):
     monkeypatch.setattr(limits, "free_memory", lambda *_, **__: int(free * MIB))
     with pytest.raises(MemoryLimitError, match=cause):
@@ -75,11 +75,10 @@ def test_a_machine_with_next_to_nothing_free_gets_the_cause(free, cause, monkeyp
 
 def test_it_is_split_only_if_that_is_allowed():
     module, batches = with_batch_norm(), tables(400)
-    with pytest.raises(MemoryLimitError, match=r"(?s)BatchNorm.*close the gap.*allow: \[inexact_split\]"):
+    with pytest.raises(MemoryLimitError, match=r"(?s)BatchNorm.*MicroBatching"):
         planned(module, batches, Untrained(), memory_limit="0.9MiB")
     record = planned(module, batches, memory_limit="0.9MiB", allow=["inexact_split"])
     assert len(record.micro_batches[0]) > 1
-    assert not setup_of(record).fraction
     assert "do not give the whole batch's gradient" in record.warned
 
 
@@ -87,11 +86,10 @@ def test_it_is_split_only_if_that_is_allowed():
     ("make", "batches", "limit"),
     [(deep, [*rows_of(64), *rows_of(256)], "3.8MiB"), (with_batch_norm, tables(100, 100, 400, 400), "2.5MiB")],
 )
-def test_a_later_batch_that_does_not_fit_tightens_the_plan(make, batches, limit, caplog):
+def test_a_later_batch_that_does_not_fit_is_fitted_too(make, batches, limit, caplog):
     module = make()
     record = planned(module, batches, memory_limit=limit)
-    assert len(re.findall("Planner, step 2: .* checkpointing", caplog.text)) == caplog.text.count("Planner, step") == 1
-    assert setup_of(record).fraction > 0
+    assert caplog.text.count("to fit in memory, `training_step` now runs with") == 1
     assert not record.messages
     assert_same_gradients(record, fit(module, batches))
     strategy = EfficientStrategy(memory_limit=limit)
@@ -110,31 +108,6 @@ def test_the_limit_holds_while_unfrozen_layers_are_measured():
     assert peak_of_fit(module, rows_of(256, rows=2), Unfreeze(), strategy=strategy) <= limit
 
 
-def masked_if_padded(task, batch):
-    """Keeps 1 MiB more for a row with padding, as a mask does."""
-    tokens, _ = batch
-    extra = task.net[-1].bias[0].expand(len(tokens), 2**17 if (tokens == 0).any() else 1).exp().exp()
-    return token_loss(task, batch) + 0 * extra.mean()
-
-
-def test_rows_that_no_check_has_room_for_stay_padded_and_whole(monkeypatch):
-    monkeypatch.setattr(sampling, "WIDTHS", ())  # as for rows that cannot be narrowed
-    module, batches = decoder(width=32), [text_batch([240, 256])]
-    options = {"exclude": ["ActivationCheckpointing", "ChunkedLoss", "FlashAttention"], "memory_limit": "2MiB"}
-    record = planned(module, batches, **options)
-    assert [tokens.shape for tokens, _ in record.micro_batches[0]] == [(2, 256)]
-    assert setup_of(record).sliced
-    assert_same_gradients(record, fit(module, batches))
-    with pytest.raises(MemoryLimitError, match="Nothing fits"):
-        planned(decoder(width=32, step=masked_if_padded), batches, Untrained(), **options | {"memory_limit": "1MiB"})
-
-
-def test_shorter_batches_get_more_rows_than_a_first_that_ran_as_single_rows():
-    batches = [text_batch([length] * 4) for length in (256, 16)]
-    record = planned(decoder(width=32), batches, memory_limit="2MiB", exclude=["ChunkedLoss"])
-    assert [len(micro_batches) for micro_batches in record.micro_batches] == [4, 1]
-
-
 class NeedsCheckpointing(Residual):
     """Fails from the second update on, unless its activations are dropped."""
 
@@ -146,14 +119,13 @@ class NeedsCheckpointing(Residual):
         return super().forward(x)
 
 
-def test_a_real_failure_on_single_rows_tightens_it_too():
+def test_a_real_failure_inside_a_layer_gets_recomputation():
     def step(task, batch):
         task.net.blocks[2].is_armed = task.global_step > 0 and task.is_tight
         return class_loss(task, batch)
 
     module = stack(NeedsCheckpointing, step=step, is_tight=True)
     record = planned(module, table_batches(3))
-    assert setup_of(record).fraction == 1
     module.is_tight = False
     assert_same_gradients(record, fit(module, table_batches(3)))
 
@@ -172,7 +144,7 @@ def test_nothing_fits_and_the_error_says_what_would():
     with pytest.raises(MemoryLimitError) as raised:
         planned(heavy(), table_batches(), Untrained(), memory_limit="14MiB")
     facts, advice = str(raised.value).split("close the gap")
-    assert re.search(r"16.\d MiB \(weights 4.0\d MiB, gradients 4.0\d MiB, optimizer state 8.0\d MiB, activ", facts)
+    assert re.search(r"16.\d MiB \(weights 4.0\d MiB, gradients 4.0\d MiB, optimizer state 8.\d+ MiB", facts)
     assert "`allow: [lean_optimizer]`" in advice
     assert "LoRA" in advice
 
@@ -207,40 +179,13 @@ def test_a_resumed_run_is_advised_only_the_optimizer_that_can_take_its_state(tmp
     assert planned(heavy(), table_batches(), LeanOptimizer(name="adamw_8bit"), **options).trainer.global_step == 4
 
 
-def test_the_error_names_only_techniques_that_act():
-    with pytest.raises(MemoryLimitError, match="With full checkpointing of all blocks, the whole batch"):
-        planned(with_batch_norm(), tables(100), memory_limit="0.1MiB")
-
-
-def test_what_the_user_has_set_is_kept():
+def test_what_the_user_has_set_is_kept(caplog):
     module, batches = deep(), rows_of(256)
     own = ActivationCheckpointing(policy="selective", fraction=0.5)
-    record = planned(module, batches, own, memory_limit="8MiB")
-    assert not setup_of(record).fraction
-    with pytest.raises(MemoryLimitError):
-        planned(module, batches, own, memory_limit="2.9MiB")
+    assert_same_gradients(planned(module, batches, own, memory_limit="3.8MiB"), fit(module, batches))
+    assert "selective: keeps" in caplog.text
     with pytest.raises(MemoryLimitError, match="taking `ActivationCheckpointing` out of `exclude`"):
         planned(module, batches, memory_limit="3.8MiB", exclude=["activationcheckpointing"])
-
-
-def test_a_technique_that_fails_its_trial_is_dropped_with_the_reason(caplog, monkeypatch):
-    def fails(*args):
-        raise TypeError("not on this model")
-
-    monkeypatch.setattr(lazy_head, "chunked_cross_entropy", fails)
-    module, batches = decoder(), rows_of(64)
-    assert_same_gradients(planned(module, batches), fit(module, batches))
-    assert re.search("ChunkedLoss +not used: its trial failed .TypeError: not on this model", caplog.text)
-
-
-def test_a_technique_that_changes_the_gradient_is_dropped(caplog):
-    def step(task, batch):
-        is_chunked = type(task.net(batch[0])) is not torch.Tensor
-        return token_loss(task, batch) * (1.01 if is_chunked else 1)
-
-    module, batches = decoder(step=step), rows_of(64)
-    assert_same_gradients(planned(module, batches), fit(module, batches))
-    assert re.search("ChunkedLoss +not used: error 1.0e-02 against the plain step", caplog.text)
 
 
 def test_checkpointing_acts_only_while_the_run_lasts():

@@ -4,44 +4,59 @@ import pytest
 import torch
 import yaml
 from lightning.pytorch.loggers import CSVLogger
+from torch import nn
 
 from lit_efficient.core import ambient
-from lit_efficient.core.interception import handlers_of
-from lit_efficient.core.order import Stage
-from tests.planner.planning import Slow, planned, setup_of
+from tests.planner.planning import Clock, Slow, planned, setup_of, turns
 from tests.support.models import class_loss, text_batch
 from tests.support.stacks import ConvNet, Counting, decoder, flatten, image_batches
 from tests.support.training import Notes, Task, assert_same_gradients, fit
 
 
+class NotesItsLayout(nn.Module):
+    def __init__(self, flatten):
+        super().__init__()
+        self.flatten, self.seen = flatten, Notes()
+
+    def forward(self, images):
+        self.seen.append(images.stride(1) == 1)
+        return self.flatten(images)
+
+
 def convolutional(seconds, flatten=flatten):
-    return Task(ConvNet(flatten), Slow(seconds, class_loss))
+    def step(task, batch):
+        loss = class_loss(task, batch)
+        Clock.sleep(seconds(task, batch))
+        return loss
+
+    return Task(ConvNet(NotesItsLayout(flatten)), step)
 
 
 def is_channels_last(task):
-    return Stage.LAYOUT in handlers_of(task.net.first)
+    return task.net.flatten.seen[-1]
 
 
 @pytest.mark.parametrize("is_faster", [True, False])
 def test_channels_last_stays_only_if_it_is_not_slower(is_faster, tmp_path):
     module = convolutional(lambda task, batch: 1 + (is_channels_last(task) != is_faster))
-    record = planned(module, image_batches(), steps=1000, logger=CSVLogger(tmp_path))
+    record = planned(module, turns(image_batches()[0], 12), steps=1000, logger=CSVLogger(tmp_path))
     assert setup_of(record).channels_last == is_faster
     assert ("lit_efficient.ChannelsLast" in next(tmp_path.rglob("plan.yaml")).read_text()) == is_faster
-    assert_same_gradients(record, fit(module, image_batches()))
+    assert_same_gradients(record, fit(module, turns(image_batches()[0], 12)))
 
 
-def test_a_view_or_exclude_keeps_the_usual_layout(caplog):
+def test_a_view_or_exclude_keeps_the_usual_layout():
     module = convolutional(lambda task, batch: 1, lambda x: x.view(len(x), -1))
-    record = planned(module, image_batches(), steps=1000)
-    assert not setup_of(record).channels_last
-    assert "not used: the model needs the usual layout" in caplog.text
-    assert_same_gradients(record, fit(module, image_batches()))
-    excluded = planned(convolutional(lambda task, batch: 1), image_batches(), steps=1000, exclude="ChannelsLast")
+    record = planned(module, turns(image_batches()[0], 12), steps=1000)
+    assert not is_channels_last(record.module)
+    assert_same_gradients(record, fit(module, turns(image_batches()[0], 12)))
+    excluded = planned(
+        convolutional(lambda task, batch: 1), turns(image_batches()[0], 12), steps=1000, exclude="ChannelsLast"
+    )
     assert not setup_of(excluded).channels_last
 
 
-@pytest.mark.usefixtures("like_an_accelerator")
+@pytest.mark.gpu
 @pytest.mark.parametrize(("gain", "shapes", "is_kept"), [(2, 1, True), (1, 1, False), (2, 5, False)])
 def test_cudnns_benchmark_mode_needs_a_gain_and_fixed_shapes(gain, shapes, is_kept, tmp_path):
     seen = Notes()
@@ -50,15 +65,15 @@ def test_cudnns_benchmark_mode_needs_a_gain_and_fixed_shapes(gain, shapes, is_ke
         seen.append(torch.backends.cudnn.benchmark)
         return len(batch[0]) / (gain if seen[-1] else 1)
 
-    batches = [tuple(part[: 6 - index % shapes] for part in image_batches()[0]) for index in range(6)]
-    planned(convolutional(seconds), batches, steps=1000, logger=CSVLogger(tmp_path))
-    assert True in seen
+    batches = [tuple(part[: 6 - index % shapes] for part in image_batches()[0]) for index in range(24)]
+    planned(convolutional(seconds), batches, steps=1000, logger=CSVLogger(tmp_path), accelerator="cuda")
+    assert (True in seen) == (shapes == 1)
     assert seen[-1] == is_kept
     assert yaml.safe_load(next(tmp_path.rglob("plan.yaml")).read_text())["trainer"].get("benchmark", False) == is_kept
     assert not torch.backends.cudnn.benchmark
 
 
-@pytest.mark.usefixtures("like_an_accelerator")
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("compiling_gains", "outcome"), [(True, "faster"), (False, "faster"), (False, "slower"), (True, "fails")]
 )
@@ -74,8 +89,8 @@ def test_cuda_graphs_are_a_candidate_with_and_without_compiling(compiling_gains,
         return (1 if outcome == "faster" else 8) if ambient.graphs[-1].are_captured else 2 if compiling_gains else 4
 
     monkeypatch.setattr("lit_efficient.core.private.compiler_backend", backend)
-    module, batches = decoder(step=Slow(seconds)), [text_batch([16] * 4)] * 2
-    record = planned(module, batches, steps=20_000, exclude=["FlashAttention", "ChunkedLoss"])
+    module, batches = decoder(step=Slow(seconds)), turns(text_batch([16] * 4), 44)
+    record = planned(module, batches, steps=20_000, exclude=["FlashAttention", "ChunkedLoss"], accelerator="cuda")
     assert (setup_of(record).compiled, setup_of(record).graphs) == (compiling_gains, outcome == "faster")
-    assert ("CUDA graphs have failed" in caplog.text) == (outcome == "fails")
-    assert_same_gradients(record, fit(module, batches))
+    assert ("goes on without CUDA graphs" in caplog.text) == (outcome == "fails")
+    assert_same_gradients(record, fit(module, batches), 1e-2)

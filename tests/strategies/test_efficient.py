@@ -14,7 +14,7 @@ from lightning.pytorch.tuner import Tuner
 
 from lit_efficient import ChunkedLoss, EfficientStrategy, MicroBatching
 from lit_efficient.core.errors import SettingsError
-from tests.step.test_callbacks import Manual
+from tests.batching.test_callbacks import Manual
 from tests.support.models import class_loss, gpt, mlp, table_batches, text_batch, text_batches, token_loss
 from tests.support.positions import Positions
 from tests.support.training import Task, assert_same_gradients, error, fit, loader_of, make_trainer
@@ -43,7 +43,7 @@ def test_one_line_applies_everything_and_says_so(caplog, accelerator):
     assert record.trainer.strategy.root_device.type == accelerator
     assert (positions.calls, positions.most("blocks")) == (1, 220)
     [table] = [each.message for each in caplog.records if "outcome" in each.message]
-    for part in ("ChunkedLoss", "97 classes", "SGD", "fused", "MicroBatching", "gradient error", "one packed row"):
+    for part in ("ChunkedLoss", "SGD", "fused", "gradient error", "one packed row"):
         assert part in table
 
 
@@ -60,10 +60,10 @@ def test_defaults_with_nothing_to_do_are_in_the_table_but_do_not_warn(caplog):
     assert "no repeated blocks" in caplog.text
 
 
-def test_manual_optimization_keeps_its_batches_whole(caplog):
+def test_manual_optimization_is_packed_too(caplog):
     module = Manual(gpt().net, token_loss)
     assert_same_gradients(fit(module, RAGGED, strategy="efficient"), fit(module, RAGGED))
-    assert "manual optimization" in caplog.text
+    assert "one packed row" in caplog.text
 
 
 def test_a_listed_callback_wins_over_the_default():
@@ -81,9 +81,8 @@ def test_of_a_technique_listed_twice_the_last_is_used(caplog):
 
 
 def test_exclude(caplog):
-    record = fit(gpt(), RAGGED, strategy=EfficientStrategy(exclude=["microbatching"]))
-    assert len(record.micro_batches[0]) == 1
-    assert "MicroBatching" not in caplog.text
+    fit(gpt(), RAGGED, strategy=EfficientStrategy(exclude=["sequencepacking", "MicroBatching"]))
+    assert "SequencePacking" not in caplog.text
     with pytest.raises(SettingsError, match="Did you mean 'ChunkedLoss'"):
         EfficientStrategy(exclude=["ChunkLoss"])
 

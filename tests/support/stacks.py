@@ -180,12 +180,13 @@ def count_runs(layers):
     """How often each layer has been called, also in copies of it."""
     counts = Notes([0] * len(layers))
 
-    def hook_for(index):
-        def hook(layer, args):
+    def counting(kind, index):
+        def forward(layer, *args, **kwargs):
             counts[index] += 1
+            return kind.forward(layer, *args, **kwargs)
 
-        return hook
+        return type(kind.__name__, (kind,), {"forward": forward})
 
-    for index, layer in enumerate(layers):
-        layer.register_forward_pre_hook(hook_for(index))
+    for index, layer in enumerate(layers):  # not by a hook, which a recomputation would leave out
+        layer.__class__ = counting(type(layer), index)
     return counts

@@ -111,6 +111,19 @@ def outputs_being_collected() -> set[str]:
     return {name for name in (collector and collector.get()) or () if not name.startswith("_")}
 
 
+HAS_COLLECTING_HOOKS = "_output_capturing_hooks_installed"
+
+
+def install_collecting_hooks(module: nn.Module) -> bool:
+    """Do now what a transformers model does when it is first asked for hidden states. Gives whether any was installed."""
+    utilities, layers = sys.modules.get("transformers.utils.output_capturing"), layers_of(module)
+    if utilities is None or any(HAS_COLLECTING_HOOKS in vars(each) for each in layers):  # they would be doubled
+        return False
+    for model in (each for each in layers if getattr(each, "_can_record_outputs", None)):
+        utilities.maybe_install_capturing_hooks(model)
+    return any(HAS_COLLECTING_HOOKS in vars(each) for each in layers)
+
+
 def children_under_every_name(layer: nn.Module) -> list[tuple[str, nn.Module]]:
     """``named_children`` names a child that is held twice only once."""
     return [(name, child) for name, child in layer._modules.items() if child is not None]

@@ -44,7 +44,8 @@ def find_way(block: nn.Module, call: BlockCall, with_caches: WithCaches, sizes: 
     # The longest row shows a window. Behind another one, it also shows positions that run on.
     for places in ((0, len(order) // 2, -1), (0, len(order) // 2), (0,)):
         try:
-            sample = call.sample(list(dict.fromkeys(order[at] for at in places)))
+            with private.without_saved_tensor_hooks():  # the recomputation of a slice takes no sample
+                sample = call.sample(list(dict.fromkeys(order[at] for at in places)))
             return _Search(block, sample, with_caches, sizes).best(takes_parts=takes_parts)
         except Exception as error:
             if not is_out_of_memory(error):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lit_efficient.core import tree
 from lit_efficient.core.tree import is_plain
+from lit_efficient.deferred.tensor import Deferred
 
 _OUTPUT_VALUES = 4096
 _ACTIVATION_VALUES = 32
@@ -28,7 +29,8 @@ def diagonal(tensor: Tensor) -> Tensor:
 
 
 def spread_over(output: Any) -> list[Tensor]:
-    tensors = [each for each in tree.leaves(output).values() if is_plain(each) and each.requires_grad]
+    leaves = (each.contents.rows if type(each) is Deferred else each for each in tree.leaves(output).values())
+    tensors = [each for each in leaves if is_plain(each) and each.requires_grad]
     # An odd step does not stay in one column.
     return [each.detach().flatten()[:: each.numel() // _OUTPUT_VALUES | 1] for each in tensors]
 

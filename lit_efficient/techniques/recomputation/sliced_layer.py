@@ -185,6 +185,9 @@ class SlicedLayer:
             found = self._check_cut(forward, arguments, cut, may_widen)
             if isinstance(found, Slicing):
                 return self._measured(forward, arguments, found)
+            if private.HAS_COLLECTING_HOOKS in found and private.install_collecting_hooks(self.layer):
+                fingerprint.refresh()
+                return self._check(forward, arguments, cuts, room)
             reasons.append(found)
         return reasons[0]
 

@@ -4,14 +4,13 @@ Where a layer mixes its rows, keeps state or holds a hook of the user's, the sea
 """
 
 import math
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
-from lit_efficient.core import ambient, limits, private, steps
+from lit_efficient.core import ambient, limits, private, steps, tree
 from lit_efficient.core.blocks import Layers, has_weights, layers_within
 from lit_efficient.core.devices import traits
 from lit_efficient.core.interception import Arguments, Forward, intercept, own_forward
@@ -39,6 +38,7 @@ class Slicer:
         self.size: int | None = None
         self.named: Layers | None = None
         self._layers: dict[str, SlicedLayer | None] = {}
+        self._outer_rows: list[int] = []
         self._free: float | None = None
         self.error = 0.0
         """The largest that a check has measured."""
@@ -60,15 +60,17 @@ class Slicer:
             return forward(*args, **kwargs)
         sliced = self._layers[name] = self._layers[name] or SlicedLayer(self._run, name, "row")
         room, is_named = steps.running[-1].room, name in (self.named or ())
+        cuts = row_cuts((args, kwargs))
         if is_named or not self._holds_a_head(name):
-            found = sliced.slicing(own_forward(layer), (args, kwargs), row_cuts((args, kwargs)), room.total)
+            found = sliced.slicing(own_forward(layer), (args, kwargs), cuts, room.total)
             if found and (found.row_bytes >= _LEAST_SAVING * found.boundary_bytes or is_named):
                 with suppress(UnsuitableError):
                     return self._in_slices(sliced, forward, (args, kwargs), found, 0.5 if share is None else share)
         if sliced.obstacle is not None:
             self.passed_over[name] = f"whole, as {sliced.obstacle}"
         self.bind(layers_within(name, layer))
-        return forward(*args, **kwargs)
+        with ambient.pushed(self._outer_rows, cuts[0].count((args, kwargs))) if cuts else nullcontext():
+            return forward(*args, **kwargs)
 
     def _holds_a_head(self, name: str) -> bool:
         """Its logits would be joined in full, where a slice of the layers before it leaves them deferred."""
@@ -93,7 +95,9 @@ class Slicer:
         else:
             self._free = free = self._free or _SHARE_OF_FREE_MEMORY * limits.free_memory(self._device)
             fitting = rows if self.size else min(free / row_bytes, _USUAL_SHARE * rows)
-        count = math.ceil(rows / max(1, int(min(fitting, self.size or rows))))
+        # An inner layer may take each token of the batch's rows as a row.
+        most = self.size * max(1, rows // min(self._outer_rows, default=rows)) if self.size else rows
+        count = math.ceil(rows / max(1, int(min(fitting, most))))
         sizes, is_too_large = even_sizes(rows, count), room is not None and (row_bytes > free or share == 0)
         inside = Means(
             recomputes=is_too_large and bool(means) and means[-1].recomputes, at_once=True, tiles=is_too_large
@@ -103,9 +107,8 @@ class Slicer:
         output = layer.run(forward, arguments, found, sizes, inside, kept=kept, room=holding)
         if room is not None and not is_too_large:
             room.reserve_for_backward(found.fixed_bytes + sizes[0] * row_bytes + boundary / 2)
-        self.sliced[layer.name] = f"{rows} rows in slices of {sizes[0]}" + ", recomputed" * (
-            torch.is_grad_enabled() and not holding
-        )
+        is_recomputed = not holding and any(each.requires_grad for each in tree.tensors(output))
+        self.sliced[layer.name] = f"{rows} rows in slices of {sizes[0]}" + ", recomputed" * is_recomputed
         self.error = max(self.error, found.error)
         return output
 

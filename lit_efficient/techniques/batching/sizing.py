@@ -150,7 +150,7 @@ class Sizer:
     def rows(self, layout: Layout) -> int:
         """The most in a micro-batch."""
         asked, fitting = self.settings.rows(layout), self.rows_that_fit(layout)
-        return asked if asked <= fitting else aligned_sizes.round_down(fitting, self._multiples)
+        return asked if asked <= fitting else self._aligned(layout, fitting)
 
     def rows_that_fit(self, layout: Layout) -> int:
         most = self.backoff.values / layout.row_size
@@ -178,7 +178,7 @@ class Sizer:
         order, tried = layout.by_length(), 0
         while self._trials_left > 0 and (predicted := int(self._predicted_rows(layout))) < self.settings.rows(layout):
             rows = min(predicted, _MOST_GROWTH * tried or predicted) or (1 if self._known else 2 * tried or 1)
-            rows = aligned_sizes.round_down(rows, self._multiples)
+            rows = self._aligned(layout, rows)
             if rows <= _LEAST_GROWTH * tried:
                 self._settled.append(layout.row_size)
                 break
@@ -202,6 +202,10 @@ class Sizer:
             # A call with room to spare may be a short last one, which says little about the others.
             if need is not None and need > _SHARE_OF_ROOM * self.room:
                 self._known = [_Known(rows, layout.row_size, Measurement(need))]
+
+    def _aligned(self, layout: Layout, rows: int) -> int:
+        """The matrices of sequences have rows × width lines, so giving up rows would gain them nothing."""
+        return rows if layout.width else aligned_sizes.round_down(rows, self._multiples)
 
     def _measure(self, sample: Layout, step: StepFunction) -> Measurement | Failure:
         self._trials_left -= 1

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
+from lit_efficient.core.optimizer_memory import state_tensors
 from lit_efficient.techniques.optim.adafactor import Adafactor
-from lit_efficient.techniques.batching.optimizer_trial import state_tensors
 
 
 def after_steps(make, shape, seed, scale=1.0):

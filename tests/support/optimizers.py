@@ -5,7 +5,7 @@ from lightning.pytorch import Callback
 from torch import nn
 
 from lit_efficient import LeanOptimizer
-from lit_efficient.techniques.batching.optimizer_trial import state_tensors
+from lit_efficient.core.optimizer_memory import state_tensors
 from tests.support.models import class_loss, table_batches
 from tests.support.training import Task, fit
 

@@ -17,23 +17,6 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._disable_dynamo(function)
 
 
-def constant_in_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
-    """``torch.compiler.assume_constant_result`` that does not import the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-def only_inlined(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Traced as a part of other code, but eager at a graph break.
-
-    Compiled alone, a ``__torch_function__`` could answer for one function with the graph of another.
-    """
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
-
-
 def compiler_is_off() -> bool:
     """Whether compiled code would run eagerly now: in a trial step, or under a dispatch mode such as a FLOP counter."""
     from torch._dynamo import eval_frame

@@ -57,10 +57,6 @@ def training_source(trainer: Trainer) -> _DataLoaderSource:
     return trainer.fit_loop._data_source
 
 
-def validation_source(trainer: Trainer) -> _DataLoaderSource:
-    return trainer.fit_loop.epoch_loop.val_loop._data_source
-
-
 def request_loader(source: _DataLoaderSource) -> Any:
     """Ask as Lightning does, so that it can rebuild the loader with a distributed sampler."""
     return _request_dataloader(source)

@@ -30,11 +30,6 @@ def weights_of(module: nn.Module) -> list[nn.Parameter]:
     return list(found.values())
 
 
-def own_buffers(layer: nn.Module) -> list[tuple[str, Tensor]]:
-    """``named_buffers(recurse=False)`` at a tenth of its cost."""
-    return [(name, buffer) for name, buffer in layer._buffers.items() if buffer is not None]
-
-
 def buffer_table(layer: nn.Module) -> dict[str, Tensor | None]:
     """The dictionary in which the layer itself keeps its buffers."""
     return layer._buffers
@@ -43,11 +38,6 @@ def buffer_table(layer: nn.Module) -> dict[str, Tensor | None]:
 def weight_table(layer: nn.Module) -> dict[str, Any]:
     """The dictionary in which the layer itself keeps its weights."""
     return layer._parameters
-
-
-def is_persistent(module: nn.Module, buffer_name: str) -> bool:
-    """Whether a buffer of ``module`` itself is part of its ``state_dict``."""
-    return buffer_name not in module._non_persistent_buffers_set
 
 
 def parametrizations_are_cached() -> bool:
@@ -149,8 +139,3 @@ def set_weight_slots(layer: nn.Module, slots: dict[str, nn.Parameter | None], at
 
 def averaged_model(averaging: WeightAveraging) -> AveragedModel | None:
     return averaging._average_model
-
-
-def trainer_of(module: nn.Module) -> Any:
-    """``None`` where ``module.trainer`` would raise."""
-    return vars(module).get("_trainer")

@@ -10,11 +10,6 @@ from torch.optim import Optimizer
 from lit_efficient.core.attach import Attachments
 
 
-def step_hooks(optimizer: Any) -> list[dict[int, Any]]:
-    """The tables of the hooks before and after an optimizer's step. A wrapper may never have made them."""
-    return [vars(optimizer).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]
-
-
 def become(optimizer: Optimizer, other: Optimizer) -> None:
     """Give ``optimizer`` the class and attributes of ``other``. Its hooks stay, and schedulers still see its steps."""
     hooks = {name: value for name, value in vars(optimizer).items() if name.endswith("_hooks")}

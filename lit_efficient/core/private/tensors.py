@@ -46,11 +46,6 @@ def call_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return operator._op_dk(key, *args, **kwargs) if is_composite else NotImplemented
 
 
-def sparse_bytes(tensor: Tensor) -> int:
-    """What a sparse tensor holds as it is, without merging repeated rows; 0 for a dense one."""
-    return tensor._values().nbytes + tensor._indices().nbytes if tensor.is_sparse else 0
-
-
 def kept_for_backward(node: Node) -> Iterator[Tensor]:
     """The tensors that a node holds as they are. Nothing is recomputed or fetched."""
     for name in dir(node):
@@ -81,10 +76,6 @@ def gradient_hooks(weight: Tensor) -> list[Callable[..., Any]]:
 def hooks_after_accumulation(weight: Tensor) -> dict[int, Callable[..., Any]]:
     """The table itself, if there is one."""
     return weight._post_accumulate_grad_hooks or {}
-
-
-def gradient_is_watched(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks) or tensor.retains_grad
 
 
 def saved_tensors_are_hooked() -> bool:
@@ -157,11 +148,6 @@ def after_backward(action: Callable[[], None]) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(action)
     else:
         action()
-
-
-def inside_custom_function() -> bool:
-    """Whether this is the ``forward`` of an autograd function, which unlike ``no_grad`` turns forward mode off too."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def scale_all(tensors: list[Tensor], factor: float | Tensor) -> None:
@@ -266,16 +252,6 @@ def set_function_modes(modes: list[Any]) -> None:
         torch._C._pop_torch_function_stack()
     for mode in modes:
         torch._C._push_on_torch_function_stack(mode)
-
-
-@contextmanager
-def with_function_modes(modes: list[Any]) -> Iterator[None]:
-    earlier = function_modes()
-    set_function_modes(modes)
-    try:
-        yield
-    finally:
-        set_function_modes(earlier)
 
 
 def attention_priority() -> list[int]:

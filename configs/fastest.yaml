@@ -5,4 +5,4 @@ trainer:
   strategy:
     class_path: lit_efficient.EfficientStrategy
     init_args:
-      allow: [mixed_precision] # changes the numbers; used only where the hardware has it and it is faster
+      allow: [mixed_precision] # changes the numbers; used where the hardware has it, unless 32 bits time faster

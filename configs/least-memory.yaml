@@ -8,7 +8,7 @@ trainer:
     - class_path: lit_efficient.ActivationCheckpointing
       init_args: {policy: full}
     - class_path: lit_efficient.MicroBatching
-      init_args: {size: 1} # warns if your loss cannot be split exactly; remove this entry then
+      init_args: {size: 1} # calls your step for each row; remove this entry if it warns that this is not exact
     # To save optimizer state too, which changes the numbers:
     # - class_path: lit_efficient.LeanOptimizer
     #   init_args: {name: adamw_8bit}

@@ -78,11 +78,14 @@ def test_a_second_fit_adds_nothing_twice():
     for _ in range(2):
         trainer.fit(module, loader_of(text_batches()))
     assert kinds(trainer) == [
+        "AveragedAccumulation",
         "ChunkedLoss",
         "DataPreloading",
+        "Fitting",
         "LeanOptimizer",
         "MicroBatching",
         "Planner",
+        "Retry",
         "SequencePacking",
     ]
 

@@ -18,7 +18,7 @@ data: {class_path: project.Text}
 trainer:
   accelerator: cpu
   max_epochs: 1
-  strategy: {class_path: EfficientStrategy, init_args: {memory_limit: 3MiB}}
+  strategy: {class_path: EfficientStrategy, init_args: {memory_limit: 8MiB}}
   callbacks: [{class_path: EfficiencyMonitor}]
 """
 
@@ -60,7 +60,7 @@ def test_the_core_trains_with_no_extra(site, tmp_path):
     assert not any((site / name).exists() for name in ("transformers", "peft", "matplotlib", "torchao", "deepspeed"))
     result = lightning(site, tmp_path)
     assert result.returncode == 0, result.stderr
-    assert "ActivationCheckpointing" in result.stdout + result.stderr
+    assert "blocks recomputed" in result.stdout + result.stderr
     assert torch.load(next(tmp_path.rglob("*.ckpt")), weights_only=True)["global_step"] == 2
 
 

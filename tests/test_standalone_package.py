@@ -84,7 +84,7 @@ def test_the_name_a_plugin_the_mixin_and_a_checkpoint(tmp_path, caplog):
         enable_checkpointing=True,
         default_root_dir=tmp_path,
     )
-    assert all(text in caplog.text for text in ("micro-batches of 4", "AutoPrecision", "planned in"))
+    assert all(text in caplog.text for text in ("micro-batches of 4", "AutoPrecision", "Planner"))
     Standalone.load_from_checkpoint(next(tmp_path.rglob("*.ckpt")))
 
 

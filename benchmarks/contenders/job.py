@@ -19,3 +19,4 @@ class Job:
     size: int | None
     settings: Settings
     observer: Observer
+    is_timed: bool = False

@@ -24,7 +24,7 @@ def timed_batches(workload: Workload, settings: Settings) -> list[Batch]:
 def timed_pass(contender: Contender, workload: Workload, settings: Settings, report: Callable[[float], None]) -> None:
     """Call `report` with the seconds of the first step, and then with those of each round."""
     train, model, batches = contender.load(), workload.build_model(), timed_batches(workload, settings)
-    train(Job(workload, model, batches, contender.size, settings, RoundTimer(settings, report)))
+    train(Job(workload, model, batches, contender.size, settings, RoundTimer(settings, report), is_timed=True))
 
 
 def inspected_pass(

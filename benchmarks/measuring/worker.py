@@ -63,7 +63,7 @@ def _work(
         connection.recv()
 
     multiprocessing.set_start_method(None, force=True)  # loaders' workers start as in a user's script
-    # So that the inspected pass has the plan of the timed one.
+    # So that the rounds and the inspected pass have the plan that the start has chosen.
     os.environ["LIT_EFFICIENT_CACHE"] = str(workload_file.with_name(f"timings-{os.getpid()}"))
     contender.load()
     workload: Workload = pickle.loads(workload_file.read_bytes())

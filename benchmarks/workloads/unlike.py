@@ -1,4 +1,4 @@
-"""Three unlike models with two batches each, small enough for a grid: a ragged LM, a BERT classifier and a ViT."""
+"""Three unlike models with two batches each: a ragged LM, a BERT classifier and a ViT."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,11 +17,6 @@ SCALES = {"tiny": (16, 2, 4), "cpu": (96, 4, 16), "gpu": (768, 12, 64)}
 class Workload:
     build_model: Callable[[], nn.Module]
     batches: list[dict[str, Tensor]]
-    has_logits: bool = False
-
-    @property
-    def rows(self) -> int:
-        return len(self.batches[0]["labels"])
 
 
 def _scale(name: str, expansion: int) -> Scale:
@@ -33,7 +28,7 @@ def _scale(name: str, expansion: int) -> Scale:
 
 def language(scale: str) -> Workload:
     text = ragged_lm.load(_scale(scale, 3))
-    return Workload(text.build_model, list(map(text.collate, text.batches(2))), has_logits=True)
+    return Workload(text.build_model, list(map(text.collate, text.batches(2))))
 
 
 def classifier(scale: str) -> Workload:

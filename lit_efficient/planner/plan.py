@@ -141,15 +141,13 @@ class Plan:
         )
         self._setting, is_deterministic = self._describe_setting(), torch.are_deterministic_algorithms_enabled()
         is_timed = self._only_plans or not (self._length.is_too_short or is_deterministic)
-        # Nearly always faster, so it starts on. Fused attention is a matter of memory under a limit.
+        # These are nearly always faster, so they start on. Fused attention also saves memory.
+        is_worth_a_check = self._only_plans or not self._length.is_too_short
+        fuses = bool(run.memory_limits) or (is_worth_a_check and self._device.type == "cuda")
         first = replace(
             self._switching.setup,
-            channels_last=ChannelsLast in permissions.free
-            and permissions.has_convolutions
-            and (self._only_plans or not self._length.is_too_short),
-            attention=FlashAttention in permissions.free
-            and bool(run.memory_limits)
-            and _has_quadratic_attention(run.module),
+            channels_last=ChannelsLast in permissions.free and permissions.has_convolutions and is_worth_a_check,
+            attention=FlashAttention in permissions.free and fuses and _has_quadratic_attention(run.module),
         )
         self._how = f"not timed, as {'that would not be deterministic' if is_deterministic else 'the run is too short'}"
         if self._stored.get("setting") == self._setting and self._stored.get("is_final", True) and not self._only_plans:
@@ -223,9 +221,9 @@ class Plan:
         while self._turns is not None:
             self._take_turn(call, (*args[:-1], type(args[-1])(args[-1] | {name: tree.fresh(batch)})), batch)
         rows = [*self.rows(), *(row for row in self._fitter.rows() if row[0] and row[0] != "gain")]
-        raise PlannedError(
-            rows, list(self._timings.candidates.values()), self._switching.setup, self._rows, self._overlay()
-        )
+        idle: dict[str, Any] = {} if self._logits else {"chunked": False}  # no head has had its loss in chunks
+        candidates = [replace(each, setup=replace(each.setup, **idle)) for each in self._timings.candidates.values()]
+        raise PlannedError(rows, candidates, replace(self._switching.setup, **idle), self._rows, self._overlay())
 
     def _drop_benchmark_if_shapes_vary(self, batch: Any) -> None:
         """cuDNN would time its kernels for each."""

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from benchmarks.contenders import parse_contender
+from benchmarks.contenders.lightning_fit import LanguageModel
 from benchmarks.measuring.passes import inspected_pass, timed_pass
 from benchmarks.settings import Settings
+from benchmarks.settling import is_timing
 from benchmarks.workloads import WORKLOADS, ragged_lm
 
 pytest.importorskip("transformers")
@@ -57,6 +59,20 @@ def test_the_first_step_and_each_round_are_timed(workload, name):
     seconds = []
     timed_pass(contender(name), workload, Settings("cpu", "32-true", rounds=2, steps=2), seconds.append)
     assert len(seconds) == 3
+
+
+def test_candidates_take_their_turns_before_the_rounds(monkeypatch, tmp_path):
+    monkeypatch.setenv("LIT_EFFICIENT_CACHE", str(tmp_path))
+    module, events, step = WORKLOADS["mlp"], [], LanguageModel.training_step
+
+    def watched(self, batch, batch_idx):
+        events.append("turn" if is_timing(self.trainer) else "step")
+        return step(self, batch, batch_idx)
+
+    monkeypatch.setattr(LanguageModel, "training_step", watched)
+    settings = Settings("cpu", "32-true", rounds=1, steps=2)
+    timed_pass(contender("efficient"), module.load(module.SCALES["tiny"]), settings, lambda _: events.append("report"))
+    assert events[-6:] == ["turn", "step", "report", "step", "step", "report"]
 
 
 def test_batches_are_ragged_and_keep_their_order_however_many_are_asked_for(workload):

@@ -3,15 +3,13 @@ import json
 from benchmarks import fitting, growth, planning
 
 
-def test_the_plan_is_compared_with_the_grid(tmp_path, monkeypatch):
-    monkeypatch.setattr(planning, "CHECKPOINTING", (None,))
-    monkeypatch.setattr(planning, "RUN_STEPS", 20)
-    monkeypatch.setattr(planning, "limits", lambda points, stock: [2**30])
-    file = tmp_path / "plans.json"
-    planning.main(["--scale", "tiny", "--device", "cpu", "--workloads", "bert", "--rounds", "1", "--json", str(file)])
-    (result,) = json.loads(file.read_text())["bert"]
-    assert 0 < result["plans"][0]["peak"] <= result["limit"]
-    assert min(*result["best_seconds"], *result["stock_seconds"], result["plans"][0]["seconds"]) > 0
+def test_the_start_of_a_run_is_compared_with_plain_lightnings(tmp_path, capsys):
+    file = tmp_path / "starts.json"
+    planning.main(["--scale=tiny", "--device=cpu", "--workloads=ragged-lm", "--rounds=1", f"--json={file}"])
+    (plain,), (efficient,) = json.loads(file.read_text())["ragged-lm"].values()
+    assert efficient["steps"] > plain["steps"] == 1
+    assert min(each[key] for each in (plain, efficient) for key in ("first_step", "steady_step")) > 0
+    assert "| ragged-lm |" in capsys.readouterr().out
 
 
 def test_each_limit_gives_a_peak_or_the_error(tmp_path):
@@ -20,7 +18,8 @@ def test_each_limit_gives_a_peak_or_the_error(tmp_path):
     plain, fitted, refused = json.loads(file.read_text())["rows"]
     assert float(fitted[1].split()[0]) <= 3 < float(plain[1].split()[0])
     assert float(fitted[2]) < 1e-5
-    assert "Nothing fits" in refused[3]
+    assert "chunked loss" in fitted[3]
+    assert "over the limit of 100 KiB" in refused[3]
 
 
 def test_growth_is_measured_by_batch_and_by_steps(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import yaml
 
-from lit_efficient.planner.search import Search
+from lit_efficient.planner.speed import Search
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 DEEP = """\
@@ -28,33 +28,36 @@ def weights(command):
     return command.last_checkpoint()["state_dict"]
 
 
-def test_tune_trains_nothing_and_its_overlay_replays_the_plan(deep, monkeypatch, caplog):
+def test_tune_saves_no_run_and_its_overlay_replays_the_plan(deep, monkeypatch, caplog):
     before = set(Path().iterdir())
-    out = deep.succeeds("tune", "--memory-limit", "2.6 MiB").out
+    out = deep.succeeds("tune", "--memory-limit", "8 MiB").out
     assert {path.name for path in set(Path().iterdir()) - before} - {"__pycache__"} == {"tuned.yaml"}
-    assert re.search(r"\* .*checkpointing .* MiB .*█", out)
+    assert re.search(r"\* +plain steps .* MiB .*█", out)
+    assert re.search(r"activations .*recomput", out)
     assert "lightning fit --config base.yaml --config tuned.yaml" in out
 
     deep.succeeds("fit")
     plain = weights(deep)
-    monkeypatch.setattr(Search, "fastest", None)
+    monkeypatch.setattr(Search, "turns", None)
     overlays = ("--trainer.strategy", "efficient", "--config", "tuned.yaml", "--config", "tuned.yaml")
     trainer = deep.printed_config(*overlays)["trainer"]
     names = [each["class_path"].rpartition(".")[2] for each in trainer["callbacks"]]
     assert (trainer["strategy"], trainer["precision"]) == ("auto", "32-true")
     assert len(names) == len(set(names))
-    assert {"ModelCheckpoint", "ActivationCheckpointing", "MicroBatching"} <= set(names)
+    assert {"ModelCheckpoint", "ActivationCheckpointing"} <= set(names)
+    assert "MicroBatching" not in names
+    checkpointing = trainer["callbacks"][names.index("ActivationCheckpointing")]["init_args"]
+    assert (checkpointing["fraction"], checkpointing["memory_limit"]) == ("auto", "8 MiB")
     caplog.clear()
     deep.succeeds("fit", *overlays)
-    assert "full: keeps" in caplog.text
+    assert "blocks recomputed" in caplog.text
     assert "Plann" not in caplog.text
     torch.testing.assert_close(weights(deep), plain)
 
 
-def test_the_overlay_replays_under_ddp(deep, monkeypatch):
+def test_the_overlay_replays_under_ddp(deep):
     ddp = ("--trainer.devices", "2", "--trainer.strategy", "ddp", "--trainer.max_steps", "1")
-    monkeypatch.setattr(Search, "fastest", lambda self, first, rows: first)  # the cheapest that fits will do
-    deep.succeeds("tune", *ddp, "--memory-limit", "3MiB", "--output", "plan.yaml")
+    deep.succeeds("tune", *ddp, "--memory-limit", "8MiB", "--output", "plan.yaml")
     assert "strategy" not in yaml.safe_load(Path("plan.yaml").read_text())["trainer"]
     arguments = ["-m", "lit_efficient", "fit", "--config", "base.yaml", *ddp, "--config", "plan.yaml"]
     environment = {name: value for name, value in os.environ.items() if name != "MASTER_PORT"}
@@ -62,23 +65,40 @@ def test_the_overlay_replays_under_ddp(deep, monkeypatch):
     assert done.returncode == 0, done.stderr
     printed, replayed = done.stdout + done.stderr, weights(deep)
     assert "Starting with 2 processes" in printed
-    assert "full: keeps" in printed
-    assert not re.search("Plann|the search took|has no effect", printed)
+    assert "blocks recomputed" in printed
+    assert not re.search("Plann|has no effect", printed)
     deep.succeeds("fit", "--data.batch_size", "8")  # the two ranks' batches as one
     torch.testing.assert_close(replayed, weights(deep))
 
 
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [("self.automatic_optimization = False", "skips these rows"), ("self.loss = None", "not callable")],
-)
-def test_no_file_is_written_for_what_cannot_be_planned(command, line, message):
-    project = Path("project.py")
-    project.write_text(
-        project.read_text().replace("self.save_hyperparameters()", f"self.save_hyperparameters(); {line}")
-    )
-    assert message in command.fails("tune")
+def change_project(old, new):
+    Path("project.py").write_text(Path("project.py").read_text().replace(old, new))
+
+
+def test_no_file_is_written_for_a_step_that_fetches_its_batches(command):
+    change_project("def training_step(self, batch):", "def training_step(self, dataloader_iter):")
+    change_project("on_epoch=True", "on_epoch=True, batch_size=4")
+    change_project("return self.loss(batch)", "return self.loss(next(dataloader_iter)[0])")
+    assert "cannot be planned" in command.fails("tune")
     assert not Path("tuned.yaml").exists()
+
+
+def test_a_fault_of_the_step_comes_out_as_it_is_and_leaves_no_file(command):
+    change_project("self.save_hyperparameters()", "self.save_hyperparameters(); self.loss = None")
+    with pytest.raises(TypeError, match="not callable"):
+        command.succeeds("tune")
+    assert not Path("tuned.yaml").exists()
+
+
+def test_manual_optimization_is_planned_too(command):
+    change_project("self.save_hyperparameters()", "self.save_hyperparameters(); self.automatic_optimization = False")
+    update = "self.zero_grad(); self.manual_backward(self.loss(batch)); self.optimizers().step()"
+    change_project("return self.loss(batch)", update)
+    command.succeeds("tune")
+    command.succeeds("fit")
+    plain = weights(command)
+    command.succeeds("fit", "--config", "tuned.yaml")
+    torch.testing.assert_close(weights(command), plain)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +107,7 @@ def test_no_file_is_written_for_what_cannot_be_planned(command, line, message):
 )
 def test_a_plan_for_ddp_leaves_room_for_its_copy_of_the_gradients(command, settings, copies):
     weights, gradients = re.search(
-        r"weights (\d+) B, gradients (\d+) B", command.succeeds("tune", *settings).out
+        r"weights (\d+) B, gradients (\d+) B", command.succeeds("tune", "--memory-limit=1MiB", *settings).out
     ).groups()
     assert int(gradients) == copies * int(weights)
 
@@ -124,7 +144,7 @@ def test_mistakes(command, arguments, message):
 def test_a_run_whose_plan_swapped_the_optimizer_resumes(command, caplog):
     strategy = "{class_path: EfficientStrategy, init_args: {memory_limit: 5MiB, allow: [lean_optimizer]}}"
     run = ("--model.width", "65536", "--trainer.strategy", strategy)
-    Path("project.py").write_text(Path("project.py").read_text().replace("batch_size: int = 4", "batch_size: int = 1"))
+    change_project("batch_size: int = 4", "batch_size: int = 1")
     command.succeeds("fit", *run)
     assert re.search(r"AdamW\w* +now ", caplog.text)
     command.succeeds("fit", *run, "--ckpt_path", "saved/last.ckpt", "--trainer.max_epochs", "2")

@@ -16,10 +16,10 @@ from torchmetrics import SumMetric
 import lit_efficient
 from lit_efficient.core import private
 from lit_efficient.core.attach import Attachments
-from lit_efficient.techniques.batching.denominators import read_loss
 from lit_efficient.core.randomness import NoRandomness
-from tests.support.models import mlp, table_batches, transformer
-from tests.support.training import fit, make_trainer
+from lit_efficient.techniques.batching.denominators import read_loss
+from tests.support.models import class_loss, mlp, table_batches, transformer
+from tests.support.training import fit, loader_of, make_trainer
 
 
 def test_compiling_is_not_exporting():
@@ -67,7 +67,6 @@ def test_the_loaders_and_the_transfer_of_a_batch():
     class Looks(Callback):
         def on_train_start(self, trainer, module):
             assert private.request_loader(private.training_source(trainer)) is trainer.train_dataloader
-            assert not private.validation_source(trainer).is_defined()
             assert private.transferred(trainer, [torch.zeros(1)])[0].dtype == torch.float64
             assert trainer._accelerator_connector.use_distributed_sampler  # what `keep_samplers` sets
 
@@ -83,26 +82,11 @@ def test_persistent_workers_are_kept_in_one_attribute():
     assert iter(loader) is not first
 
 
-def test_an_optimizers_hooks_and_a_sparse_tensors_size():
-    optimizer = torch.optim.SGD([torch.zeros(1)])
-    optimizer.register_step_pre_hook(print)
-    optimizer.register_step_post_hook(repr)
-    assert [list(hooks.values()) for hooks in private.step_hooks(optimizer)] == [[print], [repr]]
-    assert private.sparse_bytes(torch.tensor([0.0, 1.0]).to_sparse()) == 12
-
-
 def test_knowing_that_backward_runs():
     weight, seen = torch.zeros((), requires_grad=True), [private.in_backward()]
     weight.register_hook(lambda _: seen.append(private.in_backward()))
     weight.exp().backward()
     assert seen == [False, True]
-
-
-def test_persistent_buffers():
-    layer = nn.BatchNorm1d(2)
-    layer.register_buffer("cache", torch.zeros(1), persistent=False)
-    assert private.is_persistent(layer, "running_mean")
-    assert not private.is_persistent(layer, "cache")
 
 
 @pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
@@ -123,12 +107,12 @@ def test_custom_functions_differ_from_no_grad():
     class Asks(torch.autograd.Function):
         @staticmethod
         def forward(ctx):
-            return torch.tensor(private.inside_custom_function())
+            return torch.tensor(private.is_transformed())
 
     assert Asks.apply()
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
-            assert not private.inside_custom_function()
+            assert not private.is_transformed()
 
 
 def test_a_metrics_step_value_and_sync_switch():
@@ -153,7 +137,7 @@ def test_the_indices_and_the_fetcher_of_an_iterator():
     assert list(iterator) == []
 
 
-def test_compiled_code_stays_compiled_under_a_bystander():
+def test_compiled_code_stays_compiled_under_a_passive_mode():
     class Passes(private.PassiveMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             return func(*args, **(kwargs or {}))
@@ -307,7 +291,106 @@ def test_a_precision_plugin_is_told_from_the_flag():
     assert not private.has_users_precision_plugin(make_trainer(precision="bf16-mixed"))
 
 
-def test_a_layers_own_buffers():
+def test_the_tables_of_a_layer():
     layer = nn.BatchNorm1d(2)
-    assert private.own_buffers(layer) == list(layer.named_buffers(recurse=False))
-    assert not private.own_buffers(nn.BatchNorm1d(2, track_running_stats=False))
+    assert private.buffer_table(layer) == dict(layer.named_buffers())
+    assert private.weight_table(layer) == dict(layer.named_parameters())
+    assert vars(layer).keys() >= {*private.TABLES_OF_A_CALL, *private.CALL_HOOKS}
+    with layer.register_forward_pre_hook(print), nn.modules.module.register_module_forward_hook(repr):
+        assert private.call_hooks([layer]) == [print, repr]
+    assert not any(private.hook_tables([layer]))
+
+
+def test_the_hooks_through_which_transformers_collects_outputs():
+    model, seen = transformer("llama").net, []
+    assert private.install_collecting_hooks(model)
+    assert not private.install_collecting_hooks(model)
+    model.model.norm.register_forward_hook(lambda *_: seen.append(private.outputs_being_collected()))
+    states = model(torch.ones(1, 2, dtype=torch.long), output_hidden_states=True).hidden_states
+    assert len(states) == len(model.model.layers) + 1
+    assert seen == [{"hidden_states"}]
+
+
+def test_lightnings_own_closure_and_what_it_has_logged():
+    seen = []
+
+    def step(task, batch):
+        task.log("rows", 1.0)
+        assert list(private.logged_results(task.trainer)) == ["training_step.rows"]
+        return class_loss(task, batch)
+
+    def note(closure, batch, clears_gradients):
+        seen.append((len(batch), clears_gradients))
+        return closure()
+
+    with Attachments() as attachments:
+        trainer = make_trainer(accumulate_grad_batches=2)
+        private.around_stock_closures(trainer, attachments, note)
+        trainer.fit(mlp(step), loader_of(table_batches(3)))
+    assert seen == [(2, True), (2, False), (2, True)]
+
+
+def test_the_shape_and_the_function_of_a_node():
+    class Same(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, tensor):
+            return tensor.clone()
+
+    sines = torch.ones(2, 3, requires_grad=True).sin()
+    assert private.result_shape(sines.grad_fn) == (2, 3)
+    assert private.function_of(sines.grad_fn) is None
+    assert private.function_of(Same.apply(sines).grad_fn) is Same
+
+
+def test_leaving_dispatch_modes_and_saved_tensor_hooks():
+    with FlopCounterMode(display=False), torch.autograd.graph.saved_tensors_hooks(repr, print):
+        with private.without_dispatch_modes(), private.without_saved_tensor_hooks():
+            assert not private.has_dispatch_modes()
+            assert private.top_pack_hook() is None
+        assert private.has_dispatch_modes()
+        assert private.top_pack_hook() is repr
+
+
+def test_leaving_a_function_transform():
+    keys, weight = private.excluded_dispatch_keys(), torch.ones(1, requires_grad=True)
+
+    def leaves(tensor):
+        assert private.is_transformed()
+        with private.as_ordinary_code(keys):
+            assert not private.is_transformed()
+            weight.square().backward()
+        return tensor
+
+    torch.vmap(leaves)(torch.ones(1))
+    assert weight.grad == 2
+
+
+def test_writes_that_count_and_writes_that_do_not():
+    weight = nn.Parameter(torch.zeros(2))
+    assert private.gradient_marks([weight]) == [None]
+    weight.grad = gradient = torch.zeros(2)
+    before = private.versions([gradient]), private.gradient_marks([weight])
+    with private.keeping_version(gradient):
+        gradient.add_(1)
+    assert (private.versions([gradient]), private.gradient_marks([weight])) == before
+    gradient.add_(1)
+    assert private.versions([gradient]) != before[0]
+    assert private.gradient_marks([weight]) != before[1]
+
+
+def test_a_tensor_without_storage():
+    class Hollow(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            raise NotImplementedError
+
+    like = private.meta_tensor((2, 3), (1, 2), torch.bfloat16)
+    hollow = private.tensor_without_storage(Hollow, like, torch.device("cpu"))
+    assert (hollow.shape, hollow.stride(), hollow.dtype, hollow.is_cpu) == ((2, 3), (1, 2), torch.bfloat16, True)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_joined_copy_shares_no_memory(count):
+    tensors = [torch.ones(1, 2) for _ in range(count)]
+    assert private.joined_copy(tensors).add_(1).tolist() == [2, 2] * count
+    assert tensors[0].sum() == 2

@@ -31,8 +31,16 @@ def test_gradients_that_no_optimizer_clears_add_up_over_split_batches(optimizer)
 
 def test_they_add_up_under_a_memory_limit():
     module, batches = gpt(optimizer=nothing), text_batches(3, lengths=[100, 70, 20, 90] * 8)
-    found = fit(module, batches, strategy=EfficientStrategy(memory_limit="1500KiB"))
+    found = fit(module, batches, MicroBatching(), strategy=EfficientStrategy(memory_limit="1500KiB"))
     assert all(len(each) > 1 for each in found.micro_batches)
+    assert_same_gradients(found, fit(module, batches))
+
+
+def test_they_add_up_through_recomputation(caplog):
+    module, batches = gpt(optimizer=nothing), text_batches(3, lengths=[100, 70, 20, 90] * 8)
+    found = fit(module, batches, strategy=EfficientStrategy(memory_limit="4MiB"))
+    assert "blocks recomputed" in caplog.text
+    assert found.calls == 3
     assert_same_gradients(found, fit(module, batches))
 
 

@@ -22,6 +22,9 @@ from tests.support.models import gpt, text_batch
 from tests.support.stacks import Counting, decoder
 from tests.support.training import assert_same_gradients, fit
 
+THE_CHECK = 1
+"""The run of a graph in which its kind of block is compared with the eager one."""
+
 
 def ragged(name, count):
     lengths = [ragged_lengths(8, seed, 24 + 9 * (seed * 7 % 5)) for seed in range(count)]
@@ -34,7 +37,7 @@ def test_sixty_ragged_batches_take_at_most_four_graphs_and_one_call_a_block():
     assert_same_gradients(record, fit(module, batches))
     assert len({int(batch["attention_mask"].sum()) for batch in batches}) > 40
     assert len(backend.graphs) <= 4
-    assert backend.runs == 2 * 60
+    assert backend.runs == THE_CHECK + 2 * 60
 
 
 @pytest.mark.parametrize("name", ["mistral", "bert", "torch's layers", "hand-written"])
@@ -42,7 +45,7 @@ def test_other_blocks_take_one_graph_of_free_sizes(name):
     build = {"torch's layers": gpt, "hand-written": decoder}.get(name)
     module, batches, backend = build() if build else family(name), ragged(None if build else name, 4), Counting()
     assert_same_gradients(fit(module, batches, SequencePacking(), Compile(backend=backend)), fit(module, batches))
-    assert (len(backend.graphs), backend.runs) == (1, 4 * (1 if build is gpt else 2))
+    assert (len(backend.graphs), backend.runs) == (1, THE_CHECK + 4 * (1 if build is gpt else 2))
 
 
 @pytest.mark.parametrize("changes_the_model", [LoRA, MixtureOfExperts])
@@ -74,7 +77,7 @@ def test_a_block_that_starts_to_drop_attention_goes_on_with_breaks(caplog):
     module, batches = family("llama", step), ragged("llama", 1) * 3
     record = fit(module, batches, SequencePacking(), Compile(backend="eager", dynamic=False))
     assert_same_gradients(record, fit(module, batches))
-    assert "stay padded from here on" not in caplog.text
+    assert "runs padded" not in caplog.text
 
 
 @settings(max_examples=200)
@@ -167,5 +170,5 @@ def test_nothing_that_outlives_a_step_lies_in_a_graphs_memory(fails_at, monkeypa
     plain = fit(module, batches, accumulate_grad_batches=2)
     assert_same_gradients(record, plain)
     torch.testing.assert_close(record.module.kept, plain.module.kept)
-    assert replays.runs == (8 if fails_at is None else 6)
+    assert replays.runs == (THE_CHECK + 8 if fails_at is None else 6)
     assert ("goes on without CUDA graphs" in caplog.text) == (fails_at is not None)

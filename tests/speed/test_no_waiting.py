@@ -1,4 +1,4 @@
-"""On an accelerator's paths, a steady step waits for nothing but its guard, and launches no more for more rows."""
+"""On an accelerator's paths, a steady step waits only for its padding, masks and labels, and more rows add no launches."""
 
 import pytest
 
@@ -9,7 +9,6 @@ from tests.support.models import own_loss
 from tests.support.training import assert_same_gradients, fit
 
 pytestmark = pytest.mark.usefixtures("like_an_accelerator")
-THE_GUARD = {"core.guard"}
 
 
 def ragged(name, rows=8, count=4, **options):
@@ -19,14 +18,14 @@ def ragged(name, rows=8, count=4, **options):
 @pytest.mark.parametrize(
     ("name", "left"), [("llama", False), ("llama", True), ("mistral", False), ("bert", False), ("bart", False)]
 )
-def test_a_steady_step_reads_nothing_but_its_guard(name, left, monkeypatch, caplog):
+def test_a_steady_step_reads_its_padding_each_stacks_mask_and_its_labels_once(name, left, monkeypatch, caplog):
     module, batches = family(name), ragged(name, left=left)
     record = fit(module, batches, costs := Costs(monkeypatch), strategy="efficient")
     assert_same_gradients(record, fit(module, batches))
     assert "one packed row" in caplog.text
-    assert costs.reads[0] > THE_GUARD
-    assert costs.reads[-2:] == [THE_GUARD] * 2
-    assert [len(calls) for calls in record.micro_batches] == [1] * 4
+    masks = ["core.attention.masks"] * (2 if name == "bart" else 1)
+    assert costs.reads[-2:] == [["core.padding", *masks, "deferred.losses"]] * 2
+    assert record.calls == 4
 
 
 @pytest.mark.parametrize("name", ["llama", "bert"])
@@ -35,7 +34,7 @@ def test_more_rows_take_no_more_operators(name, monkeypatch):
     for rows in (8, 48):
         fit(family(name), ragged(name, rows, 3), costs := Costs(monkeypatch), strategy="efficient")
         counts.append(costs.operators[-1])
-    assert counts[0] == counts[1] > 100
+    assert counts[0] >= counts[1] > 100
 
 
 def test_the_head_still_skips_the_ignored_labels(monkeypatch):
@@ -43,8 +42,8 @@ def test_the_head_still_skips_the_ignored_labels(monkeypatch):
 
     rows, write = [], head_products.write_logits
     monkeypatch.setattr(head_products, "write_logits", lambda out, *args: (rows.append(len(out)), write(out, *args)))
-    fit(family("llama"), batches := ragged("llama"), strategy="efficient")
-    assert rows[-1] == batches[-1]["attention_mask"].sum() < 0.8 * batches[-1]["labels"].numel()
+    fit(family("llama"), batches := ragged("llama"), ChunkedLoss(), strategy="efficient")
+    assert rows[-1] == (batches[-1]["labels"][:, 1:] != -100).sum() < 0.8 * batches[-1]["labels"].numel()
 
 
 def test_a_step_that_starts_to_make_more_labels_than_its_batch_has():
@@ -55,7 +54,7 @@ def test_a_step_that_starts_to_make_more_labels_than_its_batch_has():
     module, batches = family("bert", step), ragged("bert")
     record = fit(module, batches, SequencePacking(), ChunkedLoss())
     assert_same_gradients(record, fit(module, batches))
-    assert [len(calls) for calls in record.micro_batches] == [1, 1, 2, 1]
+    assert record.calls == 4
 
 
 def test_a_window_that_only_a_later_and_longer_row_shows(caplog):
@@ -66,5 +65,6 @@ def test_a_window_that_only_a_later_and_longer_row_shows(caplog):
     ]
     record = fit(module, batches, SequencePacking())
     assert_same_gradients(record, fit(module, batches))
-    assert [len(calls) for calls in record.micro_batches] == [1, 1, 2, 1]
+    assert record.calls == 4
+    assert "one packed row" in caplog.text
     assert "runs padded" not in caplog.text

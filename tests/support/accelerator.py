@@ -10,11 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-_READS = ("item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__")
+_READS = ("item", "tolist", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__")
 
 
 class Costs(Callback):
-    """For each batch, from its transfer on: our files that read a value of the device, and the number of operators."""
+    """For each batch, from its transfer on: the file of each of our reads of the device, and the count of operators."""
 
     def __init__(self, monkeypatch):
         self.reads, self.operators = [], []
@@ -33,7 +33,7 @@ class Costs(Callback):
         def noted(tensor, *args, **kwargs):
             file = sys._getframe(1).f_globals["__name__"]
             if self._mode and file.startswith("lit_efficient") and tensor not in self._on_host:
-                self.reads[-1].add(file.removeprefix("lit_efficient."))
+                self.reads[-1].append(file.removeprefix("lit_efficient."))
             return method(tensor, *args, **kwargs)
 
         return noted
@@ -53,7 +53,7 @@ class Costs(Callback):
                     costs.operators[-1] += 1
                 return result
 
-        self.reads.append(set())
+        self.reads.append([])
         self.operators.append(0)
         self._mode = Counting().__enter__()
 

@@ -105,7 +105,7 @@ HAS_COLLECTING_HOOKS = "_output_capturing_hooks_installed"
 
 
 def install_collecting_hooks(module: nn.Module) -> bool:
-    """Do now what a transformers model does when it is first asked for hidden states. Gives whether any was installed."""
+    """Do now what a transformers model does when first asked for hidden states. Gives whether any was installed."""
     utilities, layers = sys.modules.get("transformers.utils.output_capturing"), layers_of(module)
     if utilities is None or any(HAS_COLLECTING_HOOKS in vars(each) for each in layers):  # they would be doubled
         return False

@@ -1,4 +1,4 @@
-"""Trials of whole steps, and looking at loaders, leave no trace."""
+"""A saved state is put back, so that trials of a step and looks at a loader leave no trace."""
 
 import copy
 import random
@@ -11,29 +11,45 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchmetrics import SumMetric
 
-from lit_efficient import MicroBatching
-from lit_efficient.techniques.batching import limits, peek
-from lit_efficient.core.gradients import relative_error, sketch
-from lit_efficient.techniques.batching.optimizer_trial import step_taken_back
+from lit_efficient import EfficientStrategy, MemoryLimitError, MicroBatching
+from lit_efficient.core.saved_state import SMALL_TENSOR, Contents, SavedState
+from lit_efficient.techniques.batching.peek import Peek
 from tests.support.memory import At, Tight, peak_of_fit
 from tests.support.models import class_loss, mlp, table_batches
 from tests.support.training import Task, error, fit, sgd
 
 
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor, torch.optim.Adagrad, torch.optim.ASGD])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("earlier_steps", [0, 2])
-def test_an_optimizers_step_is_taken_back(kind, dtype, earlier_steps, accelerator):
-    net = nn.Conv2d(3, 4, 2).to(accelerator, dtype, memory_format=torch.channels_last)
-    optimizer = kind(net.parameters(), lr=0.1)
-    net(torch.randn(2, 3, 4, 4).to(accelerator, dtype)).sum().backward()
-    for _ in range(earlier_steps):
-        optimizer.step()
-    before = copy.deepcopy((net.state_dict(), optimizer.state_dict()["state"]))
-    with step_taken_back(optimizer):
-        optimizer.step()
-        assert not torch.equal(net.weight, before[0]["weight"])
-    torch.testing.assert_close((net.state_dict(), optimizer.state_dict()["state"]), before, rtol=0, atol=0)
+def test_buffers_metrics_attributes_and_generators_are_put_back(accelerator):
+    net = Task(nn.BatchNorm1d(2), None, rows=SumMetric(), names=["a"], history=[0] * 2000, count=0).to(accelerator)
+    net.total, before = torch.zeros((), device=accelerator), copy.deepcopy(net.state_dict())
+    saved, draws = SavedState(Contents(net), [net], net.device), []
+    for _ in range(2):
+        inputs = torch.randn(4, 2, device=accelerator)
+        draws.append((inputs.tolist(), random.random()))
+        net.total += net.net(inputs).detach().square().sum()
+        net.rows.update(4)
+        net.names.append("b")
+        net.history.append(1)
+        net.count, net.new = net.count + 1, True
+        assert saved.is_complete
+        saved.restore()
+        torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+        assert (net.total, net.rows.sum_value, net.names, len(net.history), net.count) == (0, 0, ["a"], 2000, 0)
+        assert not hasattr(net, "new")
+    assert draws[0] == draws[1]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [lambda net: net.weight.detach().add_(1), lambda net: net.weight.data.mul_(2), lambda net: net.table.add_(1)],
+    ids=["a weight", "a weight's data", "a large buffer"],
+)
+def test_a_write_of_which_there_is_no_copy_is_noticed(write):
+    net = nn.Linear(4, 4)
+    net.register_buffer("table", torch.zeros(SMALL_TENSOR + 1))
+    saved = SavedState(Contents(net), [net], torch.device("cpu"))
+    write(net)
+    assert not saved.is_complete
 
 
 def test_trials_need_no_second_copy_of_the_model():
@@ -47,22 +63,10 @@ def test_peeking_leaves_the_order(own_generator):
     def order(*, peeks):
         generator = torch.manual_seed(0) and (torch.Generator().manual_seed(1) if own_generator else None)
         loader = DataLoader(TensorDataset(torch.arange(20)), 4, shuffle=True, generator=generator)
-        assert not peeks or len(peek.first_batch(loader)[0]) == 4
+        assert not peeks or len(Peek(loader).first_batch()[0]) == 4
         return [batch[0].tolist() for batch in loader]
 
     assert order(peeks=True) == order(peeks=False)
-
-
-def test_a_version_1_container_and_its_parent(tmp_path, monkeypatch):
-    for folder, limit in (("memory/pod", 5000), ("memory/pod/job", 2**62)):
-        (tmp_path / folder).mkdir(parents=True)
-        files = {"limit_in_bytes": limit, "usage_in_bytes": 3000, "stat": "total_inactive_file 500"}
-        for name, text in files.items():
-            (tmp_path / folder / f"memory.{name}").write_text(f"{text}\n")
-    (tmp_path / "own").write_text("5:cpu,cpuacct:/pod/job\n4:memory:/pod/job\n")
-    monkeypatch.setattr(limits, "CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(limits, "OWN_CGROUPS", tmp_path / "own")
-    assert (limits.total_memory(torch.device("cpu")), limits.free_memory(torch.device("cpu"))) == (5000, 2500)
 
 
 class Lookahead(torch.optim.Optimizer):
@@ -120,12 +124,28 @@ def test_what_a_step_keeps_in_nested_attributes_counts_each_row_once():
     module = mlp(
         step, by_name=defaultdict(list), metrics={"rows": SumMetric()}, large=torch.zeros(2**17), counter=Counter()
     )
-    found = fit(module, table_batches(3), MicroBatching(memory_limit="1GiB")).module
+    found = fit(module, table_batches(3), strategy=EfficientStrategy(memory_limit="1GiB")).module
     assert len(found.by_name["ids"]) == found.metrics["rows"].compute() == found.large[0] == found.counter.rows == 30
 
-    module.step = tight = Tight(step, 10, "backward")
-    found = fit(module, table_batches(3), MicroBatching(size=10), At({0: lambda: setattr(tight, "most", 4)})).module
-    assert len(found.by_name["ids"]) == found.metrics["rows"].compute() == 30
+
+@pytest.mark.parametrize("writes_a_large_tensor", [False, True])
+def test_a_batch_that_is_run_again_counts_each_row_once_or_ends_the_run(writes_a_large_tensor):
+    def step(task, batch):
+        task.ids += batch[1].tolist()
+        task.rows.update(torch.ones(len(batch[1])))
+        task.counts[0] += len(batch[1])
+        return class_loss(task, batch)
+
+    tight = Tight(step, 10, "backward")
+    module = mlp(tight, ids=[], rows=SumMetric(), counts=torch.zeros(SMALL_TENSOR + writes_a_large_tensor))
+    callbacks = MicroBatching(size=10), At({0: lambda: setattr(tight, "most", 4)})
+    if writes_a_large_tensor:
+        with pytest.raises(MemoryLimitError, match="cannot be put back"):
+            fit(module, table_batches(3), *callbacks)
+    else:
+        found = fit(module, table_batches(3), *callbacks).module
+        assert tight.failures
+        assert len(found.ids) == found.rows.compute() == found.counts[0] == 30
 
 
 class Draws(IterableDataset):
@@ -145,30 +165,14 @@ def test_a_stream_that_draws_random_numbers_gives_what_it_would_have():
     def samples(stream, *, peeks):
         seed_everything(0, verbose=False)
         loader = DataLoader(stream, 8)
-        assert not peeks or len(peek.first_batch(loader)) == 8
+        if peeks:
+            peek = Peek(loader)
+            assert len(peek.first_batch()) == 8
+            peek.give_back(loader)
         return torch.cat(list(loader)).tolist()
 
     assert samples(Draws(), peeks=True) == samples(Draws(), peeks=False)
     assert list(map(int, samples(DrawsOnce(), peeks=True))) == list(range(24))
-
-
-def test_sparse_gradients_are_sketched_like_dense_ones():
-    table = nn.Embedding(10_000, 8, sparse=True)
-    table(torch.tensor([3, 3, 5000, 9999])).square().sum().backward()
-    assert relative_error(sketch({"": table.weight.grad}), sketch({"": table.weight.grad.to_dense()})) < 1e-6
-
-
-def test_a_users_limit_on_cuda_has_one_margin(monkeypatch):
-    state = {
-        "mem_get_info": (70e9, 80e9),
-        "memory_allocated": 1e9,
-        "memory_reserved": 1e9,
-        "get_per_process_memory_fraction": 0.1,
-    }
-    for name, value in state.items():
-        monkeypatch.setattr(torch.cuda, name, lambda device, value=value: value)
-    monkeypatch.setattr(limits, "total_memory", lambda device: 80e9)
-    assert limits.find_limit(8 * 10**9, torch.device("cuda"), 9 * 10**8, 1) == limits.Limit(8e9, 7.36e9, is_users=True)
 
 
 def test_trials_print_nothing(capsys):
@@ -176,5 +180,5 @@ def test_trials_print_nothing(capsys):
         task.print("a step")
         return class_loss(task, batch)
 
-    fit(mlp(step), table_batches(2), strategy="efficient")
-    assert capsys.readouterr().out.count("a step") == 2
+    record = fit(mlp(step), table_batches(2, rows=2000), MicroBatching(memory_limit="256KiB"))
+    assert capsys.readouterr().out.count("a step") == sum(map(len, record.micro_batches)) < record.calls

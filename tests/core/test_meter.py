@@ -1,14 +1,15 @@
-"""The memory meter and its model, against the profiler's allocator events."""
+"""The memory meter and an optimizer's arithmetic, against the profiler's allocator events."""
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
-from lit_efficient import MicroBatching
+from lit_efficient import EfficientStrategy, MicroBatching
 from lit_efficient.core import timer
-from lit_efficient.techniques.batching.memory_model import MemoryModel
-from lit_efficient.core.meter import MemoryMeter, Shape
+from lit_efficient.core.meter import MemoryMeter
+from lit_efficient.core.optimizer_memory import state_bytes, state_tensors, update_bytes
+from lit_efficient.techniques.batching.trial import OverLimitError, StoppingMeter
 from tests.support.meters import peak_bytes
 from tests.support.models import GPT, mlp, table_batches
 from tests.support.training import assert_same_gradients, fit
@@ -52,30 +53,36 @@ def test_the_meter_agrees_with_the_profiler(build, inputs, mode):
     assert 0.9 * expected < meter.peak < (1.1 if mode is torch.enable_grad else 1.25) * expected
 
 
-def test_the_meter_stops_work_that_goes_over():
+def test_a_trials_meter_stops_work_that_goes_over():
     made = []
-    with pytest.raises(torch.OutOfMemoryError), MemoryMeter(CPU, most=10_000):
+    with pytest.raises(OverLimitError), StoppingMeter(CPU, most=10_000):
         made.extend(torch.zeros(1000) for _ in range(100))
     assert len(made) == 2
 
 
-def test_a_buffer_that_would_go_over_is_never_made():
-    def work():
-        with pytest.raises(torch.OutOfMemoryError), MemoryMeter(CPU, most=10_000):
-            _kept = torch.zeros(1000), torch.empty(10**6)
-
-    assert 4000 <= peak_bytes(work) <= 10_000
-
-
-@pytest.mark.parametrize("dropout", [0.0, 0.1], ids=["fused attention", "quadratic attention"])
-@pytest.mark.parametrize(("rows", "length"), [(4, 25), (32, 25), (4, 100), (16, 100)])
-def test_one_measurement_predicts_more_and_longer_rows(dropout, rows, length):
-    net, model, shape = GPT(500, 32, dropout, layers=2), MemoryModel(), Shape(4, (25,), 25)
-    with MemoryMeter(CPU, shape, net.parameters()) as meter:
-        step_of(net, torch.randint(500, (4, 25)))()
-    model.add(shape, meter.timeline)
-    measured = peak_bytes(step_of(net, torch.randint(500, (rows, length))))
-    assert model.peak(Shape(rows, (length,), length)) == pytest.approx(measured, rel=0.1)
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (torch.optim.SGD, {}),
+        (torch.optim.SGD, {"momentum": 0.9, "weight_decay": 0.1}),
+        (torch.optim.AdamW, {}),
+        (torch.optim.AdamW, {"fused": True}),
+        (torch.optim.Adam, {"amsgrad": True}),
+        (torch.optim.RMSprop, {"centered": True}),
+        (torch.optim.Adagrad, {}),
+        (torch.optim.Adafactor, {}),
+    ],
+)
+def test_an_optimizers_memory_is_known_before_its_first_step(kind, options):
+    net = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256).requires_grad_(False), nn.Linear(256, 128))
+    optimizer = kind([each for each in net.parameters() if each.requires_grad], lr=0.1, **options)
+    state, update = state_bytes(optimizer, CPU), update_bytes(optimizer, CPU)
+    net(torch.randn(2, 256)).sum().backward()
+    optimizer.step()
+    held, slack = sum(each.nbytes for each in state_tensors(optimizer)), 0.02 * net[0].weight.nbytes
+    assert state == pytest.approx(held, abs=slack)
+    assert state_bytes(optimizer, CPU) == held
+    assert peak_bytes(lambda: (torch.zeros(1), optimizer.step())) <= update + slack
 
 
 @pytest.mark.gpu
@@ -86,7 +93,8 @@ def test_the_timer_waits_for_the_device():
     assert done.query()
 
 
-def test_flex_attention_runs_under_a_limit():
+@pytest.mark.parametrize("is_split", [False, True])
+def test_flex_attention_runs_under_a_limit(is_split):
     def step(task, batch):
         hidden = task.net(batch[0])
         with torch.no_grad():  # on a CPU it has no backward
@@ -95,6 +103,9 @@ def test_flex_attention_runs_under_a_limit():
         return (hidden + teacher).square().mean()
 
     module, batches = mlp(step), table_batches(1)
-    found = fit(module, batches, MicroBatching(memory_limit="1GiB"))
+    if is_split:
+        found = fit(module, batches, MicroBatching(memory_limit="1GiB"))
+    else:
+        found = fit(module, batches, strategy=EfficientStrategy(memory_limit="1GiB"))
     assert_same_gradients(found, fit(module, batches))
     assert not found.messages

@@ -1,0 +1,18 @@
+"""The first steps of a run under `strategy: efficient`, in which candidates take turns and are timed."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from lit_efficient.planner.callback import Planner
+
+
+def is_timing(trainer: Trainer) -> bool:
+    """Known from the end of the first batch on."""
+    plans = (each._plan for each in trainer.callbacks if isinstance(each, Planner))
+    return any(plan is not None and plan._turns is not None for plan in plans)
+
+
+class StopWhenSettled(Callback):
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        trainer.should_stop = not is_timing(trainer)

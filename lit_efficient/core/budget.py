@@ -106,7 +106,7 @@ class Budget:
             text += f"\n{self.advice_to_split()}"
         text += self._with_zero(need)
         if self.limit.is_users and failure is None:
-            text += f"\nOr set a `memory_limit` of {show(1.05 * need.total)} or more."
+            text += f"\nOr set a `memory_limit` of {show(1.05 * need.total + need.activations / 2)}, for backward too."
         return MemoryLimitError(f"{text}\n`lightning estimate` gives the figures of several together.")
 
     def advice_to_split(self) -> str:

@@ -36,8 +36,11 @@ class Placeholder:
 
 def swap_attributes(attachments: Attachments, attributes: Mapping[nn.Module, dict[str, Any]]) -> None:
     """Give each layer this dictionary of attributes in the place of its own, until the attachments close."""
-    own = [(layer, vars(layer)) for layer in attributes]
-    attachments.callback(lambda: [object.__setattr__(layer, "__dict__", table) for layer, table in own])
+    attachments.callback(_set_attributes, {layer: vars(layer) for layer in attributes})
+    _set_attributes(attributes)
+
+
+def _set_attributes(attributes: Mapping[nn.Module, dict[str, Any]]) -> None:
     for layer, table in attributes.items():
         object.__setattr__(layer, "__dict__", table)
 

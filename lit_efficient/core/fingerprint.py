@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from lit_efficient.core import private, sites
 from lit_efficient.core.copier import ATOMS, plain_base
+from lit_efficient.core.probe import Probe
 from lit_efficient.core.saved_state import OF_EVERY_LAYER, SHORT_CONTAINER
 
 Finding = TypeVar("Finding")
@@ -39,6 +40,7 @@ class Fingerprint:
     def _read(self) -> None:
         self.layers = private.layers_of(self._block)
         self.weights: list[Tensor] = [*private.weights_of(self._block)]
+        self.probe = Probe([*self.weights, *self._block.buffers()])
         self.attributes = {
             layer: vars(layer) | {"_parameters": dict(private.weight_table(layer))} for layer in self.layers
         }
@@ -96,19 +98,20 @@ def tables_of(layers: Iterable[nn.Module]) -> dict[tuple[nn.Module, str], Any]:
     for layer in layers:
         found[id(layer)] = (layer, ""), vars(layer)
         for name, value in vars(layer).items():
-            if type(value) in ATOMS or (name in OF_EVERY_LAYER and name not in private.TABLES_OF_A_CALL):
+            kind: Any = type(value)
+            if kind in ATOMS or (name in OF_EVERY_LAYER and name not in private.TABLES_OF_A_CALL):
                 continue
             if isinstance(value, dict | list | set | deque):
                 table = value if len(value) <= SHORT_CONTAINER else None
             else:
-                is_plain = not isinstance(value, Tensor) and plain_base(type(value)) is object
+                is_plain = not isinstance(value, Tensor) and plain_base(kind) is object
                 table = getattr(value, "__dict__", None) if is_plain else None
             if table is not None:
                 found.setdefault(id(value), ((layer, name), table))
     return dict(found.values())
 
 
-def _summary(value: Any) -> Hashable:
+def _summary(value: Any) -> Any:
     if type(value) in ATOMS:
         return value if value == value else "nan"
     if type(value) is FunctionType:

@@ -9,10 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from lit_efficient.core import private
+
+_last_state: list[torch.Tensor] = []
+
 
 def remember_generators(device: torch.device, *, only_torchs: bool = False) -> Callable[[], None]:
     """Gives the function that puts them back. The other two take most of the time."""
-    undo: list[Callable[[], None]] = [partial(torch.set_rng_state, torch.get_rng_state())]
+    undo: list[Callable[[], None]] = [partial(torch.set_rng_state, _host_state())]
     if device.type != "cpu":
         backend = torch.get_device_module(device)
         undo.append(partial(backend.set_rng_state, backend.get_rng_state(device), device))
@@ -24,6 +28,15 @@ def remember_generators(device: torch.device, *, only_torchs: bool = False) -> C
             each()
 
     return restore
+
+
+def _host_state() -> torch.Tensor:
+    """Slices that draw nothing share one copy."""
+    with private.unseen_by_modes():
+        state = torch.get_rng_state()
+        if not (_last_state and torch.equal(state, _last_state[0])):
+            _last_state[:] = [state]
+    return _last_state[0]
 
 
 @contextmanager

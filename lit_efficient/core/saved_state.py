@@ -51,7 +51,8 @@ class SavedState:
         self._unbuilt = [layer for layer in contents.lazy if isinstance(layer, LazyModuleMixin)]
         weights = filterfalse(nn.parameter.is_lazy, contents.weights) if self._unbuilt else contents.weights
         owners = [each for each in owners if not isinstance(each, LazyModuleMixin)] if self._unbuilt else owners
-        small, large = [], [*weights, *watched]
+        small: list[Tensor] = []
+        large = [*weights, *watched]
         for tensor in [each for table in contents.buffers for each in table.values() if type(each) is Tensor]:
             (small if tensor.numel() <= SMALL_TENSOR else large).append(tensor)
         for owner in {id(each): each for each in (*owners, *contents.metrics)}.values():

@@ -21,21 +21,9 @@ from lit_efficient.deferred.recipe import Recipe, memory_order
 from lit_efficient.deferred.tensor import RULES, Deferred, call_of, deferred, rule, spellings
 from lit_efficient.deferred.terms import Applied, Linear, Rows, Term, applied, in_chunks
 
-_ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "true_divide", "neg", "pow", "square", "sqrt", "rsqrt", "abs")
-_ARITHMETIC += (
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "tanh",
-    "sigmoid",
-    "erf",
-    "reciprocal",
-    "clamp",
-    "clamp_min",
-    "clamp_max",
-)
-_ARITHMETIC += ("clip", "masked_fill", "nan_to_num", "relu", "xlogy", "addcmul", "lerp")
+_ARITHMETIC = ["add", "sub", "mul", "div", "truediv", "true_divide", "neg", "pow", "square", "sqrt", "rsqrt", "abs"]
+_ARITHMETIC += ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "reciprocal", "relu", "xlogy", "addcmul"]
+_ARITHMETIC += ["clamp", "clamp_min", "clamp_max", "clip", "masked_fill", "nan_to_num", "lerp"]
 _ELEMENTWISE = spellings(*_ARITHMETIC, "rsub", "where", "maximum", "minimum", "logaddexp", "isnan", "isinf", "isfinite")
 _ELEMENTWISE |= spellings("gelu", "silu", "mish", "elu", "leaky_relu", "softplus", "logsigmoid", "hardtanh", "clone")
 _ELEMENTWISE |= spellings("eq", "ne", "gt", "ge", "lt", "le", "and", "or", "invert", "logical_and", "logical_not")
@@ -265,9 +253,20 @@ def _dropout(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     return RULES[Tensor.mul_](Tensor.mul_, (tensor, mask), {}) if kwargs["inplace"] else tensor * mask
 
 
-@rule(
-    [F.linear, F.layer_norm, F.rms_norm, torch.layer_norm, torch.rms_norm, *spellings("matmul") - {Tensor.__rmatmul__}]
-)
+@rule([*spellings("matmul") - {Tensor.__rmatmul__}, *spellings("bmm")])
+def _matrix_product(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """With a matrix on the right it works by token. A mask on the left pools, as in ``mask[:, None] @ hidden``."""
+    if len(args) != 2 or type(tensor := args[1]) is not Deferred:
+        return _on_features(func, args, kwargs)
+    mask, (index, axis, _) = args[0], tensor.tokens
+    if type(mask) is not Tensor or mask.requires_grad or not isinstance(tensor.contents.rows, Tensor):
+        return None
+    if axis != -1 or mask.ndim < 2 or tensor.like.ndim < 2 or (index.padding_on_device & mask.mT.ne(0)).any():
+        return None
+    return func(mask, _with_zeros(tensor), **kwargs)
+
+
+@rule([F.linear, F.layer_norm, F.rms_norm, torch.layer_norm, torch.rms_norm])
 def _on_features(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     tensor, others = args[0], tree.found_in((args[1:], kwargs))
     if type(tensor) is not Deferred or not isinstance(tensor.contents.rows, Tensor) or tensor.tokens[1] != -1:

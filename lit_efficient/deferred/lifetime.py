@@ -28,15 +28,15 @@ class Lifetime:
         try:
             output = call()
             if values.are_any_alive():
-                output = plain(output, "being returned")
-            self._finish("being kept after the step")
+                output = plain(output, "a tensor that the step returns")
+            self._finish("a tensor that outlives the step")
             return output
         finally:
             values.forget_all()
             self.pending.clear()
 
     def _before_update(self, *args: Any) -> None:
-        self._finish("being kept until an optimizer steps")
+        self._finish("a tensor that is still held when an optimizer steps")
 
     def _finish(self, use: str) -> None:
         values.compute_all(use)

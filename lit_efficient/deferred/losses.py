@@ -50,7 +50,7 @@ def _class_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         return None
     chosen = sent(np.stack([np.searchsorted(index.known, counted), labels[counted], counted]), np.int64, index.device)
     rows = rows if len(counted) == len(index.known) else selected(rows, chosen[0])
-    options = {name: kwargs[name] for name in ("weight", "reduction", "label_smoothing") if name in kwargs}
+    options = {name: each for name, each in kwargs.items() if name in ("weight", "reduction", "label_smoothing")}
     loss = _of_rows(func, rows, chosen[1], options)
     return (
         loss.new_zeros(labels.size).index_copy(0, chosen[2], loss).view(target.shape) if reduction == "none" else loss
@@ -133,4 +133,4 @@ def _gathered(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
 
 def _before_log_softmax(rows: Rows) -> Linear | None:
     is_found = isinstance(rows, Applied) and rows.is_log_softmax and isinstance(rows.operands[0], Linear)
-    return rows.operands[0] if is_found else None  # type: ignore[union-attr, return-value]
+    return rows.operands[0] if is_found else None  # type: ignore[union-attr]

@@ -144,9 +144,10 @@ class Recipe:
         self._call: Call | None = call
         self._pick, self.like, self.modes = pick, like, call.modes
         self._value: Tensor | None = None
-        earlier = [each.recipe.sources for each in call.operands if isinstance(each, View)]
-        self.sources: dict[Source, None] = {key: None for each in (*earlier, sources) for key in each}
+        self.sources = dict.fromkeys(sources)
         """The layers that have to run padded to give it."""
+        for each in call.operands:
+            self.sources |= each.recipe.sources if isinstance(each, View) else {}
         self.handle: Tensor | None = None
         """Its node in the autograd graph, for a use that passes ``__torch_function__`` by."""
 

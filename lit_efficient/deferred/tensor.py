@@ -5,7 +5,7 @@ or ``torch.func`` does, gets the right values and gradients too.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -24,9 +24,11 @@ from lit_efficient.deferred.values import Values
 Rule = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 """Gets a torch function and its arguments. Gives the result, or ``None`` if that needs a whole tensor."""
 
+AnyRule = TypeVar("AnyRule", bound=Rule)
+
 RULES: dict[Any, Rule] = {}
-_PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_cpu", "is_mps", "is_meta")
-_PROPERTIES += ("is_sparse", "is_nested", "is_quantized", "itemsize", "nbytes")
+_PROPERTIES = ["shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_cpu", "is_mps", "is_meta"]
+_PROPERTIES += ["is_sparse", "is_nested", "is_quantized", "itemsize", "nbytes"]
 _FACTS = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.stride, Tensor.is_contiguous, Tensor.element_size),
@@ -41,8 +43,8 @@ def spellings(*names: str) -> set[Any]:
     return {each for each in found if callable(each) and not isinstance(each, type)}
 
 
-def rule(functions: Iterable[Any]) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def rule(functions: Iterable[Any]) -> Callable[[AnyRule], AnyRule]:
+    def register(function: AnyRule) -> AnyRule:
         RULES.update(dict.fromkeys(functions, function))
         return function
 

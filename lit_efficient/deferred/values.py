@@ -85,8 +85,8 @@ class Values:
         if self.buffer is None:
             return self.recipe
         rows, tokens = self.rows_of(self.buffer), self.in_memory
-        operands = (View(self.recipe, self.like), Held(rows), self.like, tokens), {}
-        recipe = Recipe(Call(_with_rows, operands, self.device), self.like)
+        operands = View(self.recipe, self.like), Held(rows), self.like, tokens
+        recipe = Recipe(Call(_with_rows, (operands, {}), self.device), self.like)
         return recipe.connect() if rows.requires_grad else recipe
 
     def rows_of(self, whole: Tensor) -> Tensor:

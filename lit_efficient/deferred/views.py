@@ -105,7 +105,7 @@ def _chosen(func: Any, args: Any, kwargs: dict[str, Any], index: Index) -> Tenso
     rows = tensor.rows(index)
     # Rows that become a plain tensor as they are must not be those of another.
     is_shared = isinstance(rows, Tensor) and not index.has_padding and index.is_in_order
-    return deferred(rows.clone() if is_shared else rows, index.in_order, axis, recipe, index.device)  # type: ignore[union-attr]
+    return deferred(rows.clone() if is_shared else rows, index.in_order, axis, recipe, index.device)
 
 
 @rule(spellings("cat", "concat"))

@@ -156,7 +156,7 @@ class Plan:
         elif is_timed:
             self._cache = TimingCache(run, batch, self._setting)
             timed = strategy.broadcast(None if self._only_plans else self._cache.read())
-            if strategy.broadcast(timed is not None and timed.suits(self._length.batches, self._width)):
+            if timed is not None and strategy.broadcast(timed.suits(self._length.batches, self._width)):
                 first, self._how = timed.setup, "as an earlier run has timed it"
                 self._timings.is_timed, self._timings.speeds = True, timed.speeds
             else:
@@ -195,7 +195,7 @@ class Plan:
             could_hold_logits=has_room and not run.memory_limits and ChunkedLoss in self._permissions.free,
             has_attention=_may_have_attention(run.module),
             has_second_derivative=self._search.has_second_derivative,
-            peak=need and need.total,
+            peak=None if need is None else need.total,
         )
         try:
             self._switching.use(self._turns.send(run.trainer.strategy.broadcast(measurement)))

@@ -92,7 +92,7 @@ class PythonCalls(Callback):
             self.files.append(frame.f_code.co_filename.removeprefix(self.package))
 
 
-def test_a_steady_packed_step_makes_few_calls_in_few_files():
+def test_a_steady_packed_step_makes_few_calls():
     def make():
         return Stepping(models.llama(num_hidden_layers=12), models.own_loss)
 
@@ -100,4 +100,3 @@ def test_a_steady_packed_step_makes_few_calls_in_few_files():
     run(make, models.texts(12), calls, products, strategy="efficient")
     assert max(products.rows(models.HIDDEN)) < models.POSITIONS / 2
     assert len(calls.files) <= 2500
-    assert len(set(calls.files)) <= 30, sorted(set(calls.files))

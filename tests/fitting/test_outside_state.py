@@ -155,7 +155,10 @@ def test_a_layer_that_starts_to_write_to_its_weight():
 
     module = wide()
     module.net[1].middle = Decays(lambda: now.step > 0)
-    same_run(module, tables(), Clock(), limit="2.5MiB")
+    same_run(module, tables(), Clock(), limit="3MiB")
+    # One slice has written by the time that it shows, and the others would write again.
+    with pytest.raises(RuntimeError, match=r"writes to a weight.*exclude: \[GradientCaching\]"):
+        same_run(module, tables(), Clock(), limit="2MiB")
 
 
 def lowers_its_rate(task, batch):

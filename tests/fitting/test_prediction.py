@@ -61,7 +61,7 @@ def pooled(task, batch):
 )
 def test_padding_goes_where_no_output_shows_it(step, packs):
     module, found = Predicting(llama().net.model, step), []
-    batches = [encoded([3, 5, 40, 7] * 8, seed) for seed in range(3)]
+    batches = [encoded([3, 5, 40, 7] * 8, seed) for seed in range(6)]  # the first runs padded
     batches = [{name: batch[name] for name in ("input_ids", "attention_mask")} for batch in batches]
     ours = matmul_flops(lambda: found.extend(predict(module, batches, strategy="efficient")))
     plain = matmul_flops(lambda: torch.testing.assert_close(found, predict(module, batches)))

@@ -47,9 +47,7 @@ def test_the_function_equals_the_plain_loss(positions, chunk, reduction, smoothi
     found = chunked_cross_entropy(hidden, weight, bias, target, options)
     logits = F.linear(hidden, weight, bias)
     logits = logits.tanh() if is_capped else logits
-    expected = F.cross_entropy(
-        logits, target, class_weights, reduction=reduction, label_smoothing=smoothing
-    )
+    expected = F.cross_entropy(logits, target, class_weights, reduction=reduction, label_smoothing=smoothing)
     incoming = torch.randn_like(expected)
     torch.testing.assert_close(found, expected)
     for _ in range(2):  # as with `retain_graph`

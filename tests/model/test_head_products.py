@@ -5,8 +5,8 @@ from torch import nn
 
 from lit_efficient import ChunkedLoss
 from lit_efficient.core import private
-from lit_efficient.techniques.loss import head_products
 from lit_efficient.monitor.flops import FlopCounter
+from lit_efficient.techniques.loss import head_products
 from tests.support.training import Task, assert_same_gradients, fit
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

@@ -9,7 +9,7 @@ from lit_efficient import MicroBatching
 from tests.support import models
 from tests.support.models import LENGTHS, gpt, text_batch, text_batches, token_loss
 from tests.support.positions import Positions
-from tests.support.training import Notes, Task, assert_same_gradients, fit
+from tests.support.training import Task, assert_same_gradients, fit
 
 
 def exact_run(module, batches, **settings):
@@ -85,7 +85,17 @@ def test_end_of_text_as_padding_is_kept_where_it_has_a_label():
     batch = models.encoded()
     batch["input_ids"] = batch["input_ids"].masked_fill(batch["attention_mask"].roll(-1, 1) == 0, 1)
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-    assert exact_run(models.transformer("llama"), [batch], size=1).computed == sum(LENGTHS)
+    assert exact_run(models.transformer("llama"), [batch], size=4).computed == sum(LENGTHS)
+
+
+@pytest.mark.parametrize("product", [torch.matmul, torch.bmm])
+@pytest.mark.parametrize("weight_of_padding", [0, 0.5])
+def test_pooling_by_a_matrix_product_skips_the_padding_if_its_weights_hide_that(product, weight_of_padding):
+    def pooled(task, states, batch):
+        return product(batch[0].ne(0).float().clamp_min(weight_of_padding)[:, None], states)[:, 0]
+
+    record = exact_run(classifier(pooled), labelled(text_batches()), size=4)
+    assert (record.computed == sum(LENGTHS)) == (weight_of_padding == 0)
 
 
 def test_stated_lengths_protect_a_last_token_that_equals_the_padding():
@@ -94,17 +104,4 @@ def test_stated_lengths_protect_a_last_token_that_equals_the_padding():
 
     batches = [(*batch, torch.tensor(LENGTHS)) for batch in labelled(text_batches())]
     batches[1][0][4, 14:] = 0
-    assert exact_run(classifier(by_lengths), batches, size=1).computed == sum(LENGTHS)
-
-
-@pytest.mark.parametrize(("trim", "is_cudnn_on"), [(True, False), (False, True)])
-def test_cudnn_attention_is_off_only_while_shapes_vary(trim, is_cudnn_on):
-    seen = Notes()
-
-    def step(task, batch):
-        seen.append(torch.backends.cuda.cudnn_sdp_enabled())
-        return token_loss(task, batch)
-
-    fit(gpt(step), text_batches(2), MicroBatching(size=3, trim_padding=trim))
-    assert seen[-1] == is_cudnn_on
-    assert torch.backends.cuda.cudnn_sdp_enabled()
+    assert exact_run(classifier(by_lengths), batches, size=4).computed == sum(LENGTHS)

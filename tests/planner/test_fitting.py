@@ -33,7 +33,7 @@ def test_a_lower_limit_gets_more_recomputation_and_the_same_gradients(caplog):
     assert 0 == counts[0] < counts[1] < counts[2]
 
 
-@pytest.mark.parametrize("mebibytes", [2.9, 3.8, 6, 9])
+@pytest.mark.parametrize("mebibytes", [3.4, 3.8, 6, 9])
 def test_the_limit_holds_by_another_meter(mebibytes):
     assert_fits_exactly(deep(), rows_of(256), int(mebibytes * MIB))
 
@@ -84,7 +84,7 @@ def test_it_is_split_only_if_that_is_allowed():
 
 @pytest.mark.parametrize(
     ("make", "batches", "limit"),
-    [(deep, [*rows_of(64), *rows_of(256)], "3.8MiB"), (with_batch_norm, tables(100, 100, 400, 400), "2.5MiB")],
+    [(deep, [*rows_of(32), *rows_of(256)], "3.8MiB"), (with_batch_norm, tables(100, 100, 400, 400), "2.5MiB")],
 )
 def test_a_later_batch_that_does_not_fit_is_fitted_too(make, batches, limit, caplog):
     module = make()

@@ -47,8 +47,11 @@ def test_the_chunked_loss_stays_only_if_it_is_not_slower(is_faster):
         Clock.sleep(NAP * (1 + ((type(logits) is torch.Tensor) == is_faster)))
         return F.cross_entropy(logits.flatten(0, 1), batch[1].flatten())
 
-    batches = turns(text_batch([64] * 8, vocabulary=8200), 10)
-    assert setup_of(planned(Task(GPT(8200), step), batches, **LONG)).chunked == is_faster
+    batches = turns(text_batch([64] * 8, vocabulary=8200), 9)
+    assert (
+        setup_of(planned(Task(GPT(8200), step), batches, steps=2000, exclude=["Compile", "FlashAttention"])).chunked
+        == is_faster
+    )
 
 
 def test_a_machine_that_slows_down_in_a_comparison_does_not_decide_it():

@@ -114,7 +114,7 @@ def is_transformed() -> bool:
         torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
         or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-        or not torch._C._autograd._saved_tensors_hooks_is_enabled()
+        or not torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
         or torch._C._is_tracing()
     )
 

@@ -73,7 +73,9 @@ class Head:
             hidden = operand.tensor.reshape(-1, like.shape[-1])
             index = Index(np.arange(len(hidden)).reshape(*like.shape[:-1], 1), device)
         dtype = torch.get_autocast_dtype(device.type) if autocasts else weight.dtype
-        term = Linear(_InStep(self, step), hidden, held.tensor, own_bias and own_bias.tensor, held, dtype, dtype)
+        term = Linear(
+            _InStep(self, step), hidden, held.tensor, None if own_bias is None else own_bias.tensor, held, dtype, dtype
+        )
         shape = private.meta_tensor((*like.shape[:-1], len(weight)), None, dtype)
         return deferred(term, index, -1, Recipe(Call(F.linear, ((operand, held, own_bias), {}), device), shape), device)
 

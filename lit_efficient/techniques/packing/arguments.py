@@ -123,13 +123,16 @@ def hidden_in(tensors: list[Tensor]) -> Tensor | None:
 
 def read_call(block: nn.Module, arguments: Arguments, tensors: list[Tensor], batch: "PackedBatch") -> BlockCall | None:
     """``None`` unless the hidden state is the padded batch. Blocks that are called alike share the reading."""
-    likes = [each.like if type(each) is Deferred else each for each in tensors]
-    if any([each.is_nested or each.layout != torch.strided for each in likes]):  # noqa: C419
-        return None
-    others = [each if type(each) in ATOMS else type(each) is tuple for each in (*arguments[0], *arguments[1].values())]
-    in_parts = [type(each) is Deferred and each.contents.parts is not None for each in tensors]
-    settings = *arguments[1], *others, *in_parts, *[each.dtype for each in likes]
-    key = type(block), settings, *[each.shape for each in likes]
+    likes: list[Tensor] = []
+    kinds: list[Any] = [*arguments[1]]
+    for each in tensors:
+        likes.append(like := each.like if type(each) is Deferred else each)
+        if like.is_nested or like.layout != torch.strided:
+            return None
+        kinds += like.dtype, like is not each and each.contents.parts is not None  # type: ignore[attr-defined]
+    for value in (*arguments[0], *arguments[1].values()):
+        kinds.append(value if type(value) in ATOMS else type(value) is tuple)
+    key = type(block), (settings := tuple(kinds)), *map(Tensor.size, likes)
     if key not in batch.shared:
         batch.shared[key] = _read_roles(block, arguments, likes, batch)
     if batch.shared[key] is None:

@@ -5,7 +5,7 @@ kind of step from then on.
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,6 @@ from lit_efficient.core.fingerprint import Findings, Fingerprint
 from lit_efficient.core.generators import remember_generators
 from lit_efficient.core.interception import Arguments, Forward, caches_in
 from lit_efficient.core.isolation import UnsuitableError
-from lit_efficient.core.probe import Probe
 from lit_efficient.deferred.recipe import Call, Held, Recipe, View, stale
 from lit_efficient.deferred.tensor import Deferred, deferred, plain
 from lit_efficient.techniques.attention import router
@@ -51,7 +50,6 @@ class PackedBlock:
         self._reads: dict[Kind, str] = {}
         self._first_steps: dict[Kind, int] = {}
         self._misread = 0
-        self._probe: tuple[object, Probe] | None = None
 
     def is_packed_in(self, hook: str) -> bool:
         return any(isinstance(self._latest((hook, each)), Cleared) for each in (True, False))
@@ -167,12 +165,8 @@ class PackedBlock:
     ) -> Any:
         assert self._findings is not None
         fingerprint, device, tokens = self._findings.fingerprint, call.batch.device, call.tokens
-        if self._probe is None or self._probe[0] is not fingerprint.weights:
-            self._probe = fingerprint.weights, Probe([*fingerprint.weights, *self.layer.buffers()])
-        again = _PaddedCall(forward, fingerprint, self._probe[1], call, found, restore)
-        operands = call.given(
-            [each.operand() if type(each) is Deferred else _held(each, call.batch) for each in call.tensors]
-        )  # type: ignore[misc]
+        again = _PaddedCall(forward, fingerprint, call, found, restore)
+        operands = call.given(_operands(call))
         recipe_call, sources = Call(again, operands, device, fingerprint.weights), (partial(self._note_read, kind),)
         for path, cache in own.items():
             fill = caches.withhold(cache, partial(_fill_cache, recipe_call, sources[0], path, weakref.ref(cache)))
@@ -223,13 +217,13 @@ class _PaddedCall:
         self,
         forward: Forward,
         fingerprint: Fingerprint,
-        probe: Probe,
         call: BlockCall,
         found: Cleared,
         restore: Callable[[], None] | None,
     ) -> None:
         self._forward, self._attributes, self._weights = forward, fingerprint.attributes, fingerprint.weights
-        self._probe, self._values, self._way, self._device = probe, probe.read(), found.way, call.batch.device
+        self._probe, self._values = fingerprint.probe, fingerprint.probe.read()
+        self._way, self._device = found.way, call.batch.device
         # Without the tensors, which would keep the deferred ones among them alive.
         self._call = BlockCall(((), {}), [], call.batch, call.roles, call.hidden, call.axes, call.form)
         self._draws_of_tokens, self._draws_of_padding = restore, None
@@ -268,19 +262,23 @@ class _PaddedCall:
 
 
 def _without(args: tuple[Any, ...], kwargs: dict[str, Any], own: Caches) -> Arguments:
-    for side, key in own:
-        args, kwargs = (args, kwargs | {key: None}) if side else ((*args[:key], None, *args[key + 1 :]), kwargs)  # type: ignore[misc, operator, dict-item]
-    return args, kwargs
+    if not own:
+        return args, kwargs
+    positional = [None if (0, at) in own else each for at, each in enumerate(args)]
+    return tuple(positional), kwargs | {str(key): None for side, key in own if side}
 
 
-def _held(tensor: Tensor, batch: PackedBatch) -> Held:
-    """Blocks share their masks and tables, and so one copy of each."""
-    key: Hashable = Held, id(tensor)
-    reference, version, held = batch.shared.get(key, (None, None, None))
-    own = held and held()
-    if own is None or reference() is not tensor or version != private.version(tensor):
-        batch.shared[key] = weakref.ref(tensor), private.version(tensor), weakref.ref(own := Held(tensor))
-    return own
+def _operands(call: BlockCall) -> list[Any]:
+    """For a recipe. Blocks share their masks and tables, and so one copy of each."""
+    shared, operands = call.batch.shared, []
+    for tensor, version in zip(call.tensors, private.versions(call.tensors), strict=True):
+        reference, earlier = shared.get(key := (Held, id(tensor), version), (None, None))
+        if type(tensor) is Deferred:
+            operand: Held | View = tensor.operand()
+        elif reference is None or reference() is not tensor or (operand := earlier()) is None:
+            shared[key] = weakref.ref(tensor), weakref.ref(operand := Held(tensor))
+        operands.append(operand)
+    return operands
 
 
 def _unnoticed(tensor: Tensor) -> Tensor:

@@ -23,14 +23,15 @@ def withhold(own: Any, call_again: Callable[[], None]) -> Callable[[], None] | N
     attributes.setdefault(_CALLS, []).append(call_again)
     if not is_first:
         return None
-    own.__class__ = _withheld(type(own))
+    own.__class__ = _withheld(own.__class__)
     return partial(_fill_if_alive, weakref.ref(own))
 
 
 def throwaway_copy(own: Any) -> Any:
     """For a check. Making it is no read."""
     attributes = object.__getattribute__(own, "__dict__")
-    twin = object.__new__(type(own).__base__ if _CALLS in attributes else type(own))
+    kind: Any = type(own).__base__ if _CALLS in attributes else type(own)
+    twin = object.__new__(kind)
     vars(twin).update({name: value for name, value in attributes.items() if name != _CALLS})
     return Copier(lambda tensor, depth: tensor.detach().clone(), {}).copy(twin, _DEPTH)
 

@@ -122,7 +122,8 @@ class RecomputedBlock:
         with Attachments() as attachments:
             if has_tiles:
                 self.tiles.bind()
-                attachments.enter_context(ambient.entered(partial(ambient.pushed, means, own._replace(tiles=True))))
+                tiled = own._replace(tiles=True, tilings={} if own.tilings is None else own.tilings)
+                attachments.enter_context(ambient.entered(partial(ambient.pushed, means, tiled)))
             if not torch.is_grad_enabled() or not (policy or is_wanted):
                 return forward(*args, **kwargs)
             if (reason := self._family.obstacle or self._reason_to_pass(args, kwargs)) is not None:
@@ -138,7 +139,7 @@ class RecomputedBlock:
             try:
                 return self._checkpoint(forward, args, kwargs, policy, room, at_once=own.at_once)
             except RuntimeError as error:
-                if "saved tensor hooks" in str(error) and policy is None and room is not None and room.may_stop:
+                if "saved tensor hooks" in str(error) and policy is None and room and room.can_call_again:
                     self._family.obstacle = _TRANSFORM
                     raise CallAgainError from None
                 raise

@@ -52,8 +52,8 @@ class _Saved:
     restore: Callable[[], Tensor] | None = None
 
 
-class _AllRemade(Exception):
-    """The rest of the layer saved nothing."""
+class _AllRemade(BaseException):
+    """The rest of the layer saved nothing. Not an ``Exception``, which the code in between might catch."""
 
 
 class RecomputedCall:

@@ -14,6 +14,7 @@ from lit_efficient.core.order import Stage
 from lit_efficient.core.report import Applied, GivenUp
 from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.technique import Report, Run, Technique
+from lit_efficient.techniques.batching.retry import Retry
 from lit_efficient.techniques.recomputation.block import RecomputedBlock, RecomputedBlocks
 from lit_efficient.techniques.recomputation.fitting import Fitting
 
@@ -71,7 +72,7 @@ class ActivationCheckpointing(Technique):
 
     @override
     def _brings(self, trainer: Trainer) -> list[Technique]:
-        return [Fitting()] if self.fraction == "auto" or self._memory_limit is not None else []
+        return [Fitting(), Retry()] if self.fraction == "auto" or self._memory_limit is not None else []
 
     @override
     def _apply(self, run: Run) -> Report:

@@ -29,7 +29,7 @@ def diagonal(tensor: Tensor) -> Tensor:
 
 
 def spread_over(output: Any) -> list[Tensor]:
-    leaves = (each.contents.rows if type(each) is Deferred else each for each in tree.leaves(output).values())
+    leaves: list[Any] = [each.contents.rows if type(each) is Deferred else each for each in tree.tensors(output)]
     tensors = [each for each in leaves if is_plain(each) and each.requires_grad]
     # An odd step does not stay in one column.
     return [each.detach().flatten()[:: each.numel() // _OUTPUT_VALUES | 1] for each in tensors]

@@ -238,7 +238,7 @@ class Fitter:
     def _describe(self, room: CountedRoom, level: Means) -> str | None:
         slicer = self._run.services.get(Slicer)
         slices = list(slicer.sliced.items())[:2] if slicer and level.slice_share is not None else []
-        parts = [f"{name} on {how}" for name, how in slices]
+        parts = [f"{how} for `{name}`" for name, how in slices]
         parts += [f"{room.dropped_blocks} of {room.blocks} blocks recomputed"] * bool(room.dropped_blocks)
         parts += ["inputs parked on the host"] * bool(room.parked or level.at_once)
         parts += ["per-token layers in tiles"] * (level.tiles and not slices)

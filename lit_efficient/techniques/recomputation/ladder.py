@@ -43,6 +43,7 @@ class Ladder:
         self._contents: dict[nn.Module, Contents] = {}
         self._needs: dict[Hashable, list[tuple[float, int]]] = {}
         """By layer: sizes of input, each with the rung that it has needed."""
+        self._writers: set[nn.Module] = set()
         self.highest = 0
         """The rung that the running step has reached."""
 
@@ -63,7 +64,8 @@ class Ladder:
         state, needs = self._saved_state(layer, arguments), self._needs.setdefault((name, torch.is_grad_enabled()), [])
         rung = max([lowest[state is None], *(rung for least, rung in needs if size >= _LIKE_SIZE * least)])
         while True:
-            room.may_stop, least = state is not None and rung < EVERY_MEANS, room.least
+            least, is_last = room.least, state is None or rung == EVERY_MEANS
+            room.can_call_again = None if is_last else partial(self._is_unwritten, layer, state)
             try:
                 output = self._call_with(RUNGS[rung], partial(forward, *arguments[0], **arguments[1]), room)
                 if state is not None and rung < SLICES and _leaves_too_little(room, arguments) and state.is_complete:
@@ -74,7 +76,7 @@ class Ladder:
             except CallAgainError:
                 pass
             except Exception as error:
-                if not (is_out_of_memory(error) and state is not None and rung < EVERY_MEANS):
+                if not is_out_of_memory(error) or state is None or is_last:
                     raise
                 if not state.is_complete:
                     what = f"{name}, which writes to a weight or an input,"
@@ -84,11 +86,16 @@ class Ladder:
                 rung += 2 if rung + 1 == _PARKING and isinstance(error, ShortageError) else 1
                 needs.append((size, rung))
             finally:
-                room.may_stop = False
+                room.can_call_again = None
             assert state is not None
             state.restore()
             release_memory()
             room.start_again(least)
+
+    def _is_unwritten(self, layer: nn.Module, state: SavedState | None) -> bool:
+        if state is None or not state.is_complete:
+            self._writers.add(layer)
+        return layer not in self._writers
 
     def _call_with(self, own: Means, call: Callable[[], Any], room: CountedRoom) -> Any:
         if "GradientCaching" in getattr(self._run.trainer.strategy, "exclude", ()):
@@ -107,7 +114,7 @@ class Ladder:
         if layer not in self._contents:
             self._contents[layer] = Contents(layer)
         contents = self._contents[layer]
-        if sites.are_users(private.call_hooks(contents.layers[1:])) or caches_in(*arguments):
+        if layer in self._writers or sites.are_users(private.call_hooks(contents.layers[1:])) or caches_in(*arguments):
             return None
         if private.saved_tensors_are_hooked() or private.is_transformed():
             return None

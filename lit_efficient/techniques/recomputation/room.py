@@ -8,7 +8,7 @@ each operator. If dropping all is not enough, the layer's call is stopped as if 
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,8 @@ class Means(NamedTuple):
     tiles: bool = False
     slice_share: float | None = None
     """The share of the free room that one slice of rows may take. With ``None`` there are no slices."""
+    tilings: dict[Hashable, Any] | None = None
+    """How layers have been tiled in this call, so that its recomputation does the same."""
 
 
 means: list[Means] = []
@@ -71,7 +73,9 @@ class CountedRoom(Room):
         """More room while a block is checked: that of gradients and optimizer state which do not exist yet."""
         self.recomputes_from = 0.0
         """The bytes of activations from which blocks are called so that they can be dropped."""
-        self.may_stop = self.is_paused = False
+        self.can_call_again: Callable[[], bool] | None = None
+        """Says whether the running layer's call could still be undone, if it were stopped now."""
+        self.is_paused = False
         self.largest = 0
         """The largest tensor since the last layer has ended."""
         self.peak = self.least = self.dropped_bytes = 0.0
@@ -111,7 +115,7 @@ class CountedRoom(Room):
         total = self.total + self.for_checks * bool(ambient.checks)
         while (need := self.live + size) > total and (self._held or self._to_park):
             self._drop_oldest() if self._held else self._park_oldest()
-        if need > total and may_stop and (self.may_stop or ambient.checks):
+        if need > total and may_stop and (ambient.checks or (self.can_call_again and self.can_call_again())):
             raise ShortageError("out of memory: the layer would pass the limit")
         if not ambient.checks:
             self.peak = max(self.peak, need)

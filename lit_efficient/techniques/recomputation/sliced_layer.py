@@ -3,7 +3,7 @@
 The block check has to show first that the layer treats those by themselves, and writes nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +18,7 @@ from lit_efficient.core import ambient, log, private, tree
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.blocks import batch_norm_in, router_in
 from lit_efficient.core.check import check_block
-from lit_efficient.core.devices import is_out_of_memory
+from lit_efficient.core.devices import is_out_of_memory, read_later
 from lit_efficient.core.errors import DeferredError, MemoryLimitError, SettingsError
 from lit_efficient.core.fingerprint import Findings
 from lit_efficient.core.interception import OWN_CHECKPOINT, Arguments, Forward, checkpoint_within, checkpoints_itself
@@ -66,6 +66,7 @@ class SlicedLayer:
         self.name, self.layer, self._unit = name, run.module.get_submodule(name), unit
         self._parents, self._store = parents_of(run.module, name), Store(run.trainer.strategy.root_device)
         self._findings: Findings[Slicing] = Findings(self.layer)
+        self._was_written: Callable[[], bool] = bool
         self.obstacle: str | None = None
         """Why its last call was not in slices."""
 
@@ -100,8 +101,14 @@ class SlicedLayer:
 
         After an ``UnsuitableError`` the caller can make the call whole, since the layer writes nothing.
         """
+        fingerprint = self._findings.fingerprint
+        versions, probed = private.versions(fingerprint.weights), fingerprint.probe.read()
         try:
             outputs = self._slices(forward, arguments, found, sizes, inside, kept, room)
+            # An accelerator does not wait for this, and learns of it in the next call.
+            earlier, self._was_written = self._was_written, read_later(fingerprint.probe.differs(probed))
+            if private.versions(fingerprint.weights) != versions or (self._was_written if probed.is_cpu else earlier)():
+                raise self._refusal(recomputation.WRITES)
             return join(outputs, found.axes, sizes)
         except (SettingsError, MemoryLimitError, DeferredError):
             raise
@@ -149,19 +156,24 @@ class SlicedLayer:
     def _recomputed(self, forward: Forward, arguments: Arguments, room: CountedRoom | None) -> Any:
         group, fingerprint = self._store.new_group(), self._findings.fingerprint
         state = ForwardState(fingerprint, self._parents, arguments, group)
-        call = recomputation.RecomputedCall(forward, state, self._give_up, room and recomputation.Policy())
+        call = recomputation.RecomputedCall(
+            forward, state, self._give_up, None if room is None else recomputation.Policy()
+        )
         if room is not None:
             room.before_layer()
         output = call.run(*arguments, group, is_thorough=False)
         if call.has_written:
-            raise RuntimeError(self._give_up(recomputation.WRITES))
+            raise self._refusal(recomputation.WRITES)
         if room is not None:
             room.after_layer(saved := recomputation.activations(call.saved_tensors(), fingerprint.weights))
             room.hold(call, recomputation.bytes_held_by(saved), is_block=False)
         return output
 
     def _give_up(self, obstacle: str) -> str:
-        return str(refusal(f"slices of {self.name} would give wrong gradients, as {obstacle}", "GradientCaching"))
+        return str(self._refusal(obstacle))
+
+    def _refusal(self, obstacle: str) -> DeferredError:
+        return refusal(f"slices of {self.name} would give wrong results, as {obstacle}", "GradientCaching")
 
     def _refuse_cache(self) -> NoReturn:
         what = f"it reads the key-value cache of {self.name}, which slices do not fill without `use_cache=True`"
@@ -192,7 +204,8 @@ class SlicedLayer:
         return reasons[0]
 
     def _check_cut(self, forward: Forward, arguments: Arguments, cut: Cut, may_widen: bool) -> Slicing | str:
-        last, axes = cut.count(arguments) - 1, {}
+        last = cut.count(arguments) - 1
+        axes: Axes = {}
 
         def call(given: Arguments) -> Any:
             return without_caches(forward(*given[0], **given[1]))

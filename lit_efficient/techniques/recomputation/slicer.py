@@ -61,7 +61,7 @@ class Slicer:
         sliced = self._layers[name] = self._layers[name] or SlicedLayer(self._run, name, "row")
         room, is_named = steps.running[-1].room, name in (self.named or ())
         cuts = row_cuts((args, kwargs))
-        if is_named or not self._holds_a_head(name):
+        if is_named or not self._ends_in_a_head(layer):
             found = sliced.slicing(own_forward(layer), (args, kwargs), cuts, room.total)
             if found and (found.row_bytes >= _LEAST_SAVING * found.boundary_bytes or is_named):
                 with suppress(UnsuitableError):
@@ -72,10 +72,12 @@ class Slicer:
         with ambient.pushed(self._outer_rows, cuts[0].count((args, kwargs))) if cuts else nullcontext():
             return forward(*args, **kwargs)
 
-    def _holds_a_head(self, name: str) -> bool:
+    def _ends_in_a_head(self, layer: nn.Module) -> bool:
         """Its logits would be joined in full, where a slice of the layers before it leaves them deferred."""
-        heads: list[Head] = self._run.services.get(Head, [])
-        return any(head.name.startswith(f"{name}.") and head.layer.out_features >= _MANY_CLASSES for head in heads)
+        linear = [each for each in private.layers_of(layer) if isinstance(each, nn.Linear)]
+        heads: list[Head] = [each for each in self._run.services.get(Head, []) if each.layer in linear]
+        found = (each for each in heads if each.layer is linear[-1] or each.tokens_in_a_chunk or "head" in each.name)
+        return any(each.layer.out_features >= _MANY_CLASSES for each in found)
 
     def _in_slices(
         self, layer: SlicedLayer, forward: Forward, arguments: Arguments, found: Slicing, share: float
@@ -99,14 +101,13 @@ class Slicer:
         most = self.size * max(1, rows // min(self._outer_rows, default=rows)) if self.size else rows
         count = math.ceil(rows / max(1, int(min(fitting, most))))
         sizes, is_too_large = even_sizes(rows, count), room is not None and (row_bytes > free or share == 0)
-        inside = Means(
-            recomputes=is_too_large and bool(means) and means[-1].recomputes, at_once=True, tiles=is_too_large
-        )
+        recomputes = is_too_large and bool(means) and means[-1].recomputes
+        inside = Means(recomputes, at_once=True, tiles=is_too_large, tilings={})
         # Backward starts with the last slice, so keeping that takes no more than recomputing it would.
         kept, holding = int(room is None and count > 1), None if self.is_asked and self.size else room
         output = layer.run(forward, arguments, found, sizes, inside, kept=kept, room=holding)
-        if room is not None and not is_too_large:
-            room.reserve_for_backward(found.fixed_bytes + sizes[0] * row_bytes + boundary / 2)
+        if room is not None:
+            room.reserve_for_backward(min(room.free, found.fixed_bytes + sizes[0] * row_bytes + boundary / 2))
         is_recomputed = not holding and any(each.requires_grad for each in tree.tensors(output))
         self.sliced[layer.name] = f"{rows} rows in slices of {sizes[0]}" + ", recomputed" * is_recomputed
         self.error = max(self.error, found.error)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lit_efficient.core import ambient, private
+from lit_efficient.core import ambient
 from lit_efficient.core.blocks import layers_within
 from lit_efficient.core.interception import Forward, intercept, own_forward
 from lit_efficient.core.isolation import UnsuitableError
@@ -17,7 +17,7 @@ from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Run
 from lit_efficient.techniques.recomputation.cuts import position_cuts, tensors_of
 from lit_efficient.techniques.recomputation.room import Means, means
-from lit_efficient.techniques.recomputation.sliced_layer import SlicedLayer, Slicing
+from lit_efficient.techniques.recomputation.sliced_layer import SlicedLayer
 
 # Where torch's and BERT's blocks, which have no layer for it, compute their feed-forward part.
 _METHODS = ("_ff_block", "feed_forward_chunk")
@@ -32,7 +32,6 @@ class Tiles:
     def __init__(self, run: Run, name: str) -> None:
         self._run, self._name, self._is_bound = run, name, False
         self._layers: dict[str, SlicedLayer] = {}
-        self._last: dict[str, Slicing | None] = {}
         self.count = 0
         """The most tiles of a call so far."""
 
@@ -61,7 +60,7 @@ class Tiles:
                 self._bind(name, layer)
 
     def _call(self, name: str, bare: Forward, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not (means and means[-1].tiles):
+        if (tilings := means[-1].tilings if means and means[-1].tiles else None) is None:
             return forward(*args, **kwargs)
         arguments, cuts = (args, kwargs), position_cuts((args, kwargs))
         tokens = math.prod(next(iter(tensors_of(arguments).values())).shape[:-1]) if cuts else 0
@@ -69,9 +68,9 @@ class Tiles:
             return forward(*args, **kwargs)
         if name not in self._layers:
             self._layers[name] = SlicedLayer(self._run, name, "token")
-        if not private.in_backward():  # a recomputation does what its forward did
-            self._last[name] = self._layers[name].slicing(bare, arguments, cuts, math.inf)
-        if (found := self._last.get(name)) is not None and found.cut in cuts:
+        if (key := (name, *cuts, tokens)) not in tilings:
+            tilings[key] = self._layers[name].slicing(bare, arguments, cuts, math.inf)
+        if (found := tilings[key]) is not None:
             length, ratio = found.cut.count(arguments), min(found.row_bytes / found.boundary_bytes, tokens)
             count = min(math.ceil(ratio / _SIZE_OF_A_TILE), tokens // _FEWEST_TOKENS, length)
             self.count = max(self.count, count)

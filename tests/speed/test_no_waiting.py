@@ -1,4 +1,4 @@
-"""On an accelerator's paths, a steady step waits only for its padding, masks and labels, and more rows add no launches."""
+"""On an accelerator's paths, a steady step waits only for padding, masks and labels, and more rows add no launches."""
 
 import pytest
 

@@ -42,6 +42,8 @@ class Budget:
         self._has_buckets = isinstance(run.trainer.strategy.model, DistributedDataParallel)
         self.copies_of_gradients = 1 + self._has_buckets
         """Whoever holds a further set adds to this."""
+        self.whole_batch = 0
+        """The bytes of a batch of which the step sees only a part."""
         self.remedies: Remedies = {}
         """They take the place of the usual ones of their names, in an error."""
         self._limit: limits.Limit | None = None

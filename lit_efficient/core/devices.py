@@ -16,7 +16,8 @@ Number = float | Tensor
 """A scalar that stays on an accelerator, where reading it would make the host wait."""
 
 _OUT_OF_MEMORY = re.compile(
-    r"out of memory|could not create a primitive$|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc|"
+    r"out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc|"
+    r"could not create a primitive$|"
     r"_ALLOC_FAILED|_ALLOCATION_FAILED|MemoryAllocation|OutOfMemory|OUT_OF_(DEVICE_)?MEMORY",
     re.IGNORECASE,
 )
@@ -59,13 +60,6 @@ def without_cudnn_attention() -> Iterator[None]:
         yield
     finally:
         cuda.enable_cudnn_sdp(was_enabled)
-
-
-def bytes_of_graphs(device: torch.device) -> int:
-    """What CUDA graphs have reserved for themselves."""
-    segments = torch.cuda.memory_snapshot() if device.type == "cuda" else []
-    own = (each for each in segments if each["device"] == device.index and any(each.get("segment_pool_id", ())))
-    return sum(each["total_size"] for each in own)
 
 
 def as_number(value: float | Tensor) -> Number:

@@ -25,14 +25,6 @@ def sketch(tensors: Mapping[str, Tensor | None]) -> Sketch:
     return {name: _project(tensor.detach()) for name, tensor in tensors.items() if tensor is not None}
 
 
-def sketch_bytes(tensors: Iterable[Tensor]) -> int:
-    """The host memory that one sketch takes."""
-    return 4 * sum(
-        _DIRECTIONS * min(len(each), each.numel() // len(each)) if _is_projected(each) else each.numel()
-        for each in tensors
-    )
-
-
 def _is_projected(tensor: Tensor) -> bool:
     return tensor.numel() > _KEPT_WHOLE and tensor.ndim > 1
 

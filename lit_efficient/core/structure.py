@@ -36,7 +36,7 @@ class OperatorWatch(private.PassiveMode):
         self._writable = weakref.WeakSet(storages(writable))
         self._selections: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.sizes: Counter[str] = Counter()
-        """The values that were drawn, and the lengths of the axes that were ranked, drawn from or summed up in order."""
+        """The values that were drawn, and the lengths of the axes that were ranked, drawn from or accumulated."""
         self.draws_images = False
         self.made: list[weakref.ref[Tensor]] = []
         self.read_at: sites.Site | None = None

@@ -131,7 +131,7 @@ class Run:
         self.module = module
         self.fitting = fitting
         self.attachments = self.lasting = Attachments()
-        """``lasting`` closes with the run. ``attachments`` may be those of one technique that is applied for a while."""
+        """``lasting`` closes with the run. ``attachments`` may be those of a technique that is applied for a while."""
         self.steps = Steps(module)
         last_of_each = {type(technique): technique for technique in listed if fitting or technique._in_evaluation}
         for technique in (bringers := list(last_of_each.values())):

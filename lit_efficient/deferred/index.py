@@ -55,7 +55,7 @@ class Index:
         return sent(np.stack(np.unravel_index(self.known, self.rows.shape)), np.int64, self.device).unbind()
 
     def gathered(self, plain: Tensor, axis: int | None, *, copies: bool = True) -> Tensor:
-        """The (tokens, features) of a plain tensor that broadcasts to these tokens, and has its features at ``axis``."""
+        """The (tokens, features) of a plain tensor that broadcasts to these tokens, with its features at ``axis``."""
         plain = plain[(None,) * (self.rows.ndim - plain.ndim)]
         plain = plain.unsqueeze(-1) if axis is None else plain.unsqueeze(-1).transpose(axis - 1, -1)
         plain = plain.expand(*self.rows.shape, -1)

@@ -6,6 +6,7 @@ A term gives each token's row from that token's inputs alone, so it can be compu
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol, Self
 
 import torch
@@ -93,7 +94,7 @@ class Term(ABC):
 
     def chunks(self, size: int) -> Iterator[Self]:
         for pieces in zip(*(rows.split(size) for rows in self.tensors(with_shared=False)), strict=True):
-            yield self.changed(lambda _, rows=iter(pieces): next(rows))  # type: ignore[misc]
+            yield self.changed(partial(next, iter(pieces)))
 
 
 Rows = Tensor | Term

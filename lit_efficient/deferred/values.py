@@ -1,8 +1,8 @@
 """What a deferred tensor and all its views share, as plain tensors share a storage.
 
-It starts as rows for the real tokens, and a recipe for the padding. A view that shows no padding makes it lay those rows
-out in memory. Any use that no rule knows makes it fill in the rest. What is still alive at the end of a step, or when an
-optimizer steps, is filled in then, since the weights are about to change.
+It starts as rows for the real tokens, and a recipe for the padding. A view that shows no padding makes it lay those
+rows out in memory. Any use that no rule knows makes it fill in the rest. What is still alive at the end of a step, or
+when an optimizer steps, is filled in then, since the weights are about to change.
 """
 
 import weakref

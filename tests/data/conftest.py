@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lit_efficient.techniques.data import callback, pace
 from lit_efficient.core import limits
+from lit_efficient.techniques.data import callback, pace
 
 
 @pytest.fixture(autouse=True)

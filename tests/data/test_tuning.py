@@ -15,11 +15,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from lit_efficient import DataPreloading, EfficiencyMonitor
+from lit_efficient.core import limits
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.monitor.tally import Tally
 from lit_efficient.techniques.data import iterator, pace
 from lit_efficient.techniques.data.transfer import Transfer
-from lit_efficient.core import limits
 from tests.data.loaders import Numbers, Picks, Reader, both, children, read, shuffled
 from tests.support.training import make_trainer
 

@@ -80,6 +80,7 @@ BY_TOKEN = {
     "where": lambda x, y, n, real: torch.where(spread(real, x), x, y if n % 2 else -1.0),
     "linear": lambda x, y, n, real: F.linear(x, pattern(4, x.shape[-1]).to(x.dtype)),
     "matmul": lambda x, y, n, real: x @ pattern(x.shape[-1], 6).to(x.dtype),
+    "pooled": lambda x, y, n, real: (real if n % 3 else ~real)[:, None].to(x.dtype) @ x,
     "layer_norm": lambda x, y, n, real: F.layer_norm(x, x.shape[-1:], eps=0.1),
     "normalize": lambda x, y, n, real: F.normalize(x, dim=-1, eps=0.1),
     "softmax": lambda x, y, n, real: x.softmax(-1 - n % 2),

@@ -37,7 +37,7 @@ def outcome(source, chain, kept, with_gradients, callbacks):
 
     torch.manual_seed(0)
     net = Net(Block)
-    net.blocks, net.head = net.blocks[:1] + [Block()], nn.Linear(16, 18)
+    net.head = nn.Linear(16, 18)
     record = fit(Task(net, step), [text_batch(LENGTHS, seed) for seed in range(2)], *callbacks)
     return *seen, record.gradients[-1]
 

@@ -102,7 +102,8 @@ def test_mixed_precision_is_used_only_if_it_is_allowed(accelerator):
 @pytest.mark.usefixtures("_with_bf16")
 def test_mixed_precision_is_left_out_if_it_is_slower_or_the_precision_is_set(caplog):
     record = planned(autocasting(NAP, NAP / 4), turns(table_batch()), allow=["mixed_precision"], **LONG)
-    assert not (record.module.was_mixed or setup_of(record).mixed)
+    assert not record.module.was_mixed
+    assert not setup_of(record).mixed
     record = planned(mlp(), table_batches(), allow=["mixed_precision"], precision="64-true")
     assert not setup_of(record).mixed
     assert "the precision is set by hand" in caplog.text

@@ -45,9 +45,9 @@ class Positions(Callback):
 
         class Counting(TorchDispatchMode):
             def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-                if func in _WEIGHT_AT and not (ambient.trials or ambient.checks):
-                    if name := names.get(args[_WEIGHT_AT[func]].data_ptr()):
-                        by_weight[name] += args[0 if func is _LINEAR else _WEIGHT_AT[func] - 1].shape[:-1].numel()
+                is_counted = func in _WEIGHT_AT and not (ambient.trials or ambient.checks)
+                if is_counted and (name := names.get(args[_WEIGHT_AT[func]].data_ptr())):
+                    by_weight[name] += args[0 if func is _LINEAR else _WEIGHT_AT[func] - 1].shape[:-1].numel()
                 return func(*args, **(kwargs or {}))
 
         @wraps(step)

@@ -60,7 +60,7 @@ class FlashAttention(Technique):
         chooser = Chooser(self.backend, device)
         circumstances = device, run.trainer.precision, [kernel.obstacle for kernel in chooser.flash]
         steps = Routing(run, router.Router(chooser, Journal(run.module, self.backend, circumstances)))
-        chooser.note = partial(steps.router.journal.note, packed=True)
+        chooser.note = steps.router.journal.note
         steps.switch(True)
         run.attachments.callback(steps.switch, False)
         run.service(WaysIn)

@@ -23,15 +23,14 @@ class Journal:
         del self._layers["Module"]
         shapes = [(weight.shape, weight.dtype) for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
         self.fingerprint = hashlib.sha256(repr((self._layers, shapes, backend, circumstances)).encode()).hexdigest()
-        self.has_routed = self.is_in_step = False
+        self.is_in_step = False
         self.is_in_reported_step = False
         self._entries: dict[tuple[str, Outcome], None] = {}
         self._told: set[Outcome] | None = None
         self._refusal: Outcome | None = None
 
-    def note(self, outcome: Outcome, *, compiled: bool = False, packed: bool = False) -> None:
-        self.has_routed |= outcome.kernel is not None and not packed  # packing would choose as well by itself
-        # A trial or a check runs in another precision, without dropout and uncompiled, so it says nothing about the real steps.
+    def note(self, outcome: Outcome, *, compiled: bool = False) -> None:
+        # A trial or a check runs in another precision and without dropout, so it says nothing of the real steps.
         if not self.is_in_step or ambient.trials or ambient.checks:
             return
         if outcome.is_refusal:

@@ -65,8 +65,8 @@ class _Retrier:
             release_memory()
             self._fitter.after_shortage(hook)
             log.warn(
-                f"`{hook}` ran out of memory in step {self._run.trainer.global_step} ({failure}), and is called a second "
-                "time for that batch. What it had done outside its module, such as writing a file, is done twice."
+                f"`{hook}` ran out of memory in step {self._run.trainer.global_step} ({failure}), and is called "
+                "again for that batch. What it had done outside its module, such as writing a file, is done twice."
             )
         raise self._fitter.budget.error(f"`{hook}`, {obstacle},", self._fitter.budget.fixed(), failure)
 

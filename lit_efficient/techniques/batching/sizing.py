@@ -131,7 +131,7 @@ class Sizer:
             shapes = [] if self._is_lazy else [getattr(weight, "ds_shape", weight.shape) for weight in weights]
             self._features, self._weights = sum(max(shape, default=1) for shape in shapes), len(shapes)
         # A retry needs a copy of the batch.
-        self._batch_bytes = 2 * bytes_of(layout.tensors, self.budget.device)
+        self._batch_bytes = self.budget.whole_batch = 2 * bytes_of(layout.tensors, self.budget.device)
 
     @property
     def room(self) -> float:

@@ -42,7 +42,8 @@ class Compile(Technique):
         blocks: Class names or name patterns of the blocks. ``None`` finds the repeated layers.
         mode: The ``mode`` of ``torch.compile``. ``"reduce-overhead"`` adds CUDA graphs.
         backend: The ``backend`` of ``torch.compile``. ``"cudagraphs"`` only captures, and starts sooner.
-        dynamic: Whether one graph serves all shapes. ``None``: with packing or micro-batches, else from the second shape on.
+        dynamic: Whether one graph serves all shapes. ``None`` starts with fixed shapes, unless packing or
+            micro-batches make them vary.
     """
 
     _stage = Stage.COMPILE

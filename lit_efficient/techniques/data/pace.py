@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from statistics import fmean
 from typing import NamedTuple
 
+from lit_efficient.core import limits
 from lit_efficient.core.sizes import show
 from lit_efficient.techniques.data.workers import Workers
-from lit_efficient.core import limits
 
 _FIRST_WINDOW, _WINDOW = 3, 16
 _SHARE_WORTH_ENDING = 0.1

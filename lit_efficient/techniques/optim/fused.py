@@ -85,8 +85,6 @@ class _Fusion:
             group["fused"] = None
         self._fused.clear()
 
-    before_step.is_part_of_step = after_step.is_part_of_step = True  # type: ignore[attr-defined]
-
     def _fuse(self) -> None:
         # The planner may have made it a leaner one since.
         for group in self._optimizer.param_groups if type(self._optimizer) in _FUSABLE else ():

@@ -41,9 +41,8 @@ class MaskReadings:
     def read(self, call: Call, queries: Tokens, keys: Tokens) -> Reading:
         padded = queries.rows, call.query.shape[1], queries.width, keys.width
         for mask in call.masks:
-            if call.causal or any(
-                [size not in (1, full) for size, full in zip(mask.tensor.shape, padded, strict=True)]
-            ):
+            misfits = [size for size, full in zip(mask.tensor.shape, padded, strict=True) if size not in (1, full)]
+            if call.causal or misfits:
                 raise UnsuitableError("it makes its own mask")
         return self._readings.get(call.masks, (queries, keys, call.causal), partial(_read, call, queries, keys))
 

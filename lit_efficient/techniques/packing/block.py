@@ -1,7 +1,7 @@
 """Stands in front of one block: runs it on the real tokens, and returns deferred tensors of the padded shape.
 
-Their recipe is the block's own call. If the step reads the padding, that call is made, and the block runs padded in that
-kind of step from then on.
+Their recipe is the block's own call. If the step reads the padding, that call is made, and the block runs padded in
+that kind of step from then on.
 """
 
 import weakref

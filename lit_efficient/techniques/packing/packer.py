@@ -55,7 +55,7 @@ class Packer:
         self._positions[1] += padded
 
     def batch_for(self, rows: int, width: int) -> PackedBatch | None:
-        """For a block whose input has these first two sizes, in either order. ``None`` if nothing can be packed here."""
+        """For a block whose input has these first two sizes, in either order. ``None`` if it cannot be packed."""
         if private.is_transformed():
             return None
         if not ambient.slices:  # other checkpointing than that of slices would not run the block in the same way again

@@ -46,7 +46,12 @@ class SharedCopies:
     def _call(
         self, layer: nn.Module, calls: Counter[nn.Module], casts: "_Casts", forward: Forward, args: Any, kwargs: Any
     ) -> Any:
-        if torch.compiler.is_compiling() or ambient.checks or not torch.is_grad_enabled() or private.saved_tensors_are_hooked():
+        if (
+            torch.compiler.is_compiling()
+            or ambient.checks
+            or not torch.is_grad_enabled()
+            or private.saved_tensors_are_hooked()
+        ):
             return forward(*args, **kwargs)
         calls[layer] += 1
         if private.inside_function_transform() or (self._repeated is None and calls[layer] == 1):

@@ -169,7 +169,8 @@ class Fitter:
         held = budget.held() if is_due else known.fixed
         if is_due:
             fixed = budget.fixed()
-            batch = bytes_of(tree.tensors(step.batch), self._device) * (self._device.type != "cuda")
+            batch = max(budget.whole_batch, bytes_of(tree.tensors(step.batch), self._device))
+            batch *= self._device.type != "cuda"  # the allocator has counted it
             known.fixed = replace(
                 fixed, gradients=fixed.gradients if is_training else held.gradients, other=fixed.other + batch
             )

@@ -17,7 +17,7 @@ from lit_efficient.core.generators import generator_states
 
 
 class UsersHooks:
-    """For one call of a block. Until ``attachments`` close, it stands in the hooks' places, and so in copies of those."""
+    """For one call of a block. Until ``attachments`` close, it stands in for the hooks, and so in their copies."""
 
     def __init__(self, block: nn.Module, device: torch.device, attachments: Attachments) -> None:
         self._device, self._is_first_run, self._only_look = device, True, True

@@ -1,7 +1,7 @@
 """Counts a step's activations as they come, and drops the oldest when room runs short.
 
-On CUDA the allocator does the counting, and is asked between layers. On a CPU a dispatch mode counts, and is asked before
-each operator. If dropping all is not enough, the layer's call is stopped as if an allocation had failed, and
+On CUDA the allocator does the counting, and is asked between layers. On a CPU a dispatch mode counts, and is asked
+before each operator. If dropping all is not enough, the layer's call is stopped as if an allocation had failed, and
 ``ladder`` makes it again with further means.
 """
 

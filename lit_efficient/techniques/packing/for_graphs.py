@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from lit_efficient.core import aligned_sizes
+from lit_efficient.core import aligned_sizes, ambient
 from lit_efficient.core.aside import sent
 from lit_efficient.core.attention import varlen
 from lit_efficient.core.attention.call import Call, Mask, Window, autocast
@@ -62,6 +63,10 @@ class Sequences(NamedTuple):
     window: Window
 
     def attend(self, call: Call) -> Tensor:
+        if call.query.dtype not in self.kernel.dtypes and ambient.checks and torch.bfloat16 in self.kernel.dtypes:
+            # The check of a compiled block runs the eager one in 32 bits, which the flash kernels do not take.
+            query, key, value = (each.bfloat16() for each in (call.query, call.key, call.value))
+            return self.attend(call._replace(query=query, key=key, value=value)).to(call.query.dtype)
         has_own_mask = any(mask.tensor.numel() != 1 for mask in call.masks)
         if has_own_mask or call.dropout or call.query.dtype not in self.kernel.dtypes:
             raise UnsuitableError("it attends in another way than when it was checked")

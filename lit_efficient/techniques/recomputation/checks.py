@@ -60,7 +60,8 @@ def checksums(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def _joined(views: list[Tensor], device: torch.device) -> Tensor:
-    here = [each for each in views if each.device.type == device.type]
+    # `cat` does not promote float8.
+    here = [each.float() if each.itemsize == 1 else each for each in views if each.device.type == device.type]
     with torch.autocast(device.type, enabled=False):
         values = torch.cat([torch.zeros(1, device=device), *here])
     # A mask's huge values would drown the others.

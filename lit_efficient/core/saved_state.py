@@ -78,7 +78,8 @@ class SavedState:
     @property
     def is_complete(self) -> bool:
         """False if the call has written to a weight or another tensor of which there is no copy."""
-        return private.versions(self._watched) == self._versions and not self._probe.differs(self._probed)
+        with private.unseen_by_modes():  # it is asked when room has run out, and a meter would stop it too
+            return private.versions(self._watched) == self._versions and not self._probe.differs(self._probed)
 
     def restore(self) -> None:
         """It can be called again later."""

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchmetrics import SumMetric
 
 from lit_efficient import EfficientStrategy, MemoryLimitError, MicroBatching
+from lit_efficient.core.meter import MemoryMeter
 from lit_efficient.core.saved_state import SMALL_TENSOR, Contents, SavedState
 from lit_efficient.techniques.batching.peek import Peek
 from tests.support.memory import At, Tight, peak_of_fit
@@ -50,6 +51,17 @@ def test_a_write_of_which_there_is_no_copy_is_noticed(write):
     saved = SavedState(Contents(net), [net], torch.device("cpu"))
     write(net)
     assert not saved.is_complete
+
+
+def test_looking_for_writes_takes_none_of_the_room():
+    class Full(MemoryMeter):
+        def before_operator(self, operator, args, kwargs):
+            raise torch.OutOfMemoryError
+
+    net, cpu = nn.Linear(4, 4), torch.device("cpu")
+    saved = SavedState(Contents(net), [net], cpu)
+    with Full(cpu):
+        assert saved.is_complete
 
 
 def test_trials_need_no_second_copy_of_the_model():

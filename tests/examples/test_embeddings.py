@@ -17,10 +17,11 @@ def options(tmp_path, tokenizer):
     return [f"--model.name={tmp_path / 'encoder'}", f"--data.folder={tmp_path}", "--trainer.enable_progress_bar=false"]
 
 
-def test_it_learns_what_plain_lightning_does_with_its_encoder_in_slices(fit_config, options, caplog):
+def test_it_learns_what_plain_lightning_does_with_its_encoder_in_slices(fit_config, options, caplog, recwarn):
     options.append("--data.batch_size=32")
     found = fit_config("embeddings", *options, "--trainer.strategy.memory_limit=3MiB").trainer
     assert "32 rows in slices" in caplog.text
+    assert not [each for each in recwarn if "called again" in str(each.message)]
     plain = fit_config("embeddings", *options, "--trainer.strategy=auto").trainer
     assert found.global_step == 2
     torch.testing.assert_close(found.callback_metrics, plain.callback_metrics, rtol=1e-4, atol=1e-4)

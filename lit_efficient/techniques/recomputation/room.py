@@ -195,8 +195,8 @@ class _Meter(MemoryMeter):
             sizes = [each.shape for each in args if type(each) is Tensor and not each.is_nested and each.is_cpu]
             is_pointwise = len(sizes) > 1 and torch.Tag.pointwise in operator.tags
             values = _broadcast(sizes) if is_pointwise else sizes[0].numel() if sizes else 0
-            first = next((each for each in args if type(each) is Tensor), None)
-            self._room.make(values * (4 if first is None else first.itemsize), is_certain=False)
+            widths = [each.itemsize for each in args if type(each) is Tensor] or [4]  # `where` starts with a mask
+            self._room.make(values * (max(widths) if is_pointwise else widths[0]), is_certain=False)
 
     def after_allocation(self, tensor: Tensor, size: int) -> None:
         if not ambient.checks:

@@ -101,7 +101,8 @@ def _strides(shape: list[int], order: Tensor | None, axis: int | None) -> list[i
     has_order = order is not None and list(order.shape) == shape and 0 not in order.stride()
     axes = memory_order(order) if order is not None and has_order else list(range(len(shape)))
     strides, size = [0] * len(shape), 1
-    for at in sorted(axes[::-1], key=lambda at: axis is None or at != axis % len(shape)):
+    features = [] if axis is None else [axis % len(shape)]
+    for at in dict.fromkeys([*features, *reversed(axes)]):
         strides[at], size = size, size * shape[at]
     return strides
 

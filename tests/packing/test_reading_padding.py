@@ -9,9 +9,12 @@ from lightning.pytorch import Callback
 from torchmetrics import MeanMetric
 
 from lit_efficient import EfficientStrategy, MicroBatching, SequencePacking
+from tests.packing.families import batches_for, family
 from tests.packing.test_hand_written import PADDED, REAL, Block, Masked, key_mask, task
+from tests.support.memory import peak_of_fit
 from tests.support.models import gpt, text_batch, text_batches, token_loss
 from tests.support.positions import Positions, packed_exactly
+from tests.support.same_run import assert_fits_exactly
 from tests.support.training import Evaluated, fit
 
 
@@ -65,6 +68,16 @@ def test_one_read_of_the_padding_leaves_the_blocks_padded():
 
 def test_a_term_with_a_factor_of_zero_reads_nothing_yet():
     packed_exactly(reading(lambda task, hidden: hidden.mean() * task.current_epoch), text_batches(), max_epochs=3)
+
+
+def test_a_late_read_of_the_padding_keeps_to_a_limit():
+    def step(task, batch):
+        output = task.net(**batch, output_hidden_states=True)
+        task.predicted = output.logits.detach().argmax(-1) if task.global_step else None
+        return output.loss + (output.hidden_states[-1].mean() if task.global_step else 0)
+
+    module, batches = family("llama", step, num_hidden_layers=6), batches_for("llama", 3)
+    assert_fits_exactly(module, batches, peak_of_fit(module, batches) // 2)
 
 
 def logging(name):

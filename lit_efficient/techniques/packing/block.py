@@ -227,6 +227,8 @@ class _PaddedCall:
         # Without the tensors, which would keep the deferred ones among them alive.
         self._call = BlockCall(((), {}), [], call.batch, call.roles, call.hidden, call.axes, call.form)
         self._draws_of_tokens, self._draws_of_padding = restore, None
+        # Among them are the means by which the block saves memory.
+        self._contexts = [*ambient.active, partial(ambient.pushed, router.packed, None)]
 
     def __call__(
         self, weights: Sequence[Tensor], /, *args: Any, _lit_caches: Caches | None = None, **kwargs: Any
@@ -238,7 +240,9 @@ class _PaddedCall:
             layer: own | {"_parameters": {name: stand_ins.get(id(each)) for name, each in own["_parameters"].items()}}
             for layer, own in self._attributes.items()
         }
-        with Attachments() as attachments, ambient.entered(partial(ambient.pushed, router.packed, None)):
+        with Attachments() as attachments:
+            for context in self._contexts:
+                attachments.enter_context(ambient.entered(context))
             swap_attributes(attachments, attributes)
             if self._draws_of_padding is not None:  # a second call repeats the first
                 attachments.callback(remember_generators(self._device, only_torchs=True))

@@ -22,6 +22,7 @@ from lit_efficient.core.fingerprint import Fingerprint
 from lit_efficient.core.interception import Arguments
 from lit_efficient.core.saved_state import SMALL_TENSOR
 from lit_efficient.core.tree import is_plain
+from lit_efficient.deferred.tensor import Deferred
 from lit_efficient.techniques.recomputation.store import Group, Kept
 from lit_efficient.techniques.recomputation.surroundings import Surroundings
 
@@ -146,7 +147,8 @@ class ForwardState:
 
 
 def _hold_as_it_is(tensor: Tensor, depth: int) -> Any:
-    return tensor if tensor.grad_fn is None else _Held(tensor.detach(), requires_grad=True)
+    # Asking a deferred tensor for its node would compute it.
+    return tensor if type(tensor) is Deferred or tensor.grad_fn is None else _Held(tensor.detach(), requires_grad=True)
 
 
 def _release(inputs: Sequence[Tensor], held: Tensor | _Held, depth: int) -> Tensor:

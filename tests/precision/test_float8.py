@@ -48,7 +48,7 @@ def test_the_products_are_in_float8(fit_float8):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_with_the_other_techniques_on_a_llama(compiled, fit_float8, caplog, accelerator):
     module, batches = transformer("llama"), [encoded()]
-    callbacks = [MicroBatching(size=3), ChunkedLoss(), ActivationCheckpointing()]
+    callbacks = [MicroBatching(size=4), ChunkedLoss(), ActivationCheckpointing()]
     callbacks += [Compile(backend="aot_eager" if accelerator == "cpu" else "inductor")] * compiled
     record = fit_float8(module, batches, *callbacks)
     rounded = error(fit(module, batches, precision="bf16-mixed").gradients[0], fit(module, batches).gradients[0])

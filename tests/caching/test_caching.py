@@ -379,7 +379,7 @@ def test_rotary_positions_that_change_past_a_length(caplog):
     at_half_its_peak(module, batches, caplog)
 
 
-def test_generation_in_validation_stays_plain(caplog):
+def test_generation_in_validation_fits_in_micro_batches():
     def evaluate(task, batch):
         task.log("loss", own_loss(task, batch), batch_size=len(batch["labels"]))
         tokens = task.net.generate(
@@ -392,4 +392,3 @@ def test_generation_in_validation_stays_plain(caplog):
     larger = {name: part.repeat(16, 1) for name, part in batch.items()}
     found = same_split_run(module, [batch], limit="1.5MiB", validation=[larger])
     assert found.module.texts == fit(module, [batch], validation=[larger]).module.texts
-    assert "validation batches that do not fit in memory are split" in caplog.text

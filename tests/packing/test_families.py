@@ -51,6 +51,12 @@ def test_source_and_target_lose_their_own_padding():
     assert positions.most("decoder.layers.0.fc1") == sum(TARGET_LENGTHS)
 
 
+@pytest.mark.parametrize("name", ["bart", "t5"])
+def test_targets_without_padding_leave_the_source_packed(name):
+    batches = [batch | {"labels": batch["labels"][:, :2].contiguous()} for batch in batches_for(name)]
+    assert packed_exactly(family(name), batches)[1].most("encoder.") <= 1.2 * REAL
+
+
 def test_a_source_and_a_target_of_one_width_keep_what_either_has():
     batches = batches_for("t5", 3)
     batches[1]["labels"] = torch.nn.functional.pad(batches[1]["labels"], (0, 25), value=-100)

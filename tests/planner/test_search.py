@@ -30,14 +30,20 @@ def attending(seconds, dropout=0.0):
 
 
 @pytest.mark.parametrize("is_faster", [True, False])
-def test_attention_is_used_only_if_real_steps_are_faster_with_it(is_faster, accelerator, caplog):
+def test_attention_is_used_only_if_real_steps_are_faster_with_it(is_faster, caplog):
     module, batches = attending(lambda *_: NAP * (1 + (bool(router.active) != is_faster))), turns(text_batch([16] * 4))
-    record = planned(module, batches, accelerator=accelerator, **LONG)
+    record = planned(module, batches, **LONG)
     assert setup_of(record).attention == is_faster
     assert record.calls == len(batches)
     assert ("FlashAttention: 2.00× as fast on real steps" in caplog.text) == is_faster
-    assert_same_gradients(record, fit(module, batches), 1e-4 if accelerator == "cpu" else 1e-2)
+    assert_same_gradients(record, fit(module, batches), 1e-4)
     assert not router.active
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_attention_with_dropout_is_fused_by_rule():
+    module = attending(lambda *_: NAP, dropout=0.1)
+    assert setup_of(planned(module, turns(text_batch([16] * 4), 6), accelerator="cuda", **LONG)).attention
 
 
 @pytest.mark.parametrize("is_faster", [True, False])

@@ -134,21 +134,25 @@ def read_call(block: nn.Module, arguments: Arguments, tensors: list[Tensor], bat
         kinds.append(value if type(value) in ATOMS else type(value) is tuple)
     key = type(block), (settings := tuple(kinds)), *map(Tensor.size, likes)
     if key not in batch.shared:
-        batch.shared[key] = _read_roles(block, arguments, likes, batch)
+        batch.shared[key] = _read_roles(block, arguments, likes, batch, has_deferred=Deferred in map(type, tensors))
     if batch.shared[key] is None:
         return None
     roles, hidden, axes, form = batch.shared[key]
     return BlockCall(arguments, tensors, batch, roles, hidden, axes, (form, settings))
 
 
-def _read_roles(block: nn.Module, arguments: Arguments, likes: list[Tensor], batch: "PackedBatch") -> Any:
+def _read_roles(
+    block: nn.Module, arguments: Arguments, likes: list[Tensor], batch: "PackedBatch", *, has_deferred: bool
+) -> Any:
     hidden, rows = next(at for at, each in enumerate(likes) if each is hidden_in(likes)), batch.rows
     shape = likes[hidden].shape
     attention = next((each for each in private.layers_of(block) if isinstance(each, nn.MultiheadAttention)), None)
     is_time_first = attention is not None and not attention.batch_first
     row_dim = int(shape[0] != rows or (is_time_first and shape[1] == rows))
-    tokens = batch.find(axis := (shape[1 - row_dim], False)) if shape[row_dim] == rows else None
-    if tokens is None or tokens.real == tokens.is_real.size:
+    # A decoder without padding of its own is still packed, so that it does not read that of its encoder.
+    axis = shape[1 - row_dim], has_deferred and batch.find((shape[1 - row_dim], False)) is None
+    tokens = batch.find(axis) if shape[row_dim] == rows else None
+    if tokens is None or (tokens.real == tokens.is_real.size and not has_deferred):
         return None
     args, kwargs = arguments
     positional = (*_names(type(block).forward), *[""] * len(args))

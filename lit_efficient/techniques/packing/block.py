@@ -179,12 +179,11 @@ class PackedBlock:
                 (*sizes, part.shape[1]) if has_rows else part.shape, None, (part if has_rows else part.parts[0]).dtype
             )
             recipe = Recipe(recipe_call, like, sources, pick)
-            made[path] = (
-                deferred(part, tokens.indices[row_dim], -1, recipe, device)
-                if has_rows
-                else deferred(None, None, None, recipe, device)
-            )
-            made[path].contents.parts = None if has_rows else part  # type: ignore[attr-defined]
+            if has_rows:
+                made[path] = deferred(part, tokens.indices[row_dim], -1, recipe, device)
+            else:
+                made[path] = deferred(None, None, None, recipe, device)
+                made[path].contents.parts = part  # type: ignore[attr-defined]
         return made[()] if () in made else tree.replace(result.output, made)
 
     def _watched(self, forward: Forward, call: BlockCall, own: Caches, kind: Kind) -> Any:

@@ -92,7 +92,9 @@ class _Search:
 
     def _plain(self, arguments: Arguments) -> list[Tensor]:
         made = self._made(call := self._on(arguments), arguments)
-        self._groups = replace(self._groups, with_rows=frozenset(path for path, each in made.items() if len(each) > 1))
+        widths = [width for width, _ in call.axes]
+        pairs = {path: (widths.index(each.shape[-1]), len(each) > 1) for path, each in made.items() if each.ndim == 4}
+        self._groups = replace(self._groups, pairs=pairs)
         return [self._real(call, each) for each in made.values()]
 
     def _real(self, call: BlockCall, output: Tensor) -> Tensor:

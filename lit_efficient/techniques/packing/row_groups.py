@@ -5,7 +5,7 @@ which values in the masks. Each batch has to have the same values there.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -103,8 +103,8 @@ class RowGroups:
 
     hiding: Mapping[int, Bounds]
     """For some tensor arguments, by their place: the values that they had where padding could have been seen."""
-    with_rows: frozenset[tree.Path] = frozenset()
-    """The outputs for pairs of tokens that differ by row."""
+    pairs: Mapping[tree.Path, tuple[int, bool]] = field(default_factory=dict)
+    """For each output with a value for each pair of tokens: the axis of its keys, and whether it differs by row."""
 
     def __str__(self) -> str:
         return "trimmed groups of rows"
@@ -141,9 +141,10 @@ class RowGroups:
         if all(part.ndim == 3 and call.rows_first(part).shape[:2] == own.tokens.is_real.shape for own, part in pairs):
             joined = torch.cat([own.tokens.pack(call.rows_first(part)) for own, part in pairs])
             return joined.index_select(0, groups.way_back)
-        for keys in groups.axes:
+        if path in self.pairs:
+            keys, has_rows = groups.axes[self.pairs[path][0]], self.pairs[path][1]
             if all(part.shape[2:] == (len(own.own), len(own.columns(keys))) for own, part in pairs):
-                return PairParts(groups, parts, keys, path in self.with_rows)
+                return PairParts(groups, parts, keys, has_rows)
         raise UnsuitableError(NOT_BY_TOKEN)
 
     def _verify(self, call: BlockCall) -> None:

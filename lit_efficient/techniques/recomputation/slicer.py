@@ -26,7 +26,6 @@ from lit_efficient.techniques.recomputation.tiles import even_sizes
 # With no limit to go by: of the rows, and of the free memory.
 _USUAL_SHARE, _SHARE_OF_FREE_MEMORY = 1 / 8, 1 / 4
 _LEAST_SAVING = 2
-_MANY_CLASSES = 256
 
 
 class Slicer:
@@ -77,7 +76,7 @@ class Slicer:
         linear = [each for each in private.layers_of(layer) if isinstance(each, nn.Linear)]
         heads: list[Head] = [each for each in self._run.services.get(Head, []) if each.layer in linear]
         found = (each for each in heads if each.layer is linear[-1] or each.tokens_in_a_chunk or "head" in each.name)
-        return any(each.layer.out_features >= _MANY_CLASSES for each in found)
+        return any(each.layer.out_features > each.layer.in_features for each in found)
 
     def _in_slices(
         self, layer: SlicedLayer, forward: Forward, arguments: Arguments, found: Slicing, share: float

@@ -7,20 +7,20 @@ from lit_efficient.monitor.callback import EfficiencyMonitor
 from lit_efficient.strategies.efficient import EfficientStrategy
 from lit_efficient.strategies.zero.strategy import ZeroStrategy
 from lit_efficient.techniques.attention.callback import FlashAttention
-from lit_efficient.techniques.recomputation.caching import GradientCaching
+from lit_efficient.techniques.batching.callbacks import AveragedAccumulation, MicroBatching
+from lit_efficient.techniques.batching.scaling import BatchScaling
 from lit_efficient.techniques.channels_last import ChannelsLast
-from lit_efficient.techniques.recomputation.callback import ActivationCheckpointing
 from lit_efficient.techniques.compiling.callback import Compile
 from lit_efficient.techniques.data.callback import DataPreloading
 from lit_efficient.techniques.experts.callback import MixtureOfExperts
 from lit_efficient.techniques.lora.callback import LoRA
 from lit_efficient.techniques.loss.callback import ChunkedLoss
-from lit_efficient.techniques.batching.callbacks import AveragedAccumulation, MicroBatching
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.packing.callback import SequencePacking
 from lit_efficient.techniques.precision.auto import AutoPrecision
 from lit_efficient.techniques.precision.float8 import Float8Precision
-from lit_efficient.techniques.batching.scaling import BatchScaling
+from lit_efficient.techniques.recomputation.caching import GradientCaching
+from lit_efficient.techniques.recomputation.callback import ActivationCheckpointing
 
 __all__ = [
     "ActivationCheckpointing",

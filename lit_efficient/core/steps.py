@@ -27,8 +27,15 @@ STEPS = (TRAINING, "validation_step", "test_step", "predict_step")
 class Room:
     """The memory that a step may fill with activations. This base class is for a step that is known to fit."""
 
+    freed_for_backward = 0.0
+    """The last step's gradients, which Lightning clears between forward and backward."""
+
     def __init__(self, total: float = math.inf) -> None:
         self.total = total
+
+    @property
+    def free(self) -> float:
+        return self.total
 
     def make(self, size: float) -> None:
         """Free what it takes for ``size`` more bytes, if anything can be freed."""

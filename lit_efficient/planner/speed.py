@@ -153,7 +153,8 @@ class Search:
                 "no say in what would change the random draws, so that a seed repeats the run"
             )
             return
-        if FlashAttention in free and last.has_attention and not (self.best.attention and self._run.memory_limits):
+        has_choice = last.has_attention and not last.is_packed  # packed rows get the best kernel anyway
+        if FlashAttention in free and has_choice and not (self.best.attention and self._run.memory_limits):
             yield "FlashAttention", replace(self.best, attention=not self.best.attention), not self.best.attention
         if self.best.mixed and not has_scaler and not self._run.memory_limits:
             yield "mixed precision", replace(self.best, mixed=False), False

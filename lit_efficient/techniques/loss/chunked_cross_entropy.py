@@ -26,6 +26,8 @@ class LossOptions:
     label_smoothing: float = 0.0
     pointwise: tuple[Pointwise, ...] = ()
     """Applied to the logits before the loss: a temperature, or a soft cap."""
+    waits_for_backward: bool = False
+    """Whether the weight's gradient has room only then. The logits are then computed twice."""
 
     @property
     def exact_dtype(self) -> torch.dtype:
@@ -34,7 +36,7 @@ class LossOptions:
     @property
     def makes_gradients_early(self) -> bool:
         """A token's incoming gradient is not known before backward, and fp16 needs the scaler's factor first."""
-        return self.reduction != "none" and self.matmul_dtype != torch.float16
+        return self.reduction != "none" and self.matmul_dtype != torch.float16 and not self.waits_for_backward
 
 
 def chunked_cross_entropy(

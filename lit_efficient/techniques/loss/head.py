@@ -22,7 +22,7 @@ _LARGE_LOGITS, _LARGE_SHARE_OF_ROOM = 2**22, 1 / 8
 _COPIES_IN_A_PLAIN_LOSS = 3
 # Below this the matrix products are bound by reading the weights.
 _FEWEST_FAST_TOKENS = 256
-_FEWEST_TOKENS, _CHUNKS_SHARE_OF_ROOM = 16, 1 / 4
+_FEWEST_TOKENS, _CHUNKS_SHARE_OF_ROOM, _CHUNKS_SHARE_OF_SPARE = 16, 1 / 4, 0.4
 
 
 class Head:
@@ -90,15 +90,21 @@ class _InStep:
     def chunk_tokens(self, *, recomputes: bool) -> int:
         """It also makes room for the chunk, and for the gradient of the weight."""
         head, room, weight = self.head, self.step.room, self.head.layer.weight
-        gradient = 4 * weight.numel() * (weight.requires_grad and torch.is_grad_enabled())
-        # On a CPU a chunk in 32 bits is worked on in place.
-        token = 4 * len(weight) * (1 if weight.is_cpu and not torch.is_autocast_enabled("cpu") else 3)
+        gradient, token = self._bytes()
+        spare = room.free - max(0, gradient - room.freed_for_backward * recomputes)
+        share = min(_CHUNKS_SHARE_OF_ROOM * (room.total - gradient), _CHUNKS_SHARE_OF_SPARE * spare)
         usual = max(_FEWEST_FAST_TOKENS, 1 << (traits(weight.device).chunk_logits // len(weight)).bit_length())
-        fitting = min(usual, max(_FEWEST_TOKENS, _CHUNKS_SHARE_OF_ROOM * (room.total - gradient) / token))
+        fitting = min(usual, max(_FEWEST_TOKENS, share / token))
         head.tokens_in_a_chunk = head.asked_tokens or aligned_sizes.power_of_two(int(fitting))
         need = gradient + head.tokens_in_a_chunk * token
         room.reserve_for_backward(need) if recomputes else room.make(need)
         return head.tokens_in_a_chunk
+
+    def _bytes(self) -> tuple[int, int]:
+        """Of the weight's gradient, and of one token in a chunk. On a CPU a chunk in 32 bits is worked on in place."""
+        weight = self.head.layer.weight
+        copies = 1 if weight.is_cpu and not torch.is_autocast_enabled("cpu") else 3
+        return 4 * weight.numel() * (weight.requires_grad and torch.is_grad_enabled()), 4 * len(weight) * copies
 
     def cross_entropy(
         self,
@@ -108,9 +114,12 @@ class _InStep:
         reduction: str = "mean",
         label_smoothing: float = 0.0,
     ) -> Tensor:
-        recomputes = logits.requires_grad and (reduction == "none" or logits.matmul_dtype == torch.float16)
+        (gradient, token), room = self._bytes(), self.step.room
+        is_short = _CHUNKS_SHARE_OF_SPARE * (room.free - gradient) < _FEWEST_FAST_TOKENS / 2 * token
+        waits = is_short and 0 < gradient <= room.freed_for_backward and gradient > _FEWEST_FAST_TOKENS * token
+        recomputes = logits.requires_grad and (waits or reduction == "none" or logits.matmul_dtype == torch.float16)
         size = self.chunk_tokens(recomputes=recomputes)
-        options = LossOptions(size, logits.matmul_dtype, weight, reduction, label_smoothing, logits.pointwise)
+        options = LossOptions(size, logits.matmul_dtype, weight, reduction, label_smoothing, logits.pointwise, waits)
         return chunked_cross_entropy(logits.hidden, logits.weight, logits.bias, classes, options)
 
     def note_read(self, use: str) -> None:

@@ -185,6 +185,8 @@ class Fitter:
         known.room = Room(total)
         room = step.room = CountedRoom(self._device, total, partial(self._give_up, step.hook, known))
         room.for_checks = max(0, known.fixed.total - held.total)
+        if step.module.automatic_optimization and not (self._run.accumulates or budget.whole_batch):
+            room.freed_for_backward = known.fixed.gradients / budget.copies_of_gradients
         room.recomputes_from = 0 if budget.asked or known.ceiling < math.inf else total / 4
         self._bind()
         return room

@@ -68,7 +68,7 @@ class Ladder:
             room.can_call_again = None if is_last else partial(self._is_unwritten, layer, state)
             try:
                 output = self._call_with(RUNGS[rung], partial(forward, *arguments[0], **arguments[1]), room)
-                if state is not None and rung < SLICES and _leaves_too_little(room, arguments) and state.is_complete:
+                if state and rung < SLICES and _leaves_too_little(room, arguments, output) and state.is_complete:
                     rung, output = SLICES - 1, None
                     raise ShortageError("out of memory: the layer leaves too little room")
                 self.highest = max(self.highest, rung * (state is not None or bool(room.dropped_bytes)))
@@ -127,8 +127,10 @@ class Ladder:
         return SavedState(contents, [self._run.module, *contents.layers], self._budget.device, plain)
 
 
-def _leaves_too_little(room: CountedRoom, arguments: Arguments) -> bool:
-    """Whether slices of rows are the better way, although the call has fitted."""
+def _leaves_too_little(room: CountedRoom, arguments: Arguments, output: Any) -> bool:
+    """Whether slices of rows are the better way, although the call has fitted. Little follows a loss."""
+    if any(type(each) is Tensor and not each.ndim for each in tree.tensors(output)):
+        return False
     first = next(iter(tree.found_in(arguments)), None)
     has_rows = type(first) is Tensor and not first.is_nested and first.ndim > 1 and len(first) > 1
     is_short = room.dropped_bytes > 0 and room.free < (1 - _MOST_KEPT_SHARE) * room.total

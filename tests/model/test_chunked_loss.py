@@ -13,12 +13,13 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lit_efficient import ChunkedLoss
+from lit_efficient import ChunkedLoss, EfficientStrategy
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.techniques.loss.chunked_cross_entropy import LossOptions, chunked_cross_entropy
 from tests.support import models
 from tests.support.meters import matmul_flops, peak_bytes
 from tests.support.models import GPT, LENGTHS, VOCABULARY, gpt, mlp, table_batches, text_batch, text_batches, token_loss
+from tests.support.same_run import assert_fits_exactly
 from tests.support.training import Task, assert_same_gradients, fit, loader_of, make_trainer
 
 
@@ -248,6 +249,15 @@ def test_the_peak_falls_below_one_copy_of_the_logits(name):
 
     assert peak_bytes(partial(validate, ChunkedLoss(chunk_tokens=32))) < 0.2 * peak_bytes(validate)
     assert results[0] == pytest.approx(results[1], rel=1e-6)
+
+
+def test_a_head_whose_gradient_has_room_only_in_backward_makes_it_there():
+    net = nn.Sequential(nn.Embedding(4000, 8), nn.Linear(8, 320), nn.Linear(320, 4000, bias=False))
+    module, batches = Task(net, token_loss), [text_batch([64] * 4, seed, vocabulary=4000) for seed in range(2)]
+    weights, head = 4 * sum(each.numel() for each in net.parameters()), 2 * 256 * 320 * 4000
+    assert_fits_exactly(module, batches, limit := int(2.8 * weights))
+    flops = matmul_flops(lambda: fit(module, batches, strategy=EfficientStrategy(memory_limit=limit)))
+    assert flops > matmul_flops(lambda: fit(module, batches)) + head  # the logits are computed twice
 
 
 def test_ignored_positions_cost_no_arithmetic():

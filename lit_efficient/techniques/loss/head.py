@@ -22,7 +22,7 @@ _LARGE_LOGITS, _LARGE_SHARE_OF_ROOM = 2**22, 1 / 8
 _COPIES_IN_A_PLAIN_LOSS = 3
 # Below this the matrix products are bound by reading the weights.
 _FEWEST_FAST_TOKENS = 256
-_FEWEST_TOKENS, _CHUNKS_SHARE_OF_ROOM, _CHUNKS_SHARE_OF_SPARE = 16, 1 / 4, 0.4
+_FEWEST_TOKENS, _CHUNKS_SHARE_OF_ROOM, _CHUNKS_SHARE_OF_SPARE = 16, 1 / 4, 0.6
 
 
 class Head:
@@ -91,8 +91,8 @@ class _InStep:
         """It also makes room for the chunk, and for the gradient of the weight."""
         head, room, weight = self.head, self.step.room, self.head.layer.weight
         gradient, token = self._bytes()
-        spare = room.free - max(0, gradient - room.freed_for_backward * recomputes)
-        share = min(_CHUNKS_SHARE_OF_ROOM * (room.total - gradient), _CHUNKS_SHARE_OF_SPARE * spare)
+        taken = max(0, gradient - room.freed_for_backward * recomputes)
+        share = min(_CHUNKS_SHARE_OF_ROOM * (room.total - taken), _CHUNKS_SHARE_OF_SPARE * (room.free - taken))
         usual = max(_FEWEST_FAST_TOKENS, 1 << (traits(weight.device).chunk_logits // len(weight)).bit_length())
         fitting = min(usual, max(_FEWEST_TOKENS, share / token))
         head.tokens_in_a_chunk = head.asked_tokens or aligned_sizes.power_of_two(int(fitting))

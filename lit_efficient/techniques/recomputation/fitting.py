@@ -203,7 +203,8 @@ class Fitter:
         if "ActivationCheckpointing" not in self._excluded:
             blocks = run.service(RecomputedBlocks)
             for name in _recomputable(run.module) if blocks.named is None else blocks.named:
-                blocks.bound(name)
+                if not slicer.ends_in_a_head(run.module.get_submodule(name)):  # its logits could not be deferred
+                    blocks.bound(name)
 
     def _give_up(self, hook: str, known: _Experience, need: float) -> None:
         """With memory to spare the step goes on, so that the error can give its whole need."""

@@ -27,6 +27,8 @@ _aten = torch.ops.aten
 _GROWING = {_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm, _aten.convolution, _aten.embedding, _aten.index_select}
 _GROWING |= {_aten.cat, _aten.stack, _aten.repeat, _aten.upsample_nearest2d, _aten.upsample_bilinear2d}
 _GROWING |= {_aten.new_empty, _aten.new_zeros, _aten.empty, _aten.zeros, _aten.ones, _aten.full, _aten.randn}
+# The results of these are mostly small beside their first input. They are counted once they exist.
+_SHRINKING = {_aten.new_full, _aten.gather, _aten.sum, _aten.mean, _aten.amax, _aten.argmax, _aten.mv, _aten.any}
 
 
 class Means(NamedTuple):
@@ -186,7 +188,7 @@ class _Meter(MemoryMeter):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def before_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if private.writes_to_arguments(operator):
+        if private.writes_to_arguments(operator) or operator.overloadpacket in _SHRINKING:
             return
         if operator.overloadpacket in _GROWING:
             size = _size_of_result(operator, args, kwargs)

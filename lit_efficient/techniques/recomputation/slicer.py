@@ -60,7 +60,7 @@ class Slicer:
         sliced = self._layers[name] = self._layers[name] or SlicedLayer(self._run, name, "row")
         room, is_named = steps.running[-1].room, name in (self.named or ())
         cuts = row_cuts((args, kwargs))
-        if is_named or not self._ends_in_a_head(layer):
+        if is_named or not self.ends_in_a_head(layer):
             found = sliced.slicing(own_forward(layer), (args, kwargs), cuts, room.total)
             if found and (found.row_bytes >= _LEAST_SAVING * found.boundary_bytes or is_named):
                 with suppress(UnsuitableError):
@@ -71,7 +71,7 @@ class Slicer:
         with ambient.pushed(self._outer_rows, cuts[0].count((args, kwargs))) if cuts else nullcontext():
             return forward(*args, **kwargs)
 
-    def _ends_in_a_head(self, layer: nn.Module) -> bool:
+    def ends_in_a_head(self, layer: nn.Module) -> bool:
         """Its logits would be joined in full, where a slice of the layers before it leaves them deferred."""
         linear = [each for each in private.layers_of(layer) if isinstance(each, nn.Linear)]
         heads: list[Head] = [each for each in self._run.services.get(Head, []) if each.layer in linear]

@@ -257,7 +257,7 @@ def test_logging_gives_the_eager_values(scope, with_metric):
     callbacks = [Compile(scope=scope, backend=backend), ActivationCheckpointing()][: 1 + with_metric]
     found, plain = fit(module, batches, *callbacks, validation=batches), fit(module, batches, validation=batches)
     assert found.logged == [pytest.approx(row) for row in plain.logged]
-    assert 1 <= len(backend.graphs) <= 2
+    assert 1 <= len(backend.graphs) <= 2 + CHECK  # which logs nothing
     for evaluate in ("validate", "test"):
         with_them, without = (getattr(make_trainer(*each), evaluate) for each in (callbacks, []))
         assert with_them(module, loader_of(batches), verbose=False) == without(

@@ -80,7 +80,8 @@ class Region:
         if torch.compiler.is_compiling():
             self.why_eager = "your own `torch.compile` covers it"
             return forward(*args, **kwargs)
-        if not self._regions.is_active or ambient.checks or private.compiler_is_off() or private.is_transformed():
+        is_off = not self._regions.is_active or ambient.checks or private.compiler_is_off()
+        if is_off or private.inside_function_transform():
             return forward(*args, **kwargs)
         # Packing and slices are outside a graph, so then the regions inside take over.
         is_divided = bool(self.inner) and not (ambient.slices or router.packed) and self._regions.is_divided()
@@ -174,7 +175,7 @@ class Region:
         return True if self._compiler.shapes_vary or shapes != self._first_shapes else None
 
     def _note_cache(self) -> None:
-        if self.why_eager is not None and torch.is_grad_enabled():
+        if self.why_eager is not None and torch.is_grad_enabled() and not ambient.checks:
             self.why_eager = (
                 "its kind of cache would need a graph for each layer; call the model with `use_cache=False`"
             )

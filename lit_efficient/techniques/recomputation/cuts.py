@@ -118,6 +118,13 @@ def without_caches(output: Any, on_use: Callable[[], NoReturn] | None = None) ->
     )
 
 
+def compacted(output: Any) -> Any:
+    """A view, such as the first token's state, would keep all that it is a part of alive until slices are joined."""
+    plain = {path: each for path, each in tensors_of(output).items() if is_plain(each) and each.is_floating_point()}
+    small = {path: each for path, each in plain.items() if 2 * each.nbytes < each.untyped_storage().nbytes()}
+    return tree.replace(output, {path: each.clone() for path, each in small.items()})
+
+
 def join(outputs: list[Any], axes: Axes, sizes: Sequence[int]) -> Any:
     leaves, joined = [tree.leaves(output) for output in outputs], {}
     if any(each.keys() != axes.keys() for each in leaves):

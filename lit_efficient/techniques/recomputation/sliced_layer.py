@@ -28,7 +28,16 @@ from lit_efficient.core.structure import OperatorWatch, require_independent, wit
 from lit_efficient.core.technique import Run
 from lit_efficient.deferred.recipe import refusal
 from lit_efficient.techniques.recomputation import call as recomputation
-from lit_efficient.techniques.recomputation.cuts import Axes, Cut, find_axes, form_of, join, tensors_of, without_caches
+from lit_efficient.techniques.recomputation.cuts import (
+    Axes,
+    Cut,
+    compacted,
+    find_axes,
+    form_of,
+    join,
+    tensors_of,
+    without_caches,
+)
 from lit_efficient.techniques.recomputation.forward_state import ForwardState, parents_of
 from lit_efficient.techniques.recomputation.room import CountedRoom, Means, means
 from lit_efficient.techniques.recomputation.store import Store
@@ -150,7 +159,7 @@ class SlicedLayer:
                 for each in checkpointing:
                     attachments.wrap(each, OWN_CHECKPOINT, partial(checkpoint_within, context))
                 output = self._recomputed(forward, part, room) if index < recomputed else forward(*part[0], **part[1])
-            outputs.append(without_caches(output, self._refuse_cache))
+            outputs.append(compacted(without_caches(output, self._refuse_cache)))
         return outputs
 
     def _recomputed(self, forward: Forward, arguments: Arguments, room: CountedRoom | None) -> Any:

@@ -227,7 +227,7 @@ class _PaddedCall:
         self._call = BlockCall(((), {}), [], call.batch, call.roles, call.hidden, call.axes, call.form)
         self._draws_of_tokens, self._draws_of_padding = restore, None
         # Among them are the means by which the block saves memory.
-        self._contexts = [*ambient.active, partial(ambient.pushed, router.packed, None)]
+        self._contexts: list[ambient.Context] = [*ambient.active, partial(ambient.pushed, router.packed, None)]
 
     def __call__(
         self, weights: Sequence[Tensor], /, *args: Any, _lit_caches: Caches | None = None, **kwargs: Any

@@ -9,8 +9,7 @@ from lit_efficient.core import workspace
 from lit_efficient.core.gradients import with_dense_gradients
 from lit_efficient.core.steps import loss_of
 from lit_efficient.techniques.batching.trial import StepFunction, StoppingMeter, backward, trial
-
-_GRADIENTS_IN_FLIGHT = 3
+from lit_efficient.techniques.recomputation.room import GRADIENTS_IN_FLIGHT
 
 
 class Measurement(NamedTuple):
@@ -35,7 +34,7 @@ def measure(
         highest = torch.cuda.max_memory_allocated(device) if is_cuda else 0
         with meter, workspace.shared(workspace.large_embeddings(module) if trains and split else [], device) as space:
             output = step(batch)
-            reserved = meter.live + _GRADIENTS_IN_FLIGHT * meter.largest * trains
+            reserved = meter.live + GRADIENTS_IN_FLIGHT * meter.largest * trains
             if trains:
                 if (loss := loss_of(output)) is None:
                     raise ValueError("the step skips these rows")

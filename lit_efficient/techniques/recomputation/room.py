@@ -21,7 +21,7 @@ from lit_efficient.techniques.recomputation.call import RecomputedCall, bytes_he
 from lit_efficient.techniques.recomputation.store import Group
 
 # What a layer's backward needs beside what it has saved, in multiples of its largest tensor.
-_GRADIENTS_IN_FLIGHT = 3
+GRADIENTS_IN_FLIGHT = 3
 _aten = torch.ops.aten
 # The results of these can dwarf their inputs, so their size is worked out before they run.
 _GROWING = {_aten.mm, _aten.addmm, _aten.bmm, _aten.baddbmm, _aten.convolution, _aten.embedding, _aten.index_select}
@@ -142,7 +142,7 @@ class CountedRoom(Room):
             self.largest, self._last_saved = max((each.nbytes for each in saved), default=0), bytes_held_by(saved)
         self.layers += 1
         largest, self.largest = self.largest, 0
-        self._in_flight = _GRADIENTS_IN_FLIGHT * largest
+        self._in_flight = GRADIENTS_IN_FLIGHT * largest
         self.make(self._in_flight, is_certain=False)
         self.make(largest)
 

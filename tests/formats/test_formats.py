@@ -3,6 +3,7 @@
 ``format_1`` is from commit b579dc3, and ``format_2`` from 95d6e50. In each, ``NAME.ckpt`` is one epoch of ``base.yaml``
 with ``NAME.yaml``. ``NAME-resumed.pt`` holds the weights after that release had resumed it for a second epoch.
 ``sliced.ckpt`` is the first epoch of twenty, since a shorter run did not get channels-last.
+``outcome.json`` is what ``lightning compare`` recorded of three validated epochs of a linear model.
 """
 
 import shutil
@@ -16,6 +17,8 @@ import pytest
 import torch
 
 from lit_efficient.cli import main
+from lit_efficient.cli.compare.outcome import Outcome
+from lit_efficient.cli.compare.report import Comparison
 from tests.support.training import error, flat
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*The dirpath has changed")
@@ -104,6 +107,14 @@ def test_a_plan_replays(version, name, configs, techniques, fit, caplog):
     replayed = fit(*(f"--config={each}.yaml" for each in configs))["state_dict"]
     assert distance(replayed, torch.load(f"{name}.ckpt")["state_dict"], start) < 1e-4
     assert [each for each in techniques.split() if each not in caplog.text] == []
+
+
+@pytest.mark.parametrize("version", MODULES)
+def test_the_outcome_of_a_comparison_gives_its_table():
+    outcome = Outcome.load(Path())
+    assert (outcome.seed, outcome.price_per_hour, len(outcome.curve("val_loss"))) == (0, 2.5, 3)
+    table = Comparison({"base": outcome}, None, None, None).as_text()
+    assert all(part in table for part in ("180 B", "0.0002826", "cost to base's best", "val_loss, where lower"))
 
 
 @pytest.mark.parametrize("version", MODULES)

@@ -1,4 +1,4 @@
-"""Switches TF32, which keeps 11 of a 32-bit float's 24 bits in matrix products, and switches it back."""
+"""Switches off TF32, which keeps 11 of a 32-bit float's 24 bits in matrix products, and switches it back."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,25 +17,16 @@ def without_tf32() -> Iterator[None]:
     with Attachments() as attachments:
         if (switches := _older_switches()) is None:
             for each in (_backends.cuda.matmul, _backends.cudnn.conv, _backends.cudnn.rnn, _backends.mkldnn.matmul):
-                _set_backend(each, "ieee", attachments)
+                attachments.callback(setattr, each, "fp32_precision", each.fp32_precision)
+                each.fp32_precision = "ieee"
         else:
             matmul, convolution = switches
             if matmul != "highest":
-                _set_matmul("highest", attachments)
+                attachments.callback(torch.set_float32_matmul_precision, matmul)
+                torch.set_float32_matmul_precision("highest")
             if convolution and torch.cuda.is_available():
                 attachments.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
                 torch.backends.cudnn.allow_tf32 = False
-        yield
-
-
-@contextmanager
-def with_tf32() -> Iterator[None]:
-    """Matrix products inside may use TF32, as convolutions do by default."""
-    with Attachments() as attachments:
-        if (switches := _older_switches()) is None:
-            _set_backend(_backends.cuda.matmul, "tf32", attachments)
-        elif switches[0] == "highest":
-            _set_matmul("high", attachments)
         yield
 
 
@@ -45,13 +36,3 @@ def _older_switches() -> tuple[str, bool] | None:
         return torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
     except RuntimeError:
         return None
-
-
-def _set_matmul(precision: str, attachments: Attachments) -> None:
-    attachments.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-    torch.set_float32_matmul_precision(precision)
-
-
-def _set_backend(backend: Any, precision: str, attachments: Attachments) -> None:
-    attachments.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-    backend.fp32_precision = precision

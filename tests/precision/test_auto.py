@@ -30,13 +30,13 @@ def pretend(monkeypatch):
 @pytest.mark.parametrize(
     ("card", "expected"),
     [
-        ((6, 1), ("16-mixed", False, False)),
-        ((7, 5), ("16-mixed", False, False)),
-        ((8, 0), ("bf16-mixed", True, False)),
-        ((8, 9), ("bf16-mixed", True, True)),
-        ((12, 0), ("bf16-mixed", True, True)),
-        ("gfx1030", ("16-mixed", False, False)),
-        ("gfx942:sramecc+", ("bf16-mixed", False, True)),
+        ((6, 1), ("16-mixed", False)),
+        ((7, 5), ("16-mixed", False)),
+        ((8, 0), ("bf16-mixed", False)),
+        ((8, 9), ("bf16-mixed", True)),
+        ((12, 0), ("bf16-mixed", True)),
+        ("gfx1030", ("16-mixed", False)),
+        ("gfx942:sramecc+", ("bf16-mixed", True)),
     ],
 )
 def test_gpus(card, expected, monkeypatch):
@@ -46,7 +46,7 @@ def test_gpus(card, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(gcnArchName=card))
     monkeypatch.setattr(torch.version, "hip", "7" if isinstance(card, str) else None)
     found = inspect_hardware(torch.device("cuda", 0))
-    assert (found.mode, found.has_tf32, found.has_float8) == expected
+    assert (found.mode, found.has_float8) == expected
 
 
 @pytest.mark.parametrize(
@@ -85,19 +85,27 @@ def test_fp16_has_a_scaler_whose_state_resumes(pretend, tmp_path):
     assert elsewhere.trainer.global_step == 4
 
 
-@pytest.mark.parametrize("fails", [False, True])
-def test_tf32_is_on_only_during_the_run(fails, pretend):
+def test_rotary_angles_from_a_matrix_product_keep_all_bits(accelerator, monkeypatch):
+    """TF32 would round positions above 2,048, in the forward pass or in a recomputation."""
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a card")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (8, 0))
+    monkeypatch.setattr(plugin, "inspect_hardware", lambda device: inspect_hardware(torch.device("cuda", 0)))
     seen = []
 
-    def step(task, batch):
-        seen.append(torch.get_float32_matmul_precision())
-        return class_loss(task, batch) + 1 / (not fails)
+    def angles(*_):
+        positions = torch.arange(4096.0, device=accelerator)[:, None].repeat(1, 8)
+        with torch.autocast(accelerator, enabled=False):
+            is_exact = torch.equal(positions @ torch.eye(8, device=accelerator), positions)
+        seen.append((torch.get_float32_matmul_precision(), is_exact))
 
-    try:
-        fit(mlp(step), table_batches(1), plugins=pretend("bf16-mixed", has_tf32=True))
-    except ZeroDivisionError:
-        assert fails
-    assert (seen, torch.get_float32_matmul_precision()) == (["high"], "highest")
+    def step(task, batch):
+        angles()
+        (loss := class_loss(task, batch)).register_hook(angles)
+        return loss
+
+    record = fit(mlp(step), table_batches(1), plugins=AutoPrecision(), accelerator=accelerator)
+    assert record.trainer.precision == "bf16-mixed"
+    assert seen == [("highest", True)] * 2
 
 
 def test_with_techniques_there_is_one_table_and_micro_batches_stay_exact(pretend, caplog):

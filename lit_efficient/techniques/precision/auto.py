@@ -1,4 +1,4 @@
-"""``AutoPrecision``."""
+"""The plugin ``AutoPrecision``, which chooses the mode by the hardware."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext

@@ -12,7 +12,7 @@ from lit_efficient.core.sizes import show
 
 
 def cost_of_copies(loss: Tensor, module: nn.Module) -> str | None:
-    """In words, if the 16-bit copies of weights take more than 16-bit activations save."""
+    """Return a warning if the 16-bit copies of weights take more than 16-bit activations save."""
     unmatched = Counter(_sizes(each) for each in module.parameters() if each.dtype == torch.float32 and each.ndim > 1)
     copies = saved = 0
     for tensor in {each.untyped_storage().data_ptr(): each for each in _kept_in_16_bits(loss)}.values():

@@ -1,4 +1,4 @@
-"""``Float8Precision``."""
+"""The plugin ``Float8Precision``, which gives the products of linear layers to torchao."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator

@@ -16,7 +16,6 @@ class Hardware:
     name: str
     mode: Mode
     reason: str
-    has_tf32: bool = False
     has_float8: bool = False
 
 
@@ -37,12 +36,12 @@ def _gpu(device: torch.device) -> Hardware:
     name = torch.cuda.get_device_name(device)
     if torch.version.hip:
         design = torch.cuda.get_device_properties(device).gcnArchName
-        has_bf16, has_tf32 = not design.startswith(_AMD_WITHOUT_BF16), False
+        has_bf16 = not design.startswith(_AMD_WITHOUT_BF16)
         has_float8 = design.startswith(_AMD_WITH_FLOAT8)
     else:
         capability = torch.cuda.get_device_capability(device)
-        has_bf16 = has_tf32 = capability >= (8, 0)
+        has_bf16 = capability >= (8, 0)
         has_float8 = capability >= (8, 9)
     if has_bf16:
-        return Hardware(name, "bf16-mixed", "has bf16 units", has_tf32, has_float8)
+        return Hardware(name, "bf16-mixed", "has bf16 units", has_float8)
     return Hardware(name, "16-mixed", "has no bf16 units; a gradient scaler keeps fp16 from underflowing")

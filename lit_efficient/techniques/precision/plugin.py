@@ -1,4 +1,8 @@
-"""What the library's precision plugins share: they decide when a run starts, watch its losses, and leave nothing."""
+"""What the library's precision plugins share: they decide when a run starts, watch its losses, and leave nothing.
+
+They do not switch TF32 on. Under autocast the only 32-bit products are those for which the author has turned autocast
+off, such as rotary angles, and TF32 would round positions above 2,048.
+"""
 
 from typing import Any
 
@@ -9,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lit_efficient.core import packages, report, tf32
+from lit_efficient.core import packages, report
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.bases import MixedPrecision
 from lit_efficient.core.report import Applied
@@ -39,31 +43,22 @@ class WatchfulPrecision(MixedPrecision):
 
     def _stand_down(self, attachments: Attachments) -> None:
         """Be plain 32-bit precision until the attachments close."""
-        use = self._use
-        assert use is not None
-        for name, value in (("precision", "32-true"), ("scaler", None)):
-            attachments.set(self, name, value)
-        attachments.set(use, "rows", [])
-        if inspect_hardware(use.trainer.strategy.root_device).has_tf32:
-            use.tf32.close()
-            attachments.callback(lambda: self._use is use and use.tf32.enter_context(tf32.with_tf32()))
+        attachments.set(self, "precision", "32-true")
+        attachments.set(self, "scaler", None)
+        attachments.set(self._use, "rows", [])
 
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:
         self.teardown()
         owner = next(each for each in module.modules() if packages.is_a(each, LightningModule))
         device = owner.trainer.strategy.root_device
-        hardware = inspect_hardware(device)
         self._use = use = _Use(owner)
-        use.rows += self._decide(hardware, owner, use.attachments)
+        use.rows += self._decide(inspect_hardware(device), owner, use.attachments)
         self.device = device.type
         if self.precision != "16-mixed":
             self.scaler = None
         elif self.scaler is None:
             self.scaler = torch.amp.GradScaler(device.type)
-        if hardware.has_tf32:
-            use.tf32.enter_context(tf32.with_tf32())
-            use.rows.append(("32-bit products", "in TF32"))
         use.watch = LossWatch(in_fp16=self.precision == "16-mixed")
         return module
 
@@ -128,12 +123,11 @@ class WatchfulPrecision(MixedPrecision):
 
 
 class _Use:
-    """One ``fit``, ``validate``, ``test`` or ``predict``."""
+    """What the plugin keeps during one ``fit``, ``validate``, ``test`` or ``predict``."""
 
     def __init__(self, module: LightningModule) -> None:
         self.module, self.trainer = module, module.trainer
         self.attachments = Attachments()
-        self.tf32 = self.attachments.enter_context(Attachments())
         self.rows: list[tuple[str, str]] = []
         self.watch = LossWatch(in_fp16=False)
         self.batch: Any = None

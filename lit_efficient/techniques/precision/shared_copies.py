@@ -29,7 +29,7 @@ class SharedCopies:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._repeated: list[nn.Module] | None = None
-        """Known after the first step."""
+        """The layers that a step calls many times, which are known after the first step."""
 
     @contextmanager
     def during_step(self) -> Iterator[None]:

@@ -68,8 +68,10 @@ def test_a_resumed_run_equals_an_unbroken_one_whatever_weights_it_starts_with(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "targets"), [("llama", None), ("convolutional", ["Conv2d", "Linear"])], ids=str)
-def test_a_run_with_tf32_and_large_adapters_resumes(name, targets, tmp_path):
+def test_a_run_with_tf32_and_large_adapters_resumes(name, targets, tmp_path, request):
     """Its merged weights are checked against a merge on the host."""
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
     module, batches = build(name)
 
     def run(**options):

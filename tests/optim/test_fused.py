@@ -8,7 +8,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
-from lit_efficient import EfficientStrategy
+from lit_efficient import EfficientStrategy, LeanOptimizer
 from tests.support.models import class_loss, mlp, table_batches, text_batches, token_loss
 from tests.support.training import Task, error, fit
 
@@ -33,7 +33,7 @@ def fused_calls(module, batches, tolerance=1e-6, plugins=lambda: None, **options
     found, expected = (state["state"] for state in states)
     torch.testing.assert_close(found, expected, rtol=1e3 * tolerance, atol=10 * tolerance, check_device=False)
     calls = sum(event.name.startswith("aten::_fused_") for event in profiler.events())
-    return max(calls - 1, 0)  # one call only finds out whether there is a kernel
+    return max(calls - 2, 0)  # two calls only try the kernel
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -58,6 +58,32 @@ def test_clipping_works_under_any_precision(precision, accelerator):
 def test_other_optimizers_stay_and_the_table_says_why(optimizer, reason, caplog):
     assert fused_calls(mlp(optimizer=optimizer), table_batches()) == 0
     assert reason in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("sgd", torch.bfloat16), ("sgd", torch.float16), ("adagrad", torch.bfloat16)], ids=str
+)
+def test_16_bit_weights_move_as_they_do_unfused(name, dtype, accelerator):
+    """On a CPU, torch's fused SGD leaves them where they are. A layer may also be unfrozen in mid-run."""
+
+    def step(task, batch):
+        task.net.requires_grad_(task.global_step > 0)
+        return task.shift.square() + task.net(batch[0].to(dtype)).float().square().mean()
+
+    for is_frozen in (False, True):
+        net = nn.Linear(6, 64).to(dtype).requires_grad_(not is_frozen)
+        module = Task(net, step, OPTIMIZERS[name], shift=nn.Parameter(torch.ones(())))
+        found, expected = (
+            fit(module, table_batches(3), *callbacks, accelerator=accelerator).module.net.weight - net.weight
+            for callbacks in ([LeanOptimizer()], [])
+        )
+        assert error(found.float(), expected.float()) < 0.1
+
+
+def test_sgd_under_bf16_true_learns_with_the_strategy():
+    module = mlp()
+    found, expected = (fit(module, table_batches(), precision="bf16-true", strategy=s) for s in ("efficient", "auto"))
+    assert error(found.weights, expected.weights) < 1e-3
 
 
 def test_sparse_gradients_are_not_fused():

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
-from lit_efficient import AutoPrecision
+from lit_efficient import AutoPrecision, EfficiencyMonitor, MixtureOfExperts
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.techniques.precision import plugin
 from lit_efficient.techniques.precision.hardware import Hardware
@@ -152,3 +152,31 @@ def test_stochastic_rounding_leaves_the_models_random_numbers_alone():
     found = torch.rand(3)
     fit_with(None, module)
     assert torch.equal(found, torch.rand(3))
+
+
+class SignDescent(torch.optim.Optimizer):
+    def __init__(self, weights, **settings):
+        super().__init__(weights, settings)
+
+    def step(self, closure):
+        closure()
+        for weight in self.param_groups[0]["params"]:
+            weight.data -= 0.01 * weight.grad.sign()
+
+
+@pytest.mark.parametrize("settings", [{}, {"lr": None}], ids=str)
+def test_an_optimizer_without_a_rate_trains_as_it_is(settings):
+    module = wide(partial(SignDescent, **settings))
+    plain = fit_with(None, module, precision="bf16-true")
+    found = fit_with(None, module, EfficiencyMonitor(report=False), strategy="efficient", precision="bf16-true")
+    assert error(found.weights, plain.weights) < 1e-2
+    assert "round away" not in found.warned
+    assert fit_with(None, module, plugins=AutoPrecision()).trainer.global_step == 3
+    with pytest.raises(SettingsError, match="your SignDescent has none"):
+        fit_with("adafactor", module)
+
+
+def test_experts_resume_from_a_dense_run_without_a_rate(tmp_path):
+    module = Task(nn.Sequential(nn.Linear(6, 24), nn.Tanh(), nn.Linear(24, 6)), class_loss, SignDescent)
+    fit_with(None, module).trainer.save_checkpoint(path := tmp_path / "dense.ckpt")
+    assert fit_with(None, module, MixtureOfExperts(experts=2), ckpt_path=path, max_epochs=2).trainer.global_step == 6

@@ -1,4 +1,4 @@
-"""``MixtureOfExperts``."""
+"""The callback ``MixtureOfExperts``, which converts the MLPs before a run and balances them during it."""
 
 import math
 from functools import partial
@@ -119,10 +119,11 @@ def _describe(module: LightningModule, mixture: Mixture) -> list[tuple[str, str]
 
 
 def _restore_rates(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    """All that a dense model's optimizer can pass on."""
+    """The learning rates are all that a dense model's optimizer can pass on."""
     for optimizer, saved in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=False):
         for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
-            group["lr"] = saved_group["lr"]
+            if "lr" in saved_group:
+                group["lr"] = saved_group["lr"]
     log.warn(
         "MixtureOfExperts starts from a dense checkpoint: weights, step count and schedule go on, and the optimizer's "
         "state starts anew."

@@ -1,4 +1,4 @@
-"""``LeanOptimizer``."""
+"""The callback ``LeanOptimizer``, which fuses or replaces the optimizers of a run."""
 
 from collections.abc import Callable
 from contextlib import nullcontext

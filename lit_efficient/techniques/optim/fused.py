@@ -7,10 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_efficient.core.aside import aside
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.sharding import is_shard
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)
+# The settings that choose a path through a kernel.
+_SETTINGS = ("weight_decay", "momentum", "dampening", "nesterov", "amsgrad", "maximize", "lr_decay")
+_PROBED_VALUES = 1027  # enough for a kernel's vector loop, with a remainder
 
 
 def fuse(optimizer: Optimizer, attachments: Attachments) -> str:
@@ -19,6 +23,9 @@ def fuse(optimizer: Optimizer, attachments: Attachments) -> str:
     if obstacle is not None:
         return f"unchanged: {obstacle}"
     fusion = _Fusion(optimizer)
+    trained = [(group, [each for each in group["params"] if each.requires_grad]) for group in optimizer.param_groups]
+    if not all(fusion.has_kernel(group, weights) for group, weights in trained):
+        return "unchanged: torch has no fused kernel that gives its updates on this device and dtype"
     attachments.callback(optimizer.register_step_pre_hook(fusion.before_step).remove)
     attachments.callback(optimizer.register_step_post_hook(fusion.after_step).remove)
     attachments.callback(fusion.after_step)
@@ -42,19 +49,28 @@ def _why_not_fusable(optimizer: Optimizer) -> str | None:
         (type(each) in (nn.Parameter, Tensor) or is_shard(each)) and each.is_floating_point() for each in weights
     ):
         return "some parameters are lazy, complex or of a special kind"
-    if not all(_has_kernel(type(optimizer), *kind) for kind in {(weight.device, weight.dtype) for weight in weights}):
-        return "torch has no fused kernel for this device"
     return None
 
 
-def _has_kernel(kind: Any, device: torch.device, dtype: torch.dtype) -> bool:
-    weight = torch.zeros(1, device=device, dtype=dtype, requires_grad=True)
-    weight.grad = torch.zeros_like(weight)
-    try:
-        kind([weight], fused=True).step()
-    except (RuntimeError, TypeError):
-        return False
-    return True
+def _kernel_works(kind: Any, settings: dict[str, Any], device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether two fused steps move real values as two plain ones do. On a CPU, fused SGD leaves 16 bits unmoved."""
+    movements = []
+    with aside(device):
+        wave = torch.arange(_PROBED_VALUES, device=device).cos()
+        start, gradient = (0.1 * wave).to(dtype), (wave.sign() + 0.5 * wave.flip(0)).to(dtype)
+        try:
+            for fused in (True, False):
+                weight = nn.Parameter(start.clone())
+                # A warm-up may not have raised the rate yet.
+                optimizer = kind([{**settings, "params": [weight], "lr": 0.1}], fused=fused)
+                for _ in range(2):
+                    weight.grad = gradient.clone()
+                    optimizer.step()
+                movements.append(weight.float() - start.float())
+        except (RuntimeError, TypeError):
+            return False
+        found, expected = movements
+        return bool((found - expected).norm() <= max(1e-4, 4 * torch.finfo(dtype).eps) * expected.norm())
 
 
 class _Fusion:
@@ -67,6 +83,16 @@ class _Fusion:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._fused: list[dict[str, Any]] = []
+        self._works: dict[tuple[Any, ...], bool] = {}
+
+    def has_kernel(self, group: dict[str, Any], weights: list[Tensor]) -> bool:
+        """Each kind of weight is tried once. That may be in mid-run, for a layer that was frozen until then."""
+        settings = {key: group[key] for key in _SETTINGS if key in group}
+        in_use = tuple(map(bool, settings.values()))
+        kinds = {(weight.device, weight.dtype, in_use) for weight in weights}
+        for device, dtype, _ in kinds - self._works.keys():
+            self._works[device, dtype, in_use] = _kernel_works(type(self._optimizer), settings, device, dtype)
+        return all(self._works[kind] for kind in kinds)
 
     def before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -93,6 +119,7 @@ class _Fusion:
             # Fused SGD starts all momentum buffers of a group together or not at all.
             is_in_step = len({state.get("momentum_buffer") is None for state in states}) <= 1
             fuses = group.get("fused") is None and is_in_step and _have_one_layout(weights, states)
+            fuses = fuses and self.has_kernel(group, weights)
             for weight, state in zip(weights, states, strict=True):
                 # Fused kernels count on the device, others on the host.
                 if "step" in state and not group.get("fused") and not weight.is_cpu:

@@ -74,9 +74,9 @@ def check_half_weights(trainer: Trainer, module: LightningModule) -> None:
                 raise SettingsError(f"{fact}, whose gradients a scaler cannot unscale. {_TO_32_BITS}.")
             log.warn(f"{fact}: small gradients vanish, and Adam's update can turn NaN. {_TO_32_BITS}.")
         if not isinstance(optimizer, AdamWStochastic):
-            _check_rounding(
-                optimizer, {each: rate for each, rate in rates.items() if each.dtype == torch.bfloat16}, names
-            )
+            # Without a rate, nothing is known about the size of the steps.
+            known = {each: rate for each, rate in rates.items() if each.dtype == torch.bfloat16 and rate}
+            _check_rounding(optimizer, known, names)
 
 
 def _check_rounding(optimizer: Optimizer, rates: dict[Tensor, float], names: dict[Any, str]) -> None:

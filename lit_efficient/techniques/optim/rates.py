@@ -15,12 +15,12 @@ _IN_SCHEDULERS = ("base_lrs", "max_lrs", "min_lrs", "default_min_lr", "eta_min")
 
 
 def peak_rate(group: dict[str, Any]) -> float:
-    """The rate that a group was given, which a warm-up may not have reached yet."""
-    return float(next(group[key] for key in ("max_lr", "initial_lr", "lr") if key in group) or 0.0)
+    """The rate that a group was given, which a warm-up may not have reached yet. It is 0 for a group without one."""
+    return float(next((group[key] for key in ("max_lr", "initial_lr", "lr") if key in group), None) or 0.0)
 
 
 def schedulers_of(optimizer: Optimizer, schedulers: Iterable[Any]) -> Iterator[Any]:
-    """Those that set this optimizer's rates, with the ones inside them."""
+    """Yield the schedulers that set this optimizer's rates, and the ones inside them."""
     for scheduler in schedulers:
         if scheduler.optimizer.param_groups is optimizer.param_groups:
             yield scheduler
@@ -40,9 +40,8 @@ def set_peak_rate(optimizer: Optimizer, schedulers: Sequence[Any], rate: float) 
         private.scale_last_rates(scheduler, factor)
         for name in _IN_SCHEDULERS:
             if (value := getattr(scheduler, name, None)) is not None:
-                setattr(
-                    scheduler, name, [each * factor for each in value] if isinstance(value, list) else value * factor
-                )
+                scaled = [each * factor for each in value] if isinstance(value, list) else value * factor
+                setattr(scheduler, name, scaled)
     for scheduler, old_rates in zip(schedulers, before, strict=True):
         pairs = zip(old_rates, _next_rates(scheduler), strict=True)
         if not all(math.isclose(old * factor, new, rel_tol=1e-5) for old, new in pairs):

@@ -1,4 +1,4 @@
-"""For optimizers whose state is more precise than their weights, to whose type torch rounds what it loads."""
+"""torch rounds the state that it loads to the type of its weight. This serves optimizers that need more bits."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -57,14 +57,14 @@ class AdamWStochastic(Optimizer):
                 _update_together(update, bucket)
 
     def _seed(self, device: torch.device, attachments: Attachments) -> None:
-        """By the step's number: ranks then round alike, a resumed run repeats, and the model's draws are as before."""
+        """Seed by the step's number, so that ranks and resumed runs round alike. The model's draws are unchanged."""
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         attachments.callback(generator.set_state, generator.get_state())
         generator.manual_seed(max((int(state["step"]) for state in self.state.values() if state), default=0))
 
 
 def _numbers(step: float, group: dict[str, Any]) -> list[Tensor]:
-    """As tensors, so that one compiled graph serves every schedule."""
+    """Return the step's coefficients as tensors, so that one compiled graph serves every schedule."""
     rate, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
     kept = 1 - rate * group["weight_decay"]
     numbers = kept, 1 - beta1, 1 - beta2, rate / (1 - beta1**step), (1 - beta2**step) ** -0.5, group["eps"]
@@ -72,7 +72,7 @@ def _numbers(step: float, group: dict[str, Any]) -> list[Tensor]:
 
 
 def _buckets(members: list[list[Tensor]], most_values: int) -> Iterator[list[list[Tensor]]]:
-    """A call of the update costs the host more than copying a small weight costs the device."""
+    """Group small weights, since a call of the update costs the host more than copying them costs the device."""
     bucket: list[list[Tensor]] = []
     values = 0
     for member in members:
@@ -88,7 +88,7 @@ def _buckets(members: list[list[Tensor]], most_values: int) -> Iterator[list[lis
 
 
 def _update_together(update: Callable[..., None], bucket: list[list[Tensor]]) -> None:
-    """Flat, so that one compiled graph serves every shape."""
+    """Update the weights as flat tensors, so that one compiled graph serves every shape."""
     if len(bucket) == 1:
         is_flat = all(each.is_contiguous() for each in bucket[0])
         update(*(each.view(-1).detach() if is_flat else each for each in bucket[0]))

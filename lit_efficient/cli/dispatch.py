@@ -5,28 +5,22 @@ import os
 import sys
 from importlib import import_module, metadata
 from pathlib import Path
-from typing import NamedTuple
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_efficient.core import log, packages
 from lit_efficient.core.errors import SettingsError, suggestion
 
-
-class Subcommand(NamedTuple):
-    summary: str
-    module: str  # Imported on use. It defines ``run(program, subcommand, arguments)``.
-
-
+# Each subcommand's module, which defines ``run(program, subcommand, arguments)``, and its line in the help.
 SUBCOMMANDS = {
-    "fit": Subcommand("Train a model.", "lit_efficient.cli.trainer_command"),
-    "validate": Subcommand("Evaluate a model on the validation set.", "lit_efficient.cli.trainer_command"),
-    "test": Subcommand("Evaluate a model on the test set.", "lit_efficient.cli.trainer_command"),
-    "predict": Subcommand("Run a model on the prediction set.", "lit_efficient.cli.trainer_command"),
-    "estimate": Subcommand("Say whether training will fit, without a GPU.", "lit_efficient.cli.estimate.command"),
-    "tune": Subcommand("Plan without training, and write the plan as a config.", "lit_efficient.cli.tune.command"),
-    "compare": Subcommand("Train a config and variants of it, and compare them.", "lit_efficient.cli.compare.command"),
-    "export": Subcommand("Write a checkpoint's weights or LoRA adapters.", "lit_efficient.cli.export"),
+    "fit": ("trainer_command", "Train a model."),
+    "validate": ("trainer_command", "Evaluate a model on the validation set."),
+    "test": ("trainer_command", "Evaluate a model on the test set."),
+    "predict": ("trainer_command", "Run a model on the prediction set."),
+    "estimate": ("estimate.command", "Say whether training will fit, without a GPU."),
+    "tune": ("tune", "Plan without training, and write the plan as a config."),
+    "compare": ("compare.command", "Train a config and variants of it, and compare them."),
+    "export": ("export", "Write a checkpoint's weights or LoRA adapters."),
 }
 USAGE_ERROR = 2
 
@@ -54,7 +48,8 @@ def main() -> int:
         # Unlike `python -m`, a console script does not look for modules in the current folder.
         if sys.path[:1] != [os.getcwd()]:
             sys.path.insert(0, os.getcwd())
-        import_module(SUBCOMMANDS[name].module).run(program, name, arguments)
+        module, _ = SUBCOMMANDS[name]
+        import_module(f"lit_efficient.cli.{module}").run(program, name, arguments)
     except packages.both(MisconfigurationException) as mistake:
         print(f"error: {log.printable(str(mistake))}", file=sys.stderr)
         return USAGE_ERROR
@@ -72,7 +67,7 @@ def _sdk_script() -> metadata.EntryPoint | None:
 
 def _overview(program: str, *, with_sdk: bool) -> str:
     lines = [f"usage: {program} SUBCOMMAND --config FILE [--config FILE ...] [--KEY VALUE ...]", ""]
-    lines += [f"  {name:<10}{subcommand.summary}" for name, subcommand in SUBCOMMANDS.items()]
+    lines += [f"  {name:<10}{summary}" for name, (_, summary) in SUBCOMMANDS.items()]
     lines += ["", f"`{program} SUBCOMMAND --help` lists the settings."]
     if with_sdk:
         lines.append("Other subcommands go to lightning-sdk; `lightning-sdk --help` lists them.")

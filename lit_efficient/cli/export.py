@@ -6,12 +6,12 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from typing_extensions import override
 
 from lit_efficient.cli import checkpoint
+from lit_efficient.cli.parser import OptionParser
 from lit_efficient.core import log
 from lit_efficient.core.errors import SettingsError, suggestion
 from lit_efficient.core.sizes import show
@@ -19,12 +19,6 @@ from lit_efficient.techniques.experts.converting import mixture_of
 from lit_efficient.techniques.lora import peft_folder, record
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
-
-
-class _Parser(argparse.ArgumentParser):
-    @override
-    def error(self, message: str) -> NoReturn:
-        raise SettingsError(f"{message}. `{self.prog} --help` lists the settings.")
 
 
 def run(program: str, subcommand: str, arguments: list[str]) -> None:
@@ -46,7 +40,8 @@ def run(program: str, subcommand: str, arguments: list[str]) -> None:
 
 
 def _parser(program: str) -> argparse.ArgumentParser:
-    parser = _Parser(prog=program, description="Write a checkpoint's weights, or only its LoRA adapters.")
+    example = "--ckpt_path last.ckpt --output weights.safetensors"
+    parser = OptionParser(example, prog=program, description="Write a checkpoint's weights, or only its LoRA adapters.")
     parser.add_argument("--ckpt_path", required=True, help="the checkpoint")
     parser.add_argument("--output", required=True, help="a new .safetensors or .pt file, or for adapters a new folder")
     parser.add_argument(

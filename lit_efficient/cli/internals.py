@@ -6,7 +6,8 @@ from contextlib import chdir, contextmanager, suppress
 from pkgutil import resolve_name
 from typing import Any
 
-from jsonargparse import ArgumentParser, Namespace, _typehints
+import yaml
+from jsonargparse import ArgumentParser, Namespace, _loaders_dumpers, _typehints
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
@@ -18,6 +19,18 @@ from lit_efficient.cli.classes import (
     unknown_short_name,
 )
 from lit_efficient.core import packages
+from lit_efficient.core.attach import Attachments
+
+
+class _Loader(_loaders_dumpers.get_yaml_default_loader()):  # type: ignore[misc]
+    """PyYAML raises any error for a value such as ``0x_`` or ``!!int x``, but jsonargparse expects YAML errors."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError):
+            kind = node.tag.rpartition(":")[2]
+            raise yaml.YAMLError(f"{node.value!r:.40} is no valid {kind}. If it is text, put it in quotes.") from None
 
 
 def parse_unchecked(parser: ArgumentParser, arguments: list[str], **options: Any) -> Namespace:
@@ -88,14 +101,13 @@ def building_classes() -> Iterator[None]:
 @contextmanager
 def _replaced(name: str, replacement: Any, swallowed: list[Exception]) -> Iterator[None]:
     """Swap a function of jsonargparse, which turns any error into text while it tries each type of a union."""
-    original = getattr(_typehints, name)
-    setattr(_typehints, name, replacement)
     try:
-        yield
+        with Attachments() as attachments:
+            attachments.set(_loaders_dumpers, "yaml_default_loader", _Loader)
+            attachments.set(_typehints, name, replacement)
+            yield
         return
     except Exception:
         if not swallowed:
             raise
-    finally:
-        setattr(_typehints, name, original)
     raise swallowed[0]  # Outside the handler, so that the error keeps its own cause.

@@ -3,7 +3,7 @@
 import argparse
 import shlex
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from jsonargparse import Namespace
@@ -13,6 +13,7 @@ from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.strategies import DDPStrategy
 
+from lit_efficient.cli.parser import OptionParser
 from lit_efficient.cli.trainer_command import TrainerCommand
 from lit_efficient.core import log, packages
 from lit_efficient.core.errors import SettingsError
@@ -26,14 +27,10 @@ Ending = TypeVar("Ending", bound=BaseException)
 _LEFT_OUT = packages.both(Checkpoint, EfficiencyMonitor, ModelSummary, ProgressBar, SaveConfigCallback)
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise SettingsError(f"{message}. For example: {self.prog} --config run.yaml --memory-limit 8GiB")
-
-
 def parse(program: str, arguments: list[str], description: str, output: str) -> tuple[argparse.Namespace, list[str]]:
-    """The command's own options, and the settings of ``fit``."""
-    parser = _Parser(
+    """Return the subcommand's own options, and the other arguments, which are settings of ``fit``."""
+    parser = OptionParser(
+        "--config run.yaml --memory-limit 8GiB",
         prog=program,
         usage="%(prog)s --config FILE [--memory-limit LIMIT] [--output FILE] [--force] [settings of `fit`]",
         description=description,
@@ -81,7 +78,7 @@ def is_users_own(strategy: object) -> bool:
 
 
 class OneBatchCommand(TrainerCommand):
-    """On one device, and with nothing that writes files."""
+    """Runs ``fit`` on one device, without the loggers and callbacks that would write files or print."""
 
     def __init__(self, program: str, arguments: list[str]) -> None:
         super().__init__(program, "fit", arguments)

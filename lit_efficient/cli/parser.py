@@ -1,8 +1,8 @@
-"""Lightning's parser, with forgiving config files and short errors."""
+"""The command's parsers: Lightning's, with forgiving config files and short errors, and one for our own options."""
 
+import argparse
 import re
 import sys
-from argparse import ArgumentError
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
@@ -27,8 +27,15 @@ _CAUSES = [
 _MAX_CAUSE_LENGTH = 400
 
 
-class ConfigFileError(SettingsError):
-    """A mistake in a config file, already worded for the user."""
+class OptionParser(argparse.ArgumentParser):
+    """Parses the options of a subcommand of our own. A mistake raises ``SettingsError``, with ``example`` to follow."""
+
+    def __init__(self, example: str, **options: Any) -> None:
+        super().__init__(**options)
+        self._example = example
+
+    def error(self, message: str) -> NoReturn:
+        raise SettingsError(f"{message}. For example: {self.prog} {self._example}")
 
 
 class Parser(LightningArgumentParser):
@@ -45,7 +52,7 @@ class Parser(LightningArgumentParser):
                 raise SettingsError("the file includes itself through `config:`.")
             text = clean_yaml(_read(location))
         except (SettingsError, OSError) as error:
-            raise ConfigFileError(f"{path}: {error}") from None
+            raise SettingsError(f"{path}: {error}") from None
         if text is None:
             return Namespace()
         self._open_files.append(location.absolute)
@@ -53,8 +60,8 @@ class Parser(LightningArgumentParser):
             with location.relative_path_context():
                 settings = self.parse_string(text, str(path), *args, **kwargs)
             self.validate(settings, skip_required=True)  # Now, while an unknown key can be tied to its file.
-        except (ArgumentError, KeyError) as error:
-            raise ConfigFileError(f"{path}: {shorten(self._with_suggestion(str(error)))}") from None
+        except (argparse.ArgumentError, KeyError) as error:
+            raise SettingsError(f"{path}: {shorten(self._with_suggestion(str(error)))}") from None
         finally:
             self._open_files.pop()
         return settings

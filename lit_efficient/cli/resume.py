@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from lit_efficient.core import log
 from lit_efficient.core.bases import Callback
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.techniques.optim.resuming import converted
@@ -97,7 +97,7 @@ class KeepChangedSettings(Callback):
                     if key in moved and new_group[key] not in self._changed.values():
                         del old_group[key]
                         if key == "lr":
-                            rank_zero_warn("The learning rate goes on from the checkpoint's scheduler, not the config.")
+                            log.warn("The learning rate goes on from the checkpoint's scheduler, not the config.")
         return restored
 
     def _check_schedulers(self, before: list[dict[str, Any]]) -> None:
@@ -111,7 +111,7 @@ class KeepChangedSettings(Callback):
                 if self._changed:
                     raise _refusal(what, old["state"][key], new["state"][key], "the checkpoint holds its schedule")
                 # Derived from something else, usually the length of the run, which people extend all the time.
-                rank_zero_warn(f"{what} stays {old['state'][key]} as in the checkpoint, not {new['state'][key]}.")
+                log.warn(f"{what} stays {old['state'][key]} as in the checkpoint, not {new['state'][key]}.")
 
     def _apply_changes(self, trainer: Trainer, before: list[dict[str, Any]]) -> None:
         for index, (old, new) in enumerate(zip(before, self._configured["optimizers"], strict=False)):
@@ -129,7 +129,7 @@ class KeepChangedSettings(Callback):
                         group[key].fill_(value)
                     else:
                         group[key] = tuple(value) if isinstance(value, list) else value
-                    rank_zero_info(f"Resuming with {key} {value} in place of the checkpoint's {was}.")
+                    log.info(f"Resuming with {key} {value} in place of the checkpoint's {was}.")
 
 
 def _describe(trainer: Trainer) -> dict[str, list[dict[str, Any]]]:

@@ -23,7 +23,7 @@ from lit_efficient.cli.resume import KeepChangedSettings
 from lit_efficient.core import packages
 from lit_efficient.core.errors import SettingsError, suggestion
 from lit_efficient.core.saving import free_name
-from lit_efficient.core.technique import Technique
+from lit_efficient.core.technique import Technique, callbacks_of
 
 _COMMAND = ("lit_efficient.cli.", *(f"{name}." for name in packages.NAMES))
 _FRAMEWORKS = (*_COMMAND, "jsonargparse.", "lightning_utilities.", "torch.", "contextlib.")
@@ -61,7 +61,7 @@ class TrainerCommand(LightningCLI):
 
     @classmethod
     def build(cls, *arguments: Any) -> Self:
-        """On the Lightning package that the config's classes are built on."""
+        """Build the command on whichever of Lightning's two packages the config's classes use."""
         with suppress(OtherPackageError):
             return cls(*arguments)
         return packages.in_standalone(cls)(*arguments)
@@ -120,11 +120,11 @@ class TrainerCommand(LightningCLI):
         if self.method == "fit":
             # First, to see the optimizers before another callback edits them.
             guard = KeepChangedSettings(self._settings_to_remember(), self.changed_settings)
-            trainer.callbacks.insert(0, guard)  # type: ignore[attr-defined]
+            callbacks_of(trainer).insert(0, guard)
         return trainer
 
     def _settings_to_remember(self) -> dict[str, dict[str, Any]]:
-        """Only numbers: text that the module keeps out of its hyperparameters may be a secret."""
+        """Return the numeric arguments. Text that the module keeps out of its hyperparameters may be a secret."""
         config = yaml.safe_load(self.parser.dump(self.config))
         return {
             name: {key: value for key, value in config[name].get("init_args", {}).items() if _is_numeric(value)}

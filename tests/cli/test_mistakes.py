@@ -32,6 +32,10 @@ IN_A_FILE = [
     ("1: 2", "1"),
     ("config: wrong.yaml", "includes itself"),
     ("trainer: !!python/name:os.getcwd ''", "python/name"),
+    ("trainer: {max_epochs: 0x_}", "'0x_' is no valid int"),
+    ("trainer: {max_epochs: '0x_'}", "trainer.max_epochs: Expected"),
+    *((f"trainer: {{max_epochs: !!{tag} x}}", f"'x' is no valid {tag}") for tag in ("int", "bool", "timestamp")),
+    pytest.param("trainer: {max_epochs: " + "9" * 5000 + "}", "no valid int", id="long"),
     pytest.param("a: " + "[" * 100, "limit of 32 levels", id="deep"),
     pytest.param("#" * 2_000_000, "limit of 1 MiB", id="large"),
 ]
@@ -39,6 +43,10 @@ IN_FLAGS = [
     (["--config=base.yml"], "base.yml does not exist. Did you mean 'base.yaml'?"),
     (["--config=."], "config"),
     (["--trainer.max_epoch=1"], "Did you mean 'max_epochs'?"),
+    (["--trainer.max_epochs=0x_"], "trainer.max_epochs: Expected"),
+    (["--trainer.max_epochs=!!bool x"], "trainer.max_epochs: Expected"),
+    (["--trainer.devices=[!!int '']"], "trainer: "),
+    (["--config={trainer: {max_epochs: 0x_}}"], "config"),
     (["--model.widht=1"], "Did you mean 'width'?"),
     (["--model=project.Composed"], "required"),
     (["--trainer.strategy=efficent"], "Did you mean 'efficient'?"),
@@ -71,6 +79,11 @@ def test_a_mistake_in_a_file_names_the_file_and_the_cause(command, text, expecte
 @pytest.mark.parametrize(("flags", "expected"), IN_FLAGS, ids=[flags[-1] for flags, _ in IN_FLAGS])
 def test_a_mistake_in_flags_names_the_cause(command, flags, expected):
     assert expected in command.fails("fit", *flags)
+
+
+def test_text_that_looks_like_a_broken_number_stays_text(command):
+    command.succeeds("fit", "--model.label=0x_", "--trainer.callbacks.filename=0x_")
+    assert Path("saved/0x_.ckpt").exists()
 
 
 def test_a_missing_model_is_named(command):

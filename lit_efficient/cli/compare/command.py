@@ -5,7 +5,6 @@ import re
 import signal
 import subprocess
 import sys
-from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,11 +27,14 @@ def run(program: str, subcommand: str, arguments: list[str]) -> None:
     folder = _new_folder(options.out)
     base = [*(f"--config={file}" for file in options.config), *options.settings]
     layers = [[], *([f"--config={file}"] for file in options.overlays)]
-    names = _distinct([" + ".join(options.config), *options.overlays])
+    names = [" + ".join(options.config), *options.overlays]
     outcomes: dict[str, Outcome] = {}
     for number, (name, overlay) in enumerate(zip(names, layers, strict=True)):
+        if repeats := names[:number].count(name):  # the same overlay twice is a way to see the noise
+            name = f"{name} ({repeats + 1})"
         own_folder = folder / f"{number}-{re.sub(r'[^A-Za-z0-9_-]+', '_', Path(name).stem)[:40]}"
-        _tell(f"Running {name} ({number + 1} of {len(names)}); its output goes to {own_folder / 'output.txt'}")
+        news = f"Running {name} ({number + 1} of {len(names)}); its output goes to {own_folder / 'output.txt'}"
+        print(log.printable(news), file=sys.stderr, flush=True)
         seeds = [f"--seed_everything={each.seed}" for each in outcomes.values() if each.seed is not None]
         outcomes[name] = _run_variant(own_folder, [*base, *overlay, *seeds[:1]])
         if outcomes[name].failure == _INTERRUPTED:
@@ -65,7 +67,7 @@ def _run_variant(folder: Path, arguments: list[str]) -> Outcome:
 
 
 def _end(process: psutil.Popen) -> None:
-    """Let it write its own report, and then leave none of its processes."""
+    """Give the variant time to write its own report, and then kill all of its processes."""
     family: list[psutil.Process] = [process]
     with suppress(psutil.Error, KeyboardInterrupt):
         family += process.children(recursive=True)
@@ -93,17 +95,3 @@ def _new_folder(parent: Path) -> Path:
     except OSError as error:
         raise SettingsError(f"cannot make a folder in {parent}: {error.strerror}. Choose another --out.") from None
     return folder
-
-
-def _distinct(names: list[str]) -> list[str]:
-    """The same overlay twice is a way to see the noise."""
-    seen: Counter[str] = Counter()
-    numbered = []
-    for name in names:
-        seen[name] += 1
-        numbered.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
-    return numbered
-
-
-def _tell(message: str) -> None:
-    print(log.printable(message), file=sys.stderr, flush=True)

@@ -3,24 +3,20 @@
 import argparse
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
 
-from lit_efficient.cli.parser import nearest_file
+from lit_efficient.cli.parser import OptionParser, nearest_file
 from lit_efficient.core.errors import SettingsError, suggestion
 
 _OWN_FLAGS = ("--config", "-c", "--metric", "--mode", "--price_per_hour", "--out", "--help", "-h")
 _SETTINGS_OF_FIT = ("model", "data", "trainer", "optimizer", "lr_scheduler", "seed_everything", "ckpt_path")
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise SettingsError(f"{message}. For example: {self.prog} --config base.yaml a.yaml b.yaml")
-
-
 def parse(program: str, arguments: list[str]) -> argparse.Namespace:
-    """``settings`` holds the flags of ``fit``, which go to every variant."""
-    parser = _Parser(
+    """Return the options. Their ``settings`` holds the flags of ``fit``, which go to every variant."""
+    parser = OptionParser(
+        "--config base.yaml a.yaml b.yaml",
         prog=f"{program} compare",
         allow_abbrev=False,
         description="Train the base, and the base with each overlay on top, each in a new process with the same seed.",
@@ -60,9 +56,7 @@ def _split(arguments: Iterator[str]) -> tuple[list[str], list[str]]:
 
 
 def _price(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 <= float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"expected a number such as 2.5, without a currency, not {text!r}")

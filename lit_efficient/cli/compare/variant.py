@@ -52,7 +52,7 @@ class VariantCommand(TrainerCommand):
 
 
 class Recorder(Callback):
-    """Comes before the checkpoint callbacks, which settle on their folder in ``setup``."""
+    """Saves the outcome as the run goes on. It comes before checkpoint callbacks, to change their folder in time."""
 
     def __init__(self, folder: Path, outcome: Outcome) -> None:
         self._folder, self._outcome = folder, outcome
@@ -61,12 +61,11 @@ class Recorder(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        callback: Any
         for callback in callbacks_of(trainer):
             if packages.is_a(callback, ModelCheckpoint):
                 callback.dirpath = self._folder / "checkpoints"
-            if (
-                packages.is_a(callback, ModelCheckpoint) or packages.is_a(callback, EarlyStopping)
-            ) and callback.monitor:
+            if packages.is_a(callback, ModelCheckpoint, EarlyStopping) and callback.monitor:
                 self._outcome.watched.setdefault(callback.monitor, callback.mode)
         self._outcome.price_per_hour = _monitor(trainer).price_per_hour
         self._save(trainer)

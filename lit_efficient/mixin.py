@@ -1,4 +1,4 @@
-"""``EfficientMixin``."""
+"""``EfficientMixin``, through which a module declares its own techniques."""
 
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -76,7 +76,9 @@ def _adding_techniques(configure_callbacks: Callable[[Any], Any]) -> Callable[[A
     @wraps(configure_callbacks)
     def with_techniques(module: Any) -> list[Callback]:
         callbacks = _as_list(configure_callbacks(module))
-        listed = [each for each in _trainer_callbacks(module) if getattr(each, "_origin", "user") == "user"]
+        trainer = _trainer_of(module)
+        given = [] if trainer is None else callbacks_of(trainer)
+        listed = [each for each in given if getattr(each, "_origin", "user") == "user"]
         for callback in _as_list(module.configure_efficiency()):
             if not packages.is_a(callback, Callback):
                 raise SettingsError(
@@ -103,11 +105,6 @@ def _as_list(callbacks: Any) -> list[Any]:
 def _is_being_fitted(module: Any) -> bool:
     trainer = _trainer_of(module)
     return trainer is not None and trainer.state.fn == TrainerFn.FITTING and not trainer.state.stopped
-
-
-def _trainer_callbacks(module: Any) -> list[Callback]:
-    trainer = _trainer_of(module)
-    return [] if trainer is None else callbacks_of(trainer)
 
 
 def _trainer_of(module: Any) -> Trainer | None:

@@ -32,7 +32,7 @@ class Advice:
     change: str
     evidence: str
     settings: dict[str, Any]
-    """The Trainer's; none for a change that only the user's code can make."""
+    """The Trainer's settings that make the change. They are empty for a change that only the user's code can make."""
     gain: float
     """A guess at the share of the run's time, or of scarce memory, that it saves."""
 
@@ -154,7 +154,7 @@ class _Adviser:
             yield from self._add("LoRA", evidence, weight * training / 2)
 
     def _add(self, name: str, evidence: str, gain: float, /, **arguments: Any) -> Iterator[Advice]:
-        """The planner has weighed its own techniques already."""
+        """Advise a callback, unless it is in use, or the planner has weighed it already."""
         is_planned = self._is_planned and name in (kind.__name__ for kind in SWITCHED)
         if name not in self._in_use and not is_planned and is_served(self._trainer.strategy):
             yield _callback(name, evidence, gain, **arguments)
@@ -184,7 +184,7 @@ class _Adviser:
 
 
 def _is_adamw(optimizer: torch.optim.Optimizer) -> bool:
-    """Without its variants, or an Adam that does the same."""
+    """Whether this is a plain AdamW, or an Adam that makes the same updates."""
     variants = ["amsgrad", "maximize", *["weight_decay"] * (type(optimizer) is torch.optim.Adam)]
     is_plain = not any(group.get(name) for group in optimizer.param_groups for name in variants)
     return is_plain and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)

@@ -1,4 +1,4 @@
-"""``EfficiencyMonitor``."""
+"""The callback ``EfficiencyMonitor``, which logs a run's metrics and ends it with a report."""
 
 import math
 import time
@@ -39,7 +39,7 @@ class EfficiencyMonitor(Technique):
     _stage = Stage.MONITOR
     _watch: Watch | None = None
     _summary: Summary | None = None
-    """Of the last run, for ``lightning compare``."""
+    """The summary of the last run, for ``lightning compare``."""
 
     def __init__(
         self, *, price_per_hour: float | None = None, peak_flops: float | None = None, report: bool = True
@@ -94,7 +94,7 @@ class EfficiencyMonitor(Technique):
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._watch is not None and self._watch.has_batches:
+        if self._watch is not None and self._watch.batches:
             self._summary = self._watch.summary()
             _log(trainer, self._summary.metrics, private.logger_step(trainer))
 
@@ -110,7 +110,7 @@ class EfficiencyMonitor(Technique):
 
     def _conclude(self, interruption: BaseException | None) -> None:
         watch, self._watch = self._watch, None
-        if watch is None or not watch.has_batches:
+        if watch is None or not watch.batches:
             return
         try:
             summary = self._summary = self._summary or watch.summary(interruption=interruption)

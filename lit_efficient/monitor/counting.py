@@ -19,7 +19,7 @@ _BATCHES_BETWEEN_READS = 32
 class Size:
     samples: int = 0
     tokens: float = 0
-    """Those that are not padding."""
+    """The tokens that are not padding."""
     cells: int = 0
     """Tokens with their padding; 0 for a batch that is no sequence."""
     values: int = 0
@@ -73,6 +73,6 @@ class BatchCounter:
 
 
 def _stated_size(batch: Any) -> int | None:
-    """Of an object such as a batch of graphs."""
+    """Return the size that an object such as a batch of graphs states for itself."""
     stated = (getattr(batch, name, None) for name in ("num_graphs", "batch_size"))
     return next((size for size in stated if isinstance(size, int)), None)

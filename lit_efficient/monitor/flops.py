@@ -12,7 +12,7 @@ from lit_efficient.core import ambient, private
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> int:
-    """The whole square, causal or not, as model FLOPs are usually stated."""
+    """Count the whole square of scores, causal or not, as model FLOPs are usually stated."""
     return 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
 
 
@@ -35,8 +35,10 @@ _FORMULAS: dict[str, Callable[..., int]] = {
     "_grouped_mm": _grouped,
     "varlen_attention": lambda query, key, value, bounds, *_: _in_sequences(query, bounds),
     "varlen_attention_backward": lambda tensors, bounds, *_: 2 * _in_sequences(tensors[1], bounds),
-    "_varlen_attn": lambda query, key, value, bounds, *_: _in_sequences(query, bounds),
-    "_varlen_attn_backward": lambda _, query, *others: 2 * _in_sequences(query, others[4]),
+    "_flash_attention_forward": lambda query, key, value, bounds, *_: _in_sequences(query, bounds),
+    "_flash_attention_backward": lambda _, query, *others: 2 * _in_sequences(query, others[4]),
+    "_efficient_attention_forward": lambda query, *others: _in_sequences(query[0], others[3]),
+    "_efficient_attention_backward": lambda _, query, *others: 2 * _in_sequences(query[0], others[4]),
     "_linear_pointwise": lambda rows, weight, *_: 2 * rows.numel() * len(weight),
     "mkldnn_rnn_layer": lambda *args: _recurrent(*args[:3]),
     "mkldnn_rnn_layer_backward": lambda *args: 2 * _recurrent(*args[:3]),
@@ -60,7 +62,7 @@ class FlopCounter(private.PassiveMode):
         self._formulas = FlopCounterMode(display=False).flop_registry
         self.flops = 0
         self.score_bytes = 0
-        """Of attention scores that were written out in full."""
+        """The size of the attention scores that were written out in full."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

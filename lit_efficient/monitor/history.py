@@ -8,7 +8,7 @@ _MOST_POINTS = 400
 
 @dataclass
 class Point:
-    """Consecutive batches."""
+    """The sums over some consecutive batches."""
 
     end: float = 0
     """Seconds since the run began."""
@@ -29,7 +29,7 @@ class Point:
 
 
 class History:
-    """When it is full, neighbouring points merge."""
+    """A list of points, whose neighbours merge when it is full."""
 
     def __init__(self) -> None:
         self.points: list[Point] = []

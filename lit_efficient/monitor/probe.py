@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,25 +20,13 @@ _SPACING = 4
 _CLEARLY_LARGER = 1.03
 
 
-@dataclass
-class _Largest:
-    """Only a batch larger than any before it can raise the peak, and those soon become rare."""
-
-    values: float = -1
-
-    def is_passed_by(self, values: int) -> bool:
-        is_passed = values > _CLEARLY_LARGER * self.values
-        self.values = values if is_passed else self.values
-        return is_passed
-
-
 class Probe:
     """Looks at optimizer steps 2, 8, 32 and so on. On a CPU also at the first batch, and at any that is the largest."""
 
     def __init__(self, trainer: Trainer, module: LightningModule) -> None:
         self._trainer, self._module, self._device = trainer, module, trainer.strategy.root_device
         self._meters_memory = self._device.type != "cuda"
-        self._due, self._training, self._validation = 2, _Largest(), _Largest()
+        self._due, self._largest = 2, {"training": -1, "validation": -1}
         self._peak = self._flops = self._gradients = self._runs = 0
         self._work = 0.0
         self._engine = lockstep_of(trainer)
@@ -58,7 +45,7 @@ class Probe:
             return self._meters_memory and not self._runs
         is_scheduled = updates and step >= self._due
         self._due *= _SPACING if is_scheduled else 1
-        return (self._meters_memory and self._training.is_passed_by(size.values)) or is_scheduled
+        return self._may_raise_peak("training", size.values) or is_scheduled
 
     def run_training(self, step: Callable[[], Any], batch: Any, work: float, is_in_model: Callable[[], bool]) -> Any:
         with FlopCounter(is_in_model) as counter:
@@ -73,11 +60,16 @@ class Probe:
 
     def run_validation(self, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
         """Wraps ``validation_step``."""
-        if self._meters_memory and not ambient.trials:
-            values = sum(leaf.numel() for leaf in tree.leaves(batch).values() if isinstance(leaf, Tensor))
-            if self._validation.is_passed_by(values):
-                return self._metered(lambda: step(batch, *args), batch)
+        if not ambient.trials and self._may_raise_peak("validation", sum(map(Tensor.numel, tree.tensors(batch)))):
+            return self._metered(lambda: step(batch, *args), batch)
         return step(batch, *args)
+
+    def _may_raise_peak(self, stage: str, values: int) -> bool:
+        """Only a batch larger than any before it can, and those soon become rare. CUDA keeps its own peak."""
+        is_largest = self._meters_memory and values > _CLEARLY_LARGER * self._largest[stage]
+        if is_largest:
+            self._largest[stage] = values
+        return is_largest
 
     def note_gradients(self) -> None:
         self._gradients = max(self._gradients, bytes_of(self._held()[1], self._device))
@@ -115,6 +107,5 @@ class Probe:
 
 
 def _own_part(leaf: Any) -> Any:
-    """A batch that is a slice of the whole dataset does not make that count."""
-    is_plain = type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.is_nested
-    return leaf if is_plain and leaf.untyped_storage().nbytes() <= 2 * leaf.nbytes else None
+    """Leave out a tensor that is a view of the whole dataset, or all of that would count."""
+    return leaf if tree.is_plain(leaf) and leaf.untyped_storage().nbytes() <= 2 * leaf.nbytes else None

@@ -1,18 +1,17 @@
 """Sums of time and work, over batches and over ranks, and the rates that follow from them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, fields
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, field
 
 import torch
-from torch import Tensor
-from torchmetrics import Metric
+from lightning.pytorch.strategies import Strategy
 
 from lit_efficient.monitor.timeline import TRAINING_PHASES
 
 
 @dataclass
 class Tally:
-    """The first five are seconds. Across ranks they are means, and the work is summed."""
+    """The first five fields are seconds. Across ranks, those and the batches are averaged, and the rest is summed."""
 
     data: float = 0
     forward: float = 0
@@ -24,7 +23,7 @@ class Tally:
     tokens: float = 0
     cells: float = 0
     work: float = 0
-    """What FLOPs grow with."""
+    """The tokens, or else the input values, to which the FLOPs are taken to be proportional."""
     flops: float = 0
 
     def add(self, amounts: Mapping[str, float]) -> None:
@@ -39,7 +38,7 @@ class Tally:
         return sum(getattr(self, phase) for phase in phases) / self.seconds if self.seconds else 0.0
 
     def rates(self, peak_flops: float) -> dict[str, float]:
-        """Under their logged names. ``peak_flops`` is of all devices. What does not apply is left out."""
+        """Return the rates that apply, under their logged names. ``peak_flops`` is that of all devices together."""
         if not self.batches or not self.seconds:
             return {}
         rates = {"samples_per_second": self.samples / self.seconds} if self.samples else {}
@@ -51,46 +50,22 @@ class Tally:
 
 @dataclass
 class Tallies:
-    """The first batch, with its compiling and checks, and those slowed by counting count only if there is no other."""
+    """The first batch, which compiles and checks, and those that counting slows are kept apart from the others."""
 
-    steady: Tally
-    rough: Tally
-
-    @classmethod
-    def empty(cls) -> "Tallies":
-        return cls(Tally(), Tally())
+    steady: Tally = field(default_factory=Tally)
+    rough: Tally = field(default_factory=Tally)
 
     @property
     def best(self) -> Tally:
         return self.steady if self.steady.batches else self.rough
 
 
-class AcrossRanks(Metric):
-    """Every rank has to call ``combine`` at the same point."""
-
-    full_state_update = False
-    sums: Tensor
-    highest: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.add_state("sums", torch.zeros(len(fields(Tally)), dtype=torch.float64), dist_reduce_fx="sum")
-        self.add_state("highest", torch.zeros(2, dtype=torch.float64), dist_reduce_fx="max")
-
-    def update(self, sums: Sequence[float], highest: Sequence[float]) -> None:
-        self.sums += self.sums.new_tensor(sums)
-        self.highest = self.highest.maximum(self.highest.new_tensor(highest))
-
-    def compute(self) -> tuple[Tensor, Tensor]:
-        return self.sums, self.highest
-
-    def combine(self, tally: Tally, peak: float, seconds: float, ranks: int) -> tuple[Tally, float, float]:
-        """The tally of all ranks, and the highest of their peaks and running times."""
-        self.reset()
-        self.update(astuple(tally), (peak, seconds))
-        sums, highest = self.compute()
-        total = Tally(*sums.tolist())
-        for name in (*TRAINING_PHASES, "batches"):
-            setattr(total, name, getattr(total, name) / ranks)
-        peak, seconds = highest.tolist()
-        return total, peak, seconds
+def across_ranks(strategy: Strategy, tally: Tally, peak: float, seconds: float) -> tuple[Tally, float, float]:
+    """Return the tally of all ranks, and their highest peak and running time. Every rank has to call this."""
+    own = torch.tensor([*astuple(tally), peak, seconds], dtype=torch.float64, device=strategy.root_device)
+    by_rank = strategy.all_gather(own)
+    total = Tally(*by_rank[:, :-2].sum(0).tolist())
+    for name in (*TRAINING_PHASES, "batches"):
+        setattr(total, name, getattr(total, name) / len(by_rank))
+    peak, seconds = by_rank[:, -2:].amax(0).tolist()
+    return total, peak, seconds

@@ -18,7 +18,7 @@ from lit_efficient.monitor.counting import BatchCounter, Size
 from lit_efficient.monitor.history import History, Point
 from lit_efficient.monitor.probe import Probe
 from lit_efficient.monitor.summary import Summary
-from lit_efficient.monitor.tally import AcrossRanks, Tallies, Tally
+from lit_efficient.monitor.tally import Tallies, Tally, across_ranks
 from lit_efficient.monitor.timeline import Phase, Timeline
 
 
@@ -32,27 +32,21 @@ class _Batch:
 class Watch:
     def __init__(self, run: Run, price_per_hour: float | None, peak_flops: float | None, started: float) -> None:
         self.run, self._trainer, self._price, self._started = run, run.trainer, price_per_hour, started
-        strategy = run.trainer.strategy
-        self._device = strategy.root_device
+        self._device = run.trainer.strategy.root_device
         self.peak_flops, self.flops_source = (
             (peak_flops, "`peak_flops`") if peak_flops else hardware.peak_flops(self._device, run.trainer.precision)
         )
         self._counter, self._probe = BatchCounter(run.module), Probe(run.trainer, run.module)
         self._packs = any(each._stage == Stage.PACKING for each in run.techniques)
-        self._ranks = AcrossRanks().to(self._device) if run.trainer.world_size > 1 else None
-        self._whole, self._recent, self._history = Tallies.empty(), Tallies.empty(), History()
+        self._whole, self._recent, self._history = Tallies(), Tallies(), History()
         self._batch: Any = None
         self._size = Size()
         self._loss: Tensor | None = None
-        self._step, self._batches, self._is_in_batch, self._validation_seconds = 1, 0, False, 0.0
+        self._step, self.batches, self._is_in_batch, self._validation_seconds = 1, 0, False, 0.0
         self._graphs_before = private.compiler_counters()[0]
         self._clock = time.perf_counter() - started
         self.timeline: Timeline[_Batch | None] = Timeline(self._device)
         self._attach()
-
-    @property
-    def has_batches(self) -> bool:
-        return self._batches > 0
 
     def _attach(self) -> None:
         attachments, strategy, during = self.run.attachments, self._trainer.strategy, self.timeline.during
@@ -95,7 +89,7 @@ class Watch:
         finally:
             self._is_in_batch = False
         self.timeline.end_stretch(_Batch(size, self._step > 1 and not is_probed, self._loss))
-        self._step, self._batches = self._step + updates, self._batches + 1
+        self._step, self.batches = self._step + updates, self.batches + 1
         self._add_finished()
         return result
 
@@ -126,15 +120,16 @@ class Watch:
         self._history.add(point)
 
     def recent_metrics(self) -> dict[str, float]:
-        """Since the last call, on all ranks; peak and cost are of the run so far."""
-        recent, self._recent = self._recent, Tallies.empty()
-        return self._metrics(*self._combined(recent.best, across_ranks=True))
+        """Return the rates of all ranks since the last call, and the peak and the cost of the run so far."""
+        recent, self._recent = self._recent, Tallies()
+        return self._metrics(*self._combined(recent.best, self._trainer.world_size), self._trainer.world_size)
 
     def summary(self, *, interruption: BaseException | None = None) -> Summary:
-        """After an interruption the other ranks may be gone, so it is of this one alone."""
+        """Sum up the run. After an interruption the other ranks may be gone, so only this one counts."""
         self.timeline.end_stretch(None)
         self._add_finished(wait=True)
-        tally, peak, seconds, ranks = self._combined(self._whole.best, across_ranks=interruption is None)
+        ranks = self._trainer.world_size if interruption is None else 1
+        tally, peak, seconds = self._combined(self._whole.best, ranks)
         has_compiled = private.compiler_counters()[0] > self._graphs_before
         has_compiled |= any(each._stage == Stage.COMPILE for each in self.run.techniques)
         is_partly_seen = has_compiled and self._device.type != "cuda"
@@ -159,19 +154,17 @@ class Watch:
         return f"{figure(self.peak_flops / unit)} {prefix}FLOP/s, from {self.flops_source}"
 
     def _setting(self, interruption: BaseException | None) -> str:
-        trainer, batches = self._trainer, self._batches
+        trainer, batches = self._trainer, self.batches
         devices = f"{trainer.world_size} × " * (trainer.world_size > 1) + hardware.describe(self._device)
         setting = f"{batches:,} batches on {devices}, precision {trainer.precision}"
         if interruption is None:
             return setting
         return f"{setting}; interrupted by {type(interruption).__name__}{', so of one rank' * (trainer.world_size > 1)}"
 
-    def _combined(self, tally: Tally, *, across_ranks: bool) -> tuple[Tally, float, float, int]:
+    def _combined(self, tally: Tally, ranks: int) -> tuple[Tally, float, float]:
         tally = replace(tally, flops=tally.work * self._probe.flops_per_work)
         own = tally, self._probe.peak(), time.perf_counter() - self._started
-        if self._ranks is None or not across_ranks:
-            return *own, 1
-        return *self._ranks.combine(*own, self._trainer.world_size), self._trainer.world_size
+        return own if ranks == 1 else across_ranks(self._trainer.strategy, *own)
 
     def _metrics(self, tally: Tally, peak: float, seconds: float, ranks: int) -> dict[str, float]:
         metrics = tally.rates(ranks * self.peak_flops) | ({"peak_memory_bytes": peak} if peak else {})

@@ -1,13 +1,13 @@
 """Which techniques work under which engine, and so which engine a run gets."""
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.sharding import Lockstep
 from lit_efficient.core.technique import callbacks_of
 from lit_efficient.strategies.zero.deepspeed_engine import DeepSpeedEngine
-from lit_efficient.strategies.zero.engine import Engine, Setting
+from lit_efficient.strategies.zero.engine import Engine
 from lit_efficient.strategies.zero.fsdp import FsdpEngine
 from lit_efficient.strategies.zero.redundancy import RedundancyEngine
 from lit_efficient.techniques.batching.scaling import BatchScaling
@@ -21,36 +21,34 @@ _ONLY_WITH_WHOLE_WEIGHTS: dict[type[Callback], str] = {
 }
 
 
-def choose_engine(setting: Setting, asked: str) -> Engine | None:
-    """``None`` outside ``fit``, unless the weights themselves are to be sharded."""
-    engines: dict[str, type[Engine]] = {"torch": RedundancyEngine if setting.stage == 1 else FsdpEngine}
-    if setting.trainer.state.fn != "fit":
+def choose_engine(trainer: Trainer, stage: int, offload: bool, asked: str) -> Engine | None:
+    """Return the first engine that can serve the run. Outside ``fit`` there is none, unless weights are sharded."""
+    engines: dict[str, type[Engine]] = {"torch": RedundancyEngine if stage == 1 else FsdpEngine}
+    if trainer.state.fn != "fit":
         # DeepSpeed shards only with an optimizer, and Lightning gives the ranks unequal numbers of predictions.
-        if setting.stage < 3 or setting.trainer.state.fn == "predict":
+        if stage < 3 or trainer.state.fn == "predict":
             return None
     elif asked == "deepspeed":
         engines = {"deepspeed": DeepSpeedEngine}
     elif asked == "auto":  # DeepSpeed offloads the update and leaves the weights on the device, which is faster
-        engines = (
-            {"deepspeed": DeepSpeedEngine, **engines} if setting.offload else {**engines, "deepspeed": DeepSpeedEngine}
-        )
+        engines = {"deepspeed": DeepSpeedEngine, **engines} if offload else {**engines, "deepspeed": DeepSpeedEngine}
     obstacles = []
     for name, kind in engines.items():
-        engine = kind(setting)
-        obstacle = _unsupported_callback(setting, engine) or engine.obstacle()
+        engine = kind(trainer, stage, offload)
+        obstacle = _unsupported_callback(trainer, engine) or engine.obstacle()
         if obstacle is None:
             return engine
         obstacles.append(f"With `engine: {name}`: {obstacle}.")
     raise SettingsError(
-        f"ZeroStrategy cannot run stage {setting.stage}{' with offload' * setting.offload}. {' '.join(obstacles)} "
+        f"ZeroStrategy cannot run stage {stage}{' with offload' * offload}. {' '.join(obstacles)} "
         "Change that, or choose another stage or engine; `stage: 1` with `engine: torch` serves the most."
     )
 
 
-def _unsupported_callback(setting: Setting, engine: Engine) -> str | None:
-    if setting.trainer.state.fn != "fit" or not isinstance(engine, Lockstep):
+def _unsupported_callback(trainer: Trainer, engine: Engine) -> str | None:
+    if trainer.state.fn != "fit" or not isinstance(engine, Lockstep):
         return None
-    callbacks = callbacks_of(setting.trainer)
+    callbacks = callbacks_of(trainer)
     for callback in callbacks:
         for kind, reason in _ONLY_WITH_WHOLE_WEIGHTS.items():
             if isinstance(callback, kind):

@@ -79,13 +79,9 @@ def running(device: torch.device) -> AbstractContextManager[None]:
 
 @contextmanager
 def _environment(**variables: str) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
+    with ExitStack() as stack:
+        for name, value in variables.items():
+            stack.callback(os.environ.update, {name: os.environ[name]} if name in os.environ else {})
+            stack.callback(os.environ.pop, name)
+            os.environ[name] = value
         yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

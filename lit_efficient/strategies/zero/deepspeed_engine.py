@@ -1,6 +1,7 @@
 """Stages 1 to 3 on DeepSpeed, which updates flat shares of the weights with a twin of the user's optimizer."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +13,13 @@ from typing_extensions import override
 
 from lit_efficient.core import log, packages, private
 from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.footprint import Footprint
+from lit_efficient.core.sharding import gathered_bytes
 from lit_efficient.strategies.zero import deepspeed_config
 from lit_efficient.strategies.zero.engine import StateDict
 from lit_efficient.strategies.zero.lockstep import CPU, LockstepEngine, Shell
 from lit_efficient.strategies.zero.optimizers import narrowed_to, replace_step, settings_of, twin, weights_of
+from lit_efficient.techniques.optim.fused import fuse
 
 _HOOKS_ON_GRADIENTS = ("on_after_backward", "on_before_optimizer_step", "optimizer_step")
 
@@ -56,9 +60,11 @@ class DeepSpeedEngine(LockstepEngine):
         self._root = self._engine = self._initialize(self._twin())
         self._attachments.callback(self._engine.destroy)
         self.updater_of(optimizer).register_step_pre_hook(self._finish_gradients)
+        if self._offload:
+            fuse(self.updater_of(optimizer), self._attachments)  # several times faster on the host
         replace_step(self._attachments, optimizer, self._update)
         for method, attribute in (("clip_grad_by_norm", "_most_norm"), ("clip_grad_by_value", "_most_value")):
-            self._attachments.set(self._trainer.precision_plugin, method, self._setter(attribute))
+            self._attachments.set(self._trainer.precision_plugin, method, partial(self._note_clipping, attribute))
         for hook in _HOOKS_ON_GRADIENTS:
             if is_overridden(hook, self._module, packages.twin(LightningModule, self._module)):
                 log.warn(
@@ -70,8 +76,8 @@ class DeepSpeedEngine(LockstepEngine):
     def updater_of(self, optimizer: Optimizer) -> Optimizer:
         return self._engine.optimizer.optimizer
 
-    def _setter(self, attribute: str) -> Callable[[Optimizer, float], None]:
-        return lambda _, value: setattr(self, attribute, value)
+    def _note_clipping(self, attribute: str, optimizer: Optimizer, value: float) -> None:
+        setattr(self, attribute, value)
 
     def _twin(self) -> Optimizer:
         groups = [
@@ -116,8 +122,6 @@ class DeepSpeedEngine(LockstepEngine):
             own_step()  # for its hooks, and for schedulers, which check that it was called
         for index, group in self._twin_groups.items():
             group.update(settings_of(self._optimizer.param_groups[index]))
-            if self._offload and type(self._optimizer) in (torch.optim.Adam, torch.optim.AdamW):
-                group.update(fused=True, foreach=None)  # several times faster on the host
         self._engine.step()
         self._factor, self._most_norm, self._most_value = 1.0, None, None
 
@@ -149,14 +153,14 @@ class DeepSpeedEngine(LockstepEngine):
             return weight.detach().to(CPU, copy=True)
 
     @override
-    def _estimate(self, weights: float, trained: float, gathered: float) -> tuple[float, float, float]:
+    def _estimate(self, plain: Footprint, share: float) -> Footprint:
         is_half = any(weight.requires_grad and weight.itemsize == 2 for weight in self._skeleton.weights)
-        masters = trained * (2 if is_half else 1)
-        gradients = trained if self._stage == 1 else min(trained, gathered)
-        return (
-            self._share_of(weights) + gathered if self._stage == 3 else weights,
-            gradients + self._share_of(masters),
-            self._share_of(masters) + self._state_bytes(masters),
+        in_32_bits, gathered = share * (2 if is_half else 1), gathered_bytes(self._module)
+        masters = in_32_bits * plain.gradients  # its own copies of the trained weights
+        return Footprint(
+            weights=share * plain.weights + gathered if self._stage == 3 else plain.weights,
+            gradients=masters + (plain.gradients if self._stage == 1 else min(plain.gradients, gathered)),
+            optimizer=masters + in_32_bits * plain.optimizer,
         )
 
     @override

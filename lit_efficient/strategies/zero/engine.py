@@ -2,20 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
+from lit_efficient.core.attach import Attachments
+
 StateDict = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Setting:
-    trainer: Trainer
-    stage: int
-    offload: bool
 
 
 class Engine(ABC):
@@ -23,9 +17,10 @@ class Engine(ABC):
 
     name: str
 
-    def __init__(self, setting: Setting) -> None:
-        self._trainer, self._stage, self._offload = setting.trainer, setting.stage, setting.offload
-        self._module, self._device = setting.trainer.lightning_module, setting.trainer.strategy.root_device
+    def __init__(self, trainer: Trainer, stage: int, offload: bool) -> None:
+        self._trainer, self._stage, self._offload = trainer, stage, offload
+        self._module, self._device = trainer.lightning_module, trainer.strategy.root_device
+        self._attachments = Attachments()
 
     @abstractmethod
     def obstacle(self) -> str | None:

@@ -9,6 +9,7 @@ from typing_extensions import override
 
 from lit_efficient.core import private
 from lit_efficient.core.errors import SettingsError
+from lit_efficient.core.footprint import Footprint, sharded
 from lit_efficient.core.sharding import is_shard
 from lit_efficient.strategies.zero.engine import StateDict
 from lit_efficient.strategies.zero.lockstep import CPU, LockstepEngine, Shell
@@ -109,13 +110,8 @@ class FsdpEngine(LockstepEngine):
         return (value.to(self._device).full_tensor() if is_shard(value) else value).to(CPU)  # type: ignore[attr-defined]
 
     @override
-    def _estimate(self, weights: float, trained: float, gathered: float) -> tuple[float, float, float]:
-        at_once = gathered if self._stage == 3 else weights
-        return (
-            self._share_of(weights) + at_once,
-            self._share_of(trained) + min(trained, gathered),
-            self._state_bytes(trained),
-        )
+    def _estimate(self, plain: Footprint, share: float) -> Footprint:
+        return sharded(plain, self._module, self._stage, share)
 
     @override
     def whole_state(self, optimizer: Optimizer) -> StateDict:

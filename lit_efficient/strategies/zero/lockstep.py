@@ -1,6 +1,5 @@
 """What FSDP2 and DeepSpeed have in common here: they take the module over, and communicate in every pass."""
 
-import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,9 +14,10 @@ from typing_extensions import override
 from lit_efficient.core.attach import Attachments
 from lit_efficient.core.devices import is_out_of_memory, release_memory
 from lit_efficient.core.errors import SettingsError
-from lit_efficient.core.sharding import Lockstep, gathered_bytes
-from lit_efficient.core.steps import loss_of
-from lit_efficient.strategies.zero.engine import Engine, Setting
+from lit_efficient.core.footprint import Footprint
+from lit_efficient.core.sharding import Lockstep
+from lit_efficient.core.steps import TRAINING, loss_of, takes_batches
+from lit_efficient.strategies.zero.engine import Engine
 from lit_efficient.strategies.zero.optimizers import refuse_inseparable, weights_of
 from lit_efficient.strategies.zero.skeleton import Skeleton
 from lit_efficient.techniques.precision.auto import AutoPrecision
@@ -43,12 +43,8 @@ class Shell(nn.Module):
 class LockstepEngine(Engine, Lockstep):
     _skeleton: Skeleton
     _root: Callable[..., Any]
-    _held: tuple[float, float, float]
-
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        self._attachments = Attachments()
-        self._is_plain = False
+    _held: Footprint
+    _is_plain = False
 
     @property
     @abstractmethod
@@ -62,8 +58,8 @@ class LockstepEngine(Engine, Lockstep):
         """The values of one of the plain module's weights: on the host, unless the device has them whole anyway."""
 
     @abstractmethod
-    def _estimate(self, weights: float, trained: float, gathered: float) -> tuple[float, float, float]:
-        """Bytes on the device, from those of all weights, the trained ones, and those that are gathered at once."""
+    def _estimate(self, plain: Footprint, share: float) -> Footprint:
+        """The memory on a device that keeps ``share`` of what is sharded, where one process would need ``plain``."""
 
     @property
     def _precision(self) -> str:
@@ -75,7 +71,7 @@ class LockstepEngine(Engine, Lockstep):
     def obstacle(self) -> str | None:
         if self._trainer.state.fn == "fit" and not self._module.automatic_optimization:
             return "the module uses manual optimization"
-        if "dataloader_iter" in inspect.signature(self._module.training_step).parameters:
+        if not takes_batches(self._module, TRAINING):
             return "`training_step` takes `dataloader_iter`"
         return None
 
@@ -86,7 +82,8 @@ class LockstepEngine(Engine, Lockstep):
             refuse_inseparable(optimizer, CPU if self._offload else self._device, cuts_tensors=True)
         self._skeleton = skeleton = Skeleton(self._module)
         trained = _bytes(weight for weight in skeleton.weights if weight.requires_grad)
-        self._held = self._estimate(_bytes(skeleton.weights), trained, gathered_bytes(self._module))
+        share = 0.0 if self._offload and self._device != CPU else 1 / self._trainer.world_size
+        self._held = self._estimate(Footprint(_bytes(skeleton.weights), trained, _STATE_PER_WEIGHT * trained), share)
         for weight in skeleton.weights:
             self._attachments.callback(_drop_attributes_but, weight, set(vars(weight)))
         for layer in self._module.modules():
@@ -120,7 +117,7 @@ class LockstepEngine(Engine, Lockstep):
             self._take_from_first_rank(buffer)
 
     def _take_from_first_rank(self, tensor: Tensor) -> None:
-        """As DDP does, since ranks may have been seeded differently."""
+        """Give ``tensor`` the values of rank 0, as DDP does, since ranks may have been seeded differently."""
         if tensor.layout == torch.strided and 0 not in tensor.stride():
             travelling = tensor.detach().to(self._device).contiguous()
             dist.broadcast(travelling.reshape(-1).view(torch.uint8), 0)
@@ -166,13 +163,7 @@ class LockstepEngine(Engine, Lockstep):
 
     @override
     def bytes_on_device(self) -> tuple[float, float, float]:
-        return self._held
-
-    def _share_of(self, size: float) -> float:
-        return 0.0 if self._offload and self._device != CPU else size / self._trainer.world_size
-
-    def _state_bytes(self, trained: float) -> float:
-        return self._share_of(_STATE_PER_WEIGHT * trained)
+        return self._held.weights, self._held.gradients, self._held.optimizer
 
     @override
     def stop(self) -> None:
@@ -181,9 +172,7 @@ class LockstepEngine(Engine, Lockstep):
         self._attachments.close()
         for weight, value in zip(self._skeleton.weights, values, strict=True):
             weight.grad, weight.data = None, value.clone() if value.untyped_storage().nbytes() > value.nbytes else value
-        with Attachments() as attachments:
-            self._skeleton.make_plain(attachments, {weight: weight for weight in self._skeleton.weights})
-            attachments.pop_all()
+        self._skeleton.make_plain(Attachments(), {weight: weight for weight in self._skeleton.weights})  # for good
         self._module.to(CPU)
 
 

@@ -20,7 +20,7 @@ _PROBE_CUT = 6000
 
 
 def weights_of(optimizer: Optimizer) -> list[Tensor]:
-    """In the order in which its ``state_dict`` numbers them."""
+    """Return the optimizer's weights, in the order in which its ``state_dict`` numbers them."""
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 

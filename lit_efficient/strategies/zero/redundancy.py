@@ -5,13 +5,13 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch.distributed as dist
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lit_efficient.core.attach import Attachments
-from lit_efficient.strategies.zero.engine import Engine, Setting, StateDict
+from lit_efficient.strategies.zero.engine import Engine, StateDict
 from lit_efficient.strategies.zero.optimizers import narrowed_to, refuse_inseparable, replace_step, weights_of
 
 
@@ -20,9 +20,8 @@ class RedundancyEngine(Engine):
 
     name = "ZeroRedundancyOptimizer"
 
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        self._attachments = Attachments()
+    def __init__(self, trainer: Trainer, stage: int, offload: bool) -> None:
+        super().__init__(trainer, stage, offload)
         self._shares: dict[Optimizer, _Share] = {}
 
     @override
@@ -31,7 +30,7 @@ class RedundancyEngine(Engine):
 
     @override
     def start(self, optimizers: list[Optimizer]) -> None:
-        """Can be called again, for optimizers that a technique has made since."""
+        """This can be called again, for optimizers that a technique has made since."""
         for optimizer in optimizers:
             if optimizer not in self._shares:
                 refuse_inseparable(optimizer, self._device, cuts_tensors=False)

@@ -11,7 +11,9 @@ from lit_efficient.core.sharding import separable_blocks
 
 
 @dataclass
-class _Bone:
+class _LayerBefore:
+    """A layer's class, attributes and weights, as they were before the engine started."""
+
     layer: nn.Module
     kind: type[nn.Module]
     attributes: set[str]
@@ -21,8 +23,8 @@ class _Bone:
 
 class Skeleton:
     def __init__(self, module: nn.Module) -> None:
-        self._bones = [
-            _Bone(each, type(each), set(vars(each)), private.weight_slots(each)) for each in module.modules()
+        self._before = [
+            _LayerBefore(each, type(each), set(vars(each)), private.weight_slots(each)) for each in module.modules()
         ]
         self.weights = list(module.parameters())
         self.blocks = separable_blocks(module)
@@ -31,19 +33,19 @@ class Skeleton:
         self.outside_blocks = [weight for weight in self.weights if weight not in in_blocks]
 
     def note_engines_attributes(self) -> None:
-        for bone in self._bones:
-            bone.engines_attributes = vars(bone.layer).keys() - bone.attributes
+        for before in self._before:
+            before.engines_attributes = vars(before.layer).keys() - before.attributes
 
     def make_plain(self, attachments: Attachments, weights: Mapping[nn.Parameter, nn.Parameter]) -> None:
         """Until the attachments close, the layers have no trace of the engine, and ``weights`` for their own."""
-        for bone in self._bones:
-            attachments.callback(setattr, bone.layer, "__class__", type(bone.layer))
-            bone.layer.__class__ = bone.kind
-            private.hide_engine(bone.layer, bone.engines_attributes, attachments)
-            slots = {name: None if weight is None else weights[weight] for name, weight in bone.slots.items()}
-            private.set_weight_slots(bone.layer, slots, attachments)
+        for before in self._before:
+            attachments.callback(setattr, before.layer, "__class__", type(before.layer))
+            before.layer.__class__ = before.kind
+            private.hide_engine(before.layer, before.engines_attributes, attachments)
+            slots = {name: None if weight is None else weights[weight] for name, weight in before.slots.items()}
+            private.set_weight_slots(before.layer, slots, attachments)
 
     def replacements(self) -> dict[nn.Parameter, Tensor]:
         """What stands in each weight's place now."""
-        slots = ((bone.layer, *slot) for bone in self._bones for slot in bone.slots.items())
+        slots = ((before.layer, *slot) for before in self._before for slot in before.slots.items())
         return {weight: getattr(layer, name) for layer, name, weight in slots if weight is not None}

@@ -1,4 +1,4 @@
-"""``ZeroStrategy``."""
+"""``ZeroStrategy``, which hands the module to an engine for the length of a run."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ from lit_efficient.core.technique import Technique, callbacks_of
 from lit_efficient.monitor.callback import EfficiencyMonitor
 from lit_efficient.strategies.adaptable import Adaptable, register
 from lit_efficient.strategies.zero.choice import choose_engine
-from lit_efficient.strategies.zero.engine import Engine, Setting, StateDict
+from lit_efficient.strategies.zero.engine import Engine, StateDict
 from lit_efficient.strategies.zero.lockstep import LockstepEngine
 from lit_efficient.strategies.zero.optimizers import weights_of
 from lit_efficient.strategies.zero.redundancy import RedundancyEngine
@@ -75,12 +75,8 @@ class ZeroStrategy(Adaptable, DDPStrategy, sharding.Sharding):
     def rows(self) -> list[tuple[str, str]]:
         assert self._engine is not None
         place = ", in host memory" if self.offload else ""
-        return [
-            Applied(
-                _SHARDED[self.stage],
-                f"stage {self.stage}, shared out over {self.world_size} rank(s) by {self._engine.name}{place}",
-            )
-        ]
+        outcome = f"stage {self.stage}, shared out over {self.world_size} rank(s) by {self._engine.name}{place}"
+        return [Applied(_SHARDED[self.stage], outcome)]
 
     @override
     def updater_of(self, optimizer: Optimizer) -> Optimizer:
@@ -96,7 +92,7 @@ class ZeroStrategy(Adaptable, DDPStrategy, sharding.Sharding):
 
     @override
     def setup_environment(self) -> None:
-        self._engine = choose_engine(Setting(self._trainer, self.stage, self.offload), self.engine)
+        self._engine = choose_engine(self._trainer, self.stage, self.offload, self.engine)
         super().setup_environment()
 
     @override
@@ -122,7 +118,7 @@ class ZeroStrategy(Adaptable, DDPStrategy, sharding.Sharding):
             self._tell(trainer)
 
     def _set_up_on_host(self, trainer: Trainer) -> None:
-        """As DDP does, but the weights reach the device only as shards."""
+        """Set up as DDP does, except that the weights reach the device only as shards."""
         assert self.accelerator is not None
         assert self.model is not None
         self.accelerator.setup(trainer)

@@ -13,7 +13,7 @@ _MOST_DEPTH = 8
 
 
 def same_batch(one: Any, other: Any) -> bool:
-    """Equal but for the last bits of floats, which depend on the number of threads."""
+    """Whether two batches are equal but for the last bits of floats, which depend on the number of threads."""
     ours, theirs = _leaves(one), _leaves(other)
     return ours.keys() == theirs.keys() and all(_same_leaf(ours[path], theirs[path]) for path in ours)
 

@@ -1,4 +1,4 @@
-"""``DataPreloading``."""
+"""The callback ``DataPreloading``, which joins each loader of a run and reports on what it does for them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -28,7 +28,7 @@ _ROLES: dict[Any, str] = {
     RunningStage.PREDICTING: "prediction",
 }
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
-"""They expect to find the batch on the host."""
+"""These hooks expect to find the batch on the host."""
 
 
 class DataPreloading(Technique):
@@ -54,7 +54,7 @@ class DataPreloading(Technique):
     _is_asked = True
     """Whether the user asked for workers: by listing this callback, or by the strategy's ``allow``."""
     _most_workers = 0
-    """That a training loader of the last run was to have, for the monitor's advice."""
+    """The most workers that a training loader of the last run was to have, for the monitor's advice."""
 
     def __init__(self, *, num_workers: int | str = "auto", pin_memory: bool | str = "auto", prefetch: int = 2) -> None:
         if not _is_auto(num_workers) and (type(num_workers) is not int or num_workers < 0):
@@ -153,9 +153,8 @@ class _Loaders:
 
     def _leave(self, role: str, obstacle: str) -> None:
         if role != "training":
-            (log.info if self._shared.is_asked else log.detail)(
-                f"DataPreloading: the {role} loader is left as it is: {obstacle}."
-            )
+            say = log.info if self._shared.is_asked else log.detail
+            say(f"DataPreloading: the {role} loader is left as it is: {obstacle}.")
         elif obstacle not in self._obstacles:
             self._obstacles[obstacle] = None
             self._settings._warn_no_effect(f"the training loader is left as it is: {obstacle}")
@@ -168,7 +167,7 @@ class _Loaders:
 
 
 class _IteratorFactory:
-    """Stands in a loader for its way to start a pass. A pickle or deep copy of the loader gets the usual way back."""
+    """Starts each pass of a loader in place of torch's own method, which a copy of the loader gets back."""
 
     def __init__(self, tuner: Tuner) -> None:
         self.tuner, self.has_started = tuner, False

@@ -39,7 +39,7 @@ class WorkerCheck:
         return {"worker_init_fn": notice.initialize, "collate_fn": notice.collate}
 
     def obstacle(self, num_workers: int) -> str | None:
-        """Two trial workers load the same two batches in opposite orders: as the first of today's, and the last new."""
+        """Say why more workers would change the batches. Two trial workers load two batches in opposite orders."""
         if self._has_drawn:
             return _DRAWS
         loader = self._loader

@@ -81,7 +81,7 @@ class PreloadingIterator(Iterator[Any], private.Restartable):
         self._workers = self._first_workers
         self._indices = private.swap_indices(self._first) if self._loads_here else iter(())
         self._pending: deque[SeededIndices] = deque()
-        """Taken from the sampler and not delivered yet, so that this process can load them if workers fail."""
+        """The indices that have been drawn but not delivered, so that this process can load them if workers fail."""
         self._sources = deque([] if self._loads_here else [self._copied_early(self._first)])
         self._tuner.pace.skip_batch()
 
@@ -172,7 +172,7 @@ class PreloadingIterator(Iterator[Any], private.Restartable):
             self._sources.clear()
 
     def _planned_batches(self) -> float:
-        """At most how many Lightning takes. Anyone who takes more gets them from this process."""
+        """Return the most batches that Lightning will take. Anyone who takes more gets them from this process."""
         trainer = self._tuner.settings.trainer
         limits: Any = [trainer.num_training_batches] if trainer.training else [math.inf]
         if trainer.validating:

@@ -22,7 +22,7 @@ _BATCHES_IN_USE = 2
 
 
 class Reading(NamedTuple):
-    """Seconds a batch."""
+    """The mean seconds that a batch spent in the wait for the loader, and in the step."""
 
     wait: float
     step: float
@@ -41,7 +41,7 @@ class Reading(NamedTuple):
         return math.ceil(_HEADROOM * self._load(now) / self.step)
 
     def speedup(self, now: int, workers: int) -> float:
-        """At best: if the workers take no time from the step or each other."""
+        """Return the gain at best, if the workers take no time from the step or each other."""
         return (self.wait + self.step) / max(self.step, self._load(now) / workers)
 
     def _load(self, workers: int) -> float:
@@ -74,7 +74,7 @@ class Pace:
         self._batches, self._delivered = [], None
 
     def reading(self) -> Reading | None:
-        """Once for each full window. The longest of each time is dropped: a first step, a validation, a hiccup."""
+        """Return the means of a full window, once. The longest times are dropped, as they may include a validation."""
         if len(self._batches) < self._window:
             return None
         batches, self._batches, self._window = self._batches, [], _WINDOW

@@ -34,7 +34,7 @@ def seeded(indices: Any, seed: tuple[int, ...]) -> Any:
 
 
 class SeededSampler:
-    """Takes nothing from any generator, as that would change later shuffles."""
+    """Adds a seed to each batch's indices. It draws from no generator, as that would change later shuffles."""
 
     def __init__(self, loader: DataLoader[Any], trainer: Trainer) -> None:
         self._sampler, self._trainer = private.index_sampler(loader), trainer

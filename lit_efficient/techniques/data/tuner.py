@@ -31,7 +31,7 @@ class Settings:
 
     trainer: Trainer
     num_workers: int | None
-    """``None`` to measure."""
+    """The number that the user gave, or ``None`` if it is to be measured."""
     is_asked: bool
     """Whether the user asked for workers. If not, every batch has to stay exactly as it is."""
     prefetch: int
@@ -47,7 +47,7 @@ class Tuner:
         self.has_given_up = False
         self.wanted = settings.num_workers or 0
         self.wait = 0.0
-        """Seconds a batch, at the last reading."""
+        """The seconds that the step waited for each batch, at the last reading."""
         self.batch_bytes: int | None = None
         self.unfit: str | None = None
         """What loading in the main process has shown against workers. It is said only once they are wanted."""

@@ -47,7 +47,7 @@ class Balancer:
             balance.loss_scale = scale
 
     def log(self) -> None:
-        """For the batch that has just ended. A load of 1 is an even share."""
+        """Log the load of the batch that has just ended. A load of 1 is an even share."""
         totals = [sum(balance.seen) for balance in self._balances if balance.seen]
         for balance in self._balances:
             balance.seen.clear()

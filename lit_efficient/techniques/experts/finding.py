@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from torch import nn
 
@@ -21,7 +21,7 @@ class Role(IntEnum):
     """Checkpoints hold these numbers."""
 
     ENTRY = 0
-    """Takes the tokens. A gated MLP has two."""
+    """An entry takes the tokens. A gated MLP has two."""
     INNER = 1
     EXIT = 2
 
@@ -39,9 +39,8 @@ class _Matrix:
 
 def find_mlps(module: nn.Module, targets: Sequence[str] | None) -> list[Mlp]:
     matrices = list(_matrices(module))
-    found = list(
-        _mlps_among([each if _may_be_in_an_mlp(module, each) else _Matrix(each.name, None) for each in matrices])
-    )
+    usable = [each if _may_be_in_an_mlp(module, each) else _Matrix(each.name, None) for each in matrices]
+    found = list(_mlps_among(usable))
     if targets is None:
         return found
     candidates = {name: module.get_submodule(name) for name in map(holder_of, found) if name}
@@ -63,13 +62,8 @@ def find_mlps(module: nn.Module, targets: Sequence[str] | None) -> list[Mlp]:
 
 def holder_of(mlp: Mlp) -> str:
     """The name of the smallest module that holds all its layers."""
-    paths = zip(*(name.split(".") for name in mlp), strict=False)
-    shared = []
-    for parts in paths:
-        if len(set(parts)) > 1:
-            break
-        shared.append(parts[0])
-    return ".".join(shared)
+    levels = zip(*(name.split(".") for name in mlp), strict=False)
+    return ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, levels))
 
 
 def _matrices(module: nn.Module) -> Iterator[_Matrix]:

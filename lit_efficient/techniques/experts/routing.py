@@ -33,7 +33,7 @@ class Routing:
     gates: Tensor
     """(k, N): each choice's share of the token's output."""
     probabilities: Tensor
-    """(N, experts)"""
+    """(N, experts): the router's probability of each expert for each token."""
 
 
 class Balance:
@@ -86,7 +86,7 @@ class Router(nn.Module):
         return Routing(source, rows, order, places.view(chosen.shape), membership, ends, gates, probabilities)
 
     def _choose(self, probabilities: Tensor) -> Tensor:
-        """(k, N) experts."""
+        """Return the (k, N) experts that the tokens go to."""
         if self.probe is None and (torch.compiler.is_compiling() or not randomness.is_off(probabilities)):
             return probabilities.topk(self.top_k).indices.t()
         # Rounding can tip a near tie, which a comparison of gradients would take for a fault of the model.
@@ -95,7 +95,7 @@ class Router(nn.Module):
         return (first + turn) % self.experts
 
     def combine(self, outputs: Tensor, routing: Routing) -> Tensor:
-        """From (k·N, width) to (N, width)."""
+        """Sum the experts' (k·N, width) outputs to the tokens' (N, width)."""
         parts = (routing.order, routing.places, routing.membership)
         return _Combine.apply(outputs, routing.gates, routing.probabilities, *parts, self.balance and self.balance.key)
 
@@ -122,7 +122,7 @@ def compute_type(tensor: Tensor) -> torch.dtype:
 
 
 def _by_choice(rows: Tensor, places: Tensor) -> Tensor:
-    """(k, N, width)"""
+    """Rearrange the experts' rows to (k, N, width)."""
     return rows.index_select(0, places.flatten()).unflatten(0, places.shape)
 
 

@@ -93,9 +93,7 @@ class LoRA(Technique):
         """Returns the layers that were passed over, with the reasons."""
         earlier = surgery.settings_in(run.module)
         if earlier is None:
-            return surgery.add_adapters(
-                run.module, self._settings, run.trainer.strategy.root_device, changed_before
-            ).passed_over
+            return surgery.add_adapters(run.module, self._settings, run.trainer.strategy.root_device, changed_before)
         if differences := self._settings.differences(asdict(earlier)):
             raise SettingsError(
                 f"The module has adapters from an earlier run, with {differences}. Use the same settings, or load its "

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import override
 
+from lit_efficient.core.layers import is_transposed
 from lit_efficient.techniques.lora.stand_in import StandIn
 
 _BLOCK = 64
@@ -22,14 +23,14 @@ class QuantizedLinear(StandIn):
     """Holds the plain weight only while it multiplies by it, in forward and again in backward.
 
     Args:
-        layer: An ``nn.Linear``, or with ``is_transposed`` a transformers ``Conv1D``.
+        layer: An ``nn.Linear``, or a transformers ``Conv1D``.
         form: ``"nf4"``, with a scale for every 64 weights, or ``"int8"``, with one for every output.
         device: Where to do the work of quantizing.
     """
 
-    def __init__(self, layer: Any, form: str, device: torch.device, *, is_transposed: bool) -> None:
+    def __init__(self, layer: Any, form: str, device: torch.device) -> None:
         super().__init__()
-        self.form, self.is_transposed = form, is_transposed
+        self.form, self.is_transposed = form, is_transposed(layer)
         self.out_features, self.in_features = self._upright(layer.weight).shape
         codes, scales = _quantize(self._upright(layer.weight.detach().to(device)), form)
         # Parameters, since DDP would send buffers around before every step.

@@ -1,11 +1,12 @@
 """Puts adapters and quantized layers into a module, and freezes the rest."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.extras import require
-from lit_efficient.core.layers import is_transposed
 from lit_efficient.techniques.lora import multihead, targets
 from lit_efficient.techniques.lora.settings import Settings
 from lit_efficient.techniques.lora.stand_in import StandIn, put_in_place, stand_ins
@@ -19,8 +20,8 @@ def require_packages(settings: Settings) -> None:
 
 def add_adapters(
     module: nn.Module, settings: Settings, device: torch.device, changed_before: list[str]
-) -> targets.Choice:
-    """Afterwards only the adapters and ``also_train`` require gradients. ``device`` does the quantizing."""
+) -> dict[str, str]:
+    """Leave only the adapters and ``also_train`` to train, and return why some layers were passed over."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     if any(isinstance(layer, BaseTunerLayer) for layer in module.modules()):
@@ -37,7 +38,7 @@ def add_adapters(
         put_in_place(module, name, _stand_in(layer, settings, device, adapts=adapts, quantizes=quantizes))
     for weight in trained:
         weight.requires_grad_(weight.is_floating_point() or weight.is_complex())
-    return choice
+    return choice.passed_over
 
 
 def settings_in(module: nn.Module) -> Settings | None:
@@ -55,16 +56,14 @@ def adapters_of(module: nn.Module) -> dict[str, list[torch.Tensor]]:
 def _stand_in(layer: nn.Module, settings: Settings, device: torch.device, *, adapts: bool, quantizes: bool) -> StandIn:
     from lit_efficient.techniques.lora.adapters import adapted
 
-    new: StandIn | None = adapted(layer, settings) if adapts else None
-    if quantizes:
+    new: Any = adapted(layer, settings) if adapts else None
+    if settings.quantize is not None and quantizes:
         from lit_efficient.techniques.lora.quantized import QuantizedLinear
 
-        assert settings.quantize is not None
-        base = QuantizedLinear(layer, settings.quantize, device, is_transposed=is_transposed(layer))
+        base = QuantizedLinear(layer, settings.quantize, device)
         if new is None:
             new = base
         else:
             new.base_layer = base
-    assert new is not None
     new.use_plain_keys()
     return new

@@ -25,7 +25,7 @@ _ONLY_BY_NAME = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 @dataclass(frozen=True)
 class Choice:
-    """Names only, so that a plain weight is freed as soon as its layer is replaced."""
+    """This holds only names, so that a plain weight is freed as soon as its layer is replaced."""
 
     adapted: list[str]
     quantized: list[str]
@@ -34,7 +34,7 @@ class Choice:
 
 
 def choose(module: nn.Module, settings: Settings, trained: set[Tensor], frozen: set[str]) -> Choice:
-    """Changes nothing. A split-off input projection is listed by the name of its attention layer."""
+    """This changes nothing. A split-off input projection is listed by the name of its attention layer."""
     owners = Counter(weight for layer in module.modules() for weight in layer.parameters(recurse=False))
     blocks = find_blocks(TARGETS, None, module)
     linear = _linear_inside(module, blocks.values()) or _linear_inside(module, [module])
@@ -87,7 +87,7 @@ def frozen_models(module: nn.Module) -> set[str]:
 
 
 def _outside(frozen: set[str], named: dict[str, Item]) -> dict[str, Item]:
-    """Unless nothing else is named."""
+    """Leave out what lies in a frozen model, unless nothing else is named."""
     return {name: each for name, each in named.items() if name.partition(".")[0] not in frozen} or named
 
 

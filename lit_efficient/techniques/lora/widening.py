@@ -12,7 +12,7 @@ _MARK = "lit_efficient_widened"
 
 
 def widen(module: nn.Module) -> None:
-    """A gradient scaler refuses 16-bit gradients, and small updates would round away."""
+    """Give trained weights 32 bits. A gradient scaler refuses 16-bit gradients, and small updates would round away."""
     coarse = {each: each.dtype for each in module.parameters() if each.requires_grad and is_coarser(each)}
     for layer in module.modules():
         if dtypes := {name: coarse[each] for name, each in layer.named_parameters(recurse=False) if each in coarse}:
@@ -27,7 +27,7 @@ def widen(module: nn.Module) -> None:
 
 
 def widened(module: nn.Module) -> dict[str, Tensor]:
-    """By their keys in the ``state_dict``."""
+    """Return the weights that have been widened, by their keys in the ``state_dict``."""
     return {
         f"{prefix}.{name}".lstrip(".").replace(".base_layer.", "."): getattr(layer, name)
         for prefix, layer in module.named_modules(remove_duplicate=False)
@@ -54,12 +54,8 @@ def _cast(layer: nn.Module, dtype: torch.dtype, values: Any) -> Any:
     device = getattr(layer, next(iter(vars(layer)[_MARK]))).device.type
     if torch.is_autocast_enabled(device) or ambient.trials or ambient.checks:
         return None
-    floats = {
-        path: each
-        for path, each in tree.leaves(values).items()
-        if isinstance(each, Tensor) and each.is_floating_point()
-    }
-    return tree.replace(values, {path: each.to(dtype) for path, each in floats.items()})
+    tensors = {path: each for path, each in tree.leaves(values).items() if isinstance(each, Tensor)}
+    return tree.replace(values, {path: each.to(dtype) for path, each in tensors.items() if each.is_floating_point()})
 
 
 def _widen_inputs(layer: nn.Module, args: Any) -> Any:

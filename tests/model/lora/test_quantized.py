@@ -12,7 +12,7 @@ from tests.support.training import error
 
 
 def quantized(plain, form):
-    return QuantizedLinear(plain, form, plain.weight.device, is_transposed=False)
+    return QuantizedLinear(plain, form, plain.weight.device)
 
 
 @pytest.mark.parametrize(("form", "rounding"), [("nf4", 0.16), ("int8", 0.005)])

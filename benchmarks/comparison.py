@@ -15,7 +15,7 @@ from benchmarks.measuring.passes import timed_batches
 from benchmarks.measuring.worker import Worker
 from benchmarks.settings import Settings
 from benchmarks.workloads.base import Workload
-from lit_efficient.core import private
+from lit_efficient.compat import private
 
 
 @dataclass(frozen=True)

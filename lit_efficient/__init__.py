@@ -1,7 +1,7 @@
 """Say the batch you want. It finds the fastest way that fits, and proves that the gradients are the same."""
 
-from lit_efficient.core import packages  # noqa: F401  (before any import of Lightning)
-from lit_efficient.core.errors import MemoryLimitError, NoEffectWarning
+from lit_efficient.compat import packages  # noqa: F401  (before any import of Lightning)
+from lit_efficient.core.errors import DeferredError, MemoryLimitError, NoEffectWarning, SettingsError
 from lit_efficient.mixin import EfficientMixin
 from lit_efficient.monitor.callback import EfficiencyMonitor
 from lit_efficient.strategies.efficient import EfficientStrategy
@@ -31,6 +31,7 @@ __all__ = [
     "ChunkedLoss",
     "Compile",
     "DataPreloading",
+    "DeferredError",
     "EfficiencyMonitor",
     "EfficientMixin",
     "EfficientStrategy",
@@ -44,5 +45,6 @@ __all__ = [
     "MixtureOfExperts",
     "NoEffectWarning",
     "SequencePacking",
+    "SettingsError",
     "ZeroStrategy",
 ]

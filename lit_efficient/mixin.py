@@ -8,10 +8,11 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
-from lit_efficient.core import packages
+from lit_efficient.compat import packages
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.technique import Technique, callbacks_of, is_covered
 from lit_efficient.techniques.experts import converting
+from lit_efficient.techniques.lora import frozen
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -61,6 +62,8 @@ class EfficientMixin:
 def _adding_experts(load_state_dict: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(load_state_dict)
     def with_experts(module: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        if frozen.NOTICE in state_dict:
+            raise SettingsError(frozen.NOTICE)
         mixture = converting.mixture_of(state_dict)
         if mixture is not None and not converting.routers_in(module):
             if _is_being_fitted(module):  # it would train without the balancing loss

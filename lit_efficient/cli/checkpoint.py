@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lit_efficient.cli.internals import find_checkpoint
 from lit_efficient.cli.parser import Parser, nearest_file
 from lit_efficient.cli.resume import is_plain, plain, stored_record
-from lit_efficient.core import packages
+from lit_efficient.compat import packages
 from lit_efficient.core.errors import SettingsError
 
 _SHARDED_MARKERS = ("meta.pt", "latest")  # Written by FSDP and by DeepSpeed.

@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import Strategy
 
 import lit_efficient
-from lit_efficient.core import packages
+from lit_efficient.compat import packages
 from lit_efficient.core.errors import suggestion
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lit_efficient.core import log, packages
+from lit_efficient.compat import packages
+from lit_efficient.core import log
 from lit_efficient.core.errors import SettingsError, suggestion
 
 # Each subcommand's module, which defines ``run(program, subcommand, arguments)``, and its line in the help.

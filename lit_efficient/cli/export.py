@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from lit_efficient.cli import checkpoint
+from lit_efficient.cli.merging import merged_weights
 from lit_efficient.cli.parser import OptionParser
 from lit_efficient.core import log
 from lit_efficient.core.errors import SettingsError, suggestion
@@ -32,6 +33,8 @@ def run(program: str, subcommand: str, arguments: list[str]) -> None:
             "with the adapters, add `--format adapter`."
         )
     saved = checkpoint.read(given.ckpt_path)
+    if record.read(saved) is not None and record.lacks_base(saved):
+        saved["state_dict"] = _outline(saved) if given.format == "adapter" else _merged(saved, given.config)
     write = _write_adapters if given.format == "adapter" else _write_weights
     with _appearing_whole(output) as draft:
         what = write(saved, given.submodule, draft)
@@ -51,7 +54,26 @@ def _parser(program: str) -> argparse.ArgumentParser:
         help="merged (the default): all weights, for load_state_dict; adapter: a folder for peft",
     )
     parser.add_argument("--submodule", help="export this part of the LightningModule, such as `model`")
+    parser.add_argument(
+        "--config", action="append", help="the run's config, to merge a checkpoint that was saved with `save: adapters`"
+    )
     return parser
+
+
+def _merged(saved: dict[str, Any], configs: list[str] | None) -> dict[str, Any]:
+    if not configs:
+        raise SettingsError(
+            "ckpt_path: the checkpoint holds no frozen weights, as LoRA saved it with `save: adapters`. Add the run's "
+            "`--config`, which builds them, or `--format adapter`."
+        )
+    return merged_weights(saved, configs)
+
+
+def _outline(saved: dict[str, Any]) -> dict[str, Any]:
+    """Return the ``state_dict`` with an empty tensor for each frozen one, since peft's files go by all names."""
+    names = [*saved[record.KEY]["base"], *(f"{layer}.weight" for layer in saved[record.KEY]["layers"])]
+    stored = {key: value for key, value in saved["state_dict"].items() if not isinstance(value, str)}
+    return dict.fromkeys(names, torch.empty(0, device="meta")) | stored
 
 
 def _write_weights(saved: dict[str, Any], submodule: str | None, path: Path) -> str:

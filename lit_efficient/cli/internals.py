@@ -18,8 +18,8 @@ from lit_efficient.cli.classes import (
     preferred_path,
     unknown_short_name,
 )
-from lit_efficient.core import packages
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import packages
+from lit_efficient.compat.attach import Attachments
 
 
 class _Loader(_loaders_dumpers.get_yaml_default_loader()):  # type: ignore[misc]

@@ -15,7 +15,8 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from lit_efficient.cli.parser import OptionParser
 from lit_efficient.cli.trainer_command import TrainerCommand
-from lit_efficient.core import log, packages
+from lit_efficient.compat import packages
+from lit_efficient.core import log
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.technique import callbacks_of

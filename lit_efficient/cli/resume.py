@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from lit_efficient.compat.bases import Callback
 from lit_efficient.core import log
-from lit_efficient.core.bases import Callback
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.techniques.optim.resuming import converted
 

@@ -20,10 +20,11 @@ from lit_efficient.cli.classes import OtherPackageError
 from lit_efficient.cli.internals import building_classes, parse_unchecked, resolving_classes
 from lit_efficient.cli.parser import Parser, shorten
 from lit_efficient.cli.resume import KeepChangedSettings
-from lit_efficient.core import packages
+from lit_efficient.compat import packages
 from lit_efficient.core.errors import SettingsError, suggestion
 from lit_efficient.core.saving import free_name
 from lit_efficient.core.technique import Technique, callbacks_of
+from lit_efficient.techniques.lora import frozen
 
 _COMMAND = ("lit_efficient.cli.", *(f"{name}." for name in packages.NAMES))
 _FRAMEWORKS = (*_COMMAND, "jsonargparse.", "lightning_utilities.", "torch.", "contextlib.")
@@ -147,6 +148,8 @@ class TrainerCommand(LightningCLI):
                 and str(error).startswith("Error(s) in loading state_dict")
                 and _raised_within(_FRAMEWORKS, error)
             ):
+                if frozen.is_refusal(error):
+                    raise SettingsError(f"{self.checkpoint_path}: {frozen.NOTICE}") from None
                 first_misfit = str(error).splitlines()[1].strip()[:300]
                 raise SettingsError(f"{self.checkpoint_path} does not fit this model: {first_misfit}") from None
             raise

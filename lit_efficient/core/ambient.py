@@ -6,6 +6,7 @@ These are plain lists for all threads, because on an accelerator backward runs o
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, NamedTuple, TypeVar
 
 Context = Callable[[], AbstractContextManager[Any]]
@@ -34,10 +35,20 @@ class Slice:
 slices: list[Slice] = []
 
 
+class Shapes(Enum):
+    """What a new shape costs compiled blocks."""
+
+    FREE = "nothing"
+    RECORDED = "a CUDA graph"
+    COMPILED = "a compilation"
+
+
 class Graphs(NamedTuple):
-    have_fixed_shapes: bool
+    shapes: Shapes
     are_captured: bool
     """As CUDA graphs, whose replay no mode sees."""
+    fuse: Callable[..., Any] | None = None
+    """``fuse(function, *args)`` calls a function of this library as compiled code."""
 
 
 graphs: list[Graphs] = []

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 
 
 @contextmanager

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lit_efficient.core import limits, private
+from lit_efficient.compat import private
+from lit_efficient.core import limits
 from lit_efficient.core.devices import may_have_another_cause
 from lit_efficient.core.errors import MemoryLimitError
 from lit_efficient.core.footprint import Footprint, sharded, with_adapters

@@ -18,8 +18,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from lit_efficient.core import ambient, log, private, tree
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import ambient, log, tree
 from lit_efficient.core.copier import GENERATORS
 from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.errors import SettingsError

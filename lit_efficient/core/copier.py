@@ -8,24 +8,22 @@ import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from enum import Enum
 from functools import cache
-from types import MemberDescriptorType, SimpleNamespace
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lit_efficient.core import packages
-from lit_efficient.core.attach import Attachments
-from lit_efficient.core.saved_state import OF_EVERY_LAYER, SHORT_CONTAINER
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core.tables import ATOMS, OF_EVERY_LAYER, SHORT_CONTAINER, plain_base
 
-ATOMS = frozenset({bool, int, float, str, type(None)})
-TABLES = frozenset({dict, OrderedDict, set})
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _MAPPINGS = frozenset({dict, OrderedDict, defaultdict, Counter})
-_SHARED_PACKAGES = packages.NAMES | {"builtins", "lit_efficient", "logging", "queue", "threading", "torch"}
+_OF_A_CALL = private.TABLES_OF_A_CALL | set(private.CALL_HOOKS)
+_OUTSIDE_A_CALL = OF_EVERY_LAYER - _OF_A_CALL - {"_non_persistent_buffers_set"}
 
 
 class Placeholder:
@@ -60,13 +58,12 @@ class Copier:
         return {key: item if type(item) in ATOMS else self.copy(item, depth) for key, item in attributes.items()}
 
     def attributes_of_layer(self, attributes: dict[str, Any], depth: int) -> dict[str, Any]:
-        """The same, but quick with the many tables of a module that are empty or hold only its children."""
+        """The same, but quick with the many tables of a module that are empty or that no call changes."""
         copied = attributes.copy()
         for key, item in attributes.items():
-            if type(item) in TABLES and key in OF_EVERY_LAYER and (not item or key == "_modules"):
-                copied[key] = item.copy()
-            elif type(item) not in ATOMS:
-                copied[key] = self.copy(item, depth)
+            if key not in _OUTSIDE_A_CALL and type(item) not in ATOMS:
+                is_flat = key in OF_EVERY_LAYER and (not item or key == "_modules")
+                copied[key] = item.copy() if is_flat else self.copy(item, depth)
         return copied
 
     def copy(self, value: Any, depth: int) -> Any:
@@ -131,18 +128,6 @@ class Copier:
 def _shorten(items: Any, length: int) -> None:
     while len(items) > length:
         items.pop()
-
-
-@cache
-def plain_base(kind: Any) -> Any:
-    """The built-in class whose contents, with attributes, are all that there is to an instance; else ``None``."""
-    if kind is SimpleNamespace:
-        return object
-    base = next(each for each in (OrderedDict, dict, list, object) if issubclass(kind, each))
-    if kind.__new__ is not base.__new__ or issubclass(kind, nn.Module | Enum) or hasattr(kind, "__del__"):
-        return None
-    packages = {each.__module__.partition(".")[0] for each in kind.__mro__[:-1]}
-    return None if base is object and packages & _SHARED_PACKAGES else base
 
 
 @cache

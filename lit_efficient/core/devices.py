@@ -107,7 +107,7 @@ class Traits:
 
 
 _CPU = Traits(is_synchronous=True, chunk_logits=2**20, group_slack=1.15, slice_bytes=2**26, bucket_values=2**14)
-_ACCELERATOR = Traits(is_synchronous=False, chunk_logits=2**27, group_slack=1.5, slice_bytes=2**32, bucket_values=2**23)
+_ACCELERATOR = Traits(is_synchronous=False, chunk_logits=2**26, group_slack=1.5, slice_bytes=2**32, bucket_values=2**23)
 
 
 @contextmanager

@@ -5,18 +5,17 @@ because it mostly compares identities, and a block that has changed is checked a
 """
 
 import operator
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from itertools import chain
 from types import FunctionType
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
 
-from lit_efficient.core import private, sites
-from lit_efficient.core.copier import ATOMS, plain_base
+from lit_efficient.compat import private
+from lit_efficient.core import sites
 from lit_efficient.core.probe import Probe
-from lit_efficient.core.saved_state import OF_EVERY_LAYER, SHORT_CONTAINER
+from lit_efficient.core.tables import ATOMS, SHORT_CONTAINER, Tables
 
 Finding = TypeVar("Finding")
 
@@ -40,7 +39,8 @@ class Fingerprint:
     def _read(self) -> None:
         self.layers = private.layers_of(self._block)
         self.weights: list[Tensor] = [*private.weights_of(self._block)]
-        self.probe = Probe([*self.weights, *self._block.buffers()])
+        self.tensors = [*self.weights, *self._block.buffers()]
+        self.probe = Probe(self.tensors)
         self.attributes = {
             layer: vars(layer) | {"_parameters": dict(private.weight_table(layer))} for layer in self.layers
         }
@@ -48,7 +48,7 @@ class Fingerprint:
         self.hooks = private.call_hooks(self.layers[1:]) if len(self.layers) > 1 else []
         """Of the layers inside it."""
         self.has_users_hooks = sites.are_users(self.hooks)
-        tables = [*tables_of(self.layers).values(), *private.global_hook_tables()]
+        tables = [*(table for _, _, table in Tables(self.layers).short), *private.global_hook_tables()]
         self._views = [table.values() if isinstance(table, dict) else table for table in tables]
         self._values = list(chain.from_iterable(self._views))
         self._trained = [each.requires_grad for each in self.weights]
@@ -90,25 +90,6 @@ class Findings(Generic[Finding]):
     def overrule(self, finding: Finding | str) -> None:
         """Replace what ``get`` has just given, since a real call has shown more than the check."""
         self._known[self._last] = finding
-
-
-def tables_of(layers: Iterable[nn.Module]) -> dict[tuple[nn.Module, str], Any]:
-    """The layers' attributes, and the short containers and plain objects among those, each by its layer and name."""
-    found: dict[int, tuple[tuple[nn.Module, str], Any]] = {}
-    for layer in layers:
-        found[id(layer)] = (layer, ""), vars(layer)
-        for name, value in vars(layer).items():
-            kind: Any = type(value)
-            if kind in ATOMS or (name in OF_EVERY_LAYER and name not in private.TABLES_OF_A_CALL):
-                continue
-            if isinstance(value, dict | list | set | deque):
-                table = value if len(value) <= SHORT_CONTAINER else None
-            else:
-                is_plain = not isinstance(value, Tensor) and plain_base(kind) is object
-                table = getattr(value, "__dict__", None) if is_plain else None
-            if table is not None:
-                found.setdefault(id(value), ((layer, name), table))
-    return dict(found.values())
 
 
 def _summary(value: Any) -> Any:

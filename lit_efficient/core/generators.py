@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 
 _last_state: list[torch.Tensor] = []
 

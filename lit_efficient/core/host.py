@@ -8,7 +8,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lit_efficient.core import packages, private, tree
+from lit_efficient.compat import packages, private
+from lit_efficient.core import tree
 from lit_efficient.core.devices import is_synchronous
 from lit_efficient.core.technique import Run
 

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from lit_efficient.core import ambient, private, steps
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import ambient, steps
 from lit_efficient.core.ambient import Context
-from lit_efficient.core.attach import Attachments
 from lit_efficient.core.order import Stage
 
 Forward = Callable[..., Any]

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_efficient.core import ambient, private, sites, steps, tree
-from lit_efficient.core.attach import Attachments
-from lit_efficient.core.copier import ATOMS, Copier, swap_attributes
-from lit_efficient.core.fingerprint import tables_of
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import ambient, sites, steps, tree
+from lit_efficient.core.copier import Copier, swap_attributes
 from lit_efficient.core.generators import remember_generators
 from lit_efficient.core.gradients import is_coarser
 from lit_efficient.core.interception import OWN_CHECKPOINT, Arguments, no_checkpoint
-from lit_efficient.core.saved_state import SMALL_TENSOR
+from lit_efficient.core.tables import ATOMS, SMALL_TENSOR, Tables
 
 _ARGUMENT_DEPTH = 3
 
@@ -50,7 +50,7 @@ class Isolation:
         args, kwargs = Copier(self._argument, {}).copy(arguments, _ARGUMENT_DEPTH)
         holder = nn.Module()
         vars(holder).update({f"argument {key}": each for key, each in (*enumerate(args), *kwargs.items())})
-        self._before |= {place: (table, table.copy()) for place, table in tables_of([holder]).items()}
+        self._before += _with_copies([holder])
         return args, kwargs
 
     @property
@@ -62,13 +62,13 @@ class Isolation:
         self._has_logged = True
 
     def note_state(self) -> None:
-        self._before = {place: (table, table.copy()) for place, table in tables_of(self.layers).items()}
+        self._before = _with_copies(self.layers)
 
     def written(self) -> str | None:
         """Says what the block has changed since ``note_state``, if anything."""
         if self._has_logged:
             return "the logs"
-        for (layer, name), (table, before) in self._before.items():
+        for layer, name, table, before in self._before:
             changed = [key for key in _differences(table, before) if not _is_bookkeeping(layer, name or key)]
             if changed:
                 own = name if name and name not in private.TABLES_OF_A_CALL else changed[0]
@@ -139,6 +139,10 @@ def isolated(
             attachments.set(steps.running[-1].module, "log", isolation.note_log)
         isolation.note_state()
         yield isolation
+
+
+def _with_copies(layers: list[nn.Module]) -> list[tuple[nn.Module, str, Any, Any]]:
+    return [(*each, dict(each[2]) if isinstance(each[2], dict) else list(each[2])) for each in Tables(layers).short]
 
 
 def _differences(table: Any, before: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 from lit_efficient.core.devices import is_synchronous
 from lit_efficient.core.scratch import hidden_copies
 

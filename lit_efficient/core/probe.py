@@ -1,4 +1,8 @@
-"""Notices that weights were written through ``.data``, which leaves their versions as they were."""
+"""Notices that tensors were written through ``.data``, which leaves their versions as they were.
+
+A layer that is about to run a second time is vouched for by ``checksum``, which reads every value. ``Probe`` is for
+what happens in every step: it reads a few values, and so notices a swap of all weights, as for their average.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,17 +10,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_efficient.core import private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import tree
 
 _PROBED_VALUES = 8
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def checksum(tensors: Iterable[Any]) -> Tensor:
+    """Integers to compare with later ones. They stay on the device that the first tensor is on."""
+    plain = _on_one_device(tensors)
+    with private.unseen_by_modes(), torch.no_grad():
+        # A sum for each would take a launch for each.
+        if plain and plain[0].is_cuda and (floats := [each for each in plain if each.is_floating_point()]):
+            return private.absolute_sums(floats).view(torch.int64)
+        bits = [each.detach().view(_INTEGERS[each.itemsize]) for each in plain if each.itemsize in _INTEGERS]
+        return torch.stack([each.sum(dtype=each.dtype) for each in bits]) if bits else torch.zeros(0)
+
+
+def differs(earlier: Tensor, now: Tensor) -> Tensor:
+    """Compares two checksums, or two readings of a probe. The flag stays on their device."""
+    with private.unseen_by_modes():
+        return (now.nan_to_num() != earlier.nan_to_num() if now.is_floating_point() else now != earlier).any()
 
 
 class Probe:
     """Takes a few values of each tensor, on the device that the first is on."""
 
     def __init__(self, tensors: Iterable[Any]) -> None:
-        plain = [each for each in tensors if tree.is_plain(each) and each.numel() and each.itemsize > 1]
-        self._tensors = [each for each in plain if each.device == plain[0].device]
+        self._tensors = _on_one_device(tensors)
         self._addresses: list[int] = []
 
     def read(self) -> Tensor:
@@ -29,10 +51,13 @@ class Probe:
             return torch.cat(self._views)
 
     def differs(self, earlier: Tensor) -> Tensor:
-        """A flag on the device."""
-        now = self.read()
-        with private.unseen_by_modes():
-            return (now.nan_to_num() != earlier.nan_to_num()).any()
+        return differs(earlier, self.read())
+
+
+def _on_one_device(tensors: Iterable[Any]) -> list[Tensor]:
+    """Without masks and quantized weights, which have a byte for each value and are never trained."""
+    plain = [each for each in tensors if tree.is_plain(each) and each.numel() and each.itemsize > 1]
+    return [each for each in plain if each.device == plain[0].device]
 
 
 def _few_values(tensor: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
 
-from lit_efficient.core import packages
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import packages
+from lit_efficient.compat.attach import Attachments
 
 
 def save_whole_files(strategy: Strategy, attachments: Attachments) -> None:

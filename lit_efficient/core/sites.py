@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
-from lit_efficient.core import packages
+from lit_efficient.compat import packages
 
 _FRAMEWORKS = packages.NAMES | {"lit_efficient", "lightning_utilities", "torchmetrics", "deepspeed"}
 _LIBRARIES = _FRAMEWORKS | {"torch", "transformers", "peft", "torchao", "bitsandbytes"}

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_efficient.core import private, sites, tree
+from lit_efficient.compat import private
+from lit_efficient.core import sites, tree
 from lit_efficient.core.isolation import UnsuitableError
 from lit_efficient.core.meter import storages
 from lit_efficient.core.randomness import NoRandomness

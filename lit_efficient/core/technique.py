@@ -9,8 +9,9 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, SingleDeviceXLAStrategy
 from typing_extensions import override
 
-from lit_efficient.core import bases, log, packages, report
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import bases, packages
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import log, report
 from lit_efficient.core.errors import NoEffectWarning, SettingsError
 from lit_efficient.core.lineage import lineage_of
 from lit_efficient.core.order import Stage

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat.attach import Attachments
 
 _backends: Any = torch.backends
 

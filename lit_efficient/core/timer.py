@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 
 
 def seconds(work: Callable[[], Any], device: torch.device) -> float:

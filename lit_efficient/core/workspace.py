@@ -13,8 +13,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from lit_efficient.core import private
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core.devices import is_synchronous
 
 _LARGE_TABLE = 2**20

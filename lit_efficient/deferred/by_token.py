@@ -15,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_efficient.core import private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import tree
 from lit_efficient.deferred.index import PADDING, Index
 from lit_efficient.deferred.recipe import Recipe, memory_order
 from lit_efficient.deferred.tensor import RULES, Deferred, call_of, deferred, rule, spellings

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_efficient.core import private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import tree
 from lit_efficient.core.errors import DeferredError
 from lit_efficient.core.probe import Probe
-from lit_efficient.core.saved_state import SMALL_TENSOR
+from lit_efficient.core.tables import SMALL_TENSOR
 
 Source = Callable[[str], None]
 """Is told which use of a layer's result has needed all of it, so that the layer can run plainly from then on."""

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_efficient.core import ambient, private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import ambient, tree
 from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.errors import DeferredError
 from lit_efficient.deferred import late_gradients

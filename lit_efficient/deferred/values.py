@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_efficient.core import ambient, private
+from lit_efficient.compat import private
+from lit_efficient.core import ambient
 from lit_efficient.core.aside import sent
 from lit_efficient.core.isolation import UnsuitableError
 from lit_efficient.deferred.index import Index

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_efficient.core import private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import tree
 from lit_efficient.deferred.index import PADDING, Index
 from lit_efficient.deferred.recipe import Recipe
 from lit_efficient.deferred.tensor import Deferred, call_of, deferred, rule, spellings, tokens_in, view

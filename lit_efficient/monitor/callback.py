@@ -8,7 +8,8 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from lit_efficient.core import log, pages, private
+from lit_efficient.compat import private
+from lit_efficient.core import log, pages
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Report, Run, Technique, logging_interval

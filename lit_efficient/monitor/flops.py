@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from lit_efficient.core import ambient, private
+from lit_efficient.compat import private
+from lit_efficient.core import ambient
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> int:

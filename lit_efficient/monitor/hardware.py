@@ -4,7 +4,8 @@ from functools import partial
 
 import torch
 
-from lit_efficient.core import private, timer
+from lit_efficient.compat import private
+from lit_efficient.core import timer
 
 _SIDE = {"cpu": 384, "cuda": 4096}
 _LEAST_REPEATS = 6

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 from lit_efficient.core.order import Stage
 from lit_efficient.core.sizes import figure
 from lit_efficient.core.technique import Run

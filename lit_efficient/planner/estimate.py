@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from lit_efficient.core import check, log, private
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import check, log
 from lit_efficient.core.blocks import NONE_FOUND, find_blocks
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.footprint import Footprint, sharded

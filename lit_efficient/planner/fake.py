@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lit_efficient.core import private
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.sites import Site, users_line
 

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core import ambient, devices, tree
-from lit_efficient.core.attach import Attachments
 from lit_efficient.core.blocks import batch_norm_in, router_in
 from lit_efficient.core.footprint import Footprint
 from lit_efficient.core.meter import MemoryMeter, bytes_of

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core.technique import Run
 from lit_efficient.planner import optimizers
 from lit_efficient.planner.permissions import LEAN_OPTIMIZER, Permissions

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lit_efficient.core import private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import tree
 from lit_efficient.core.snippets import entry, trainer_yaml
 from lit_efficient.core.technique import Run, Technique
 from lit_efficient.planner.permissions import WORKERS, Permissions

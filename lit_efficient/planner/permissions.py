@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from lightning.pytorch.plugins import Precision
 
-from lit_efficient.core import packages
+from lit_efficient.compat import packages
 from lit_efficient.core.technique import Run, Technique
 from lit_efficient.planner.switches import SWITCHED
 from lit_efficient.techniques.batching.sizing import INEXACT_SPLIT

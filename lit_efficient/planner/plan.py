@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from lit_efficient.core import limits, log, private, timer, tree
+from lit_efficient.compat import private
+from lit_efficient.core import limits, log, timer, tree
 from lit_efficient.core.generators import generator_states
 from lit_efficient.core.order import Stage
 from lit_efficient.core.report import GivenUp, NextStep, Row, folder_of
@@ -30,10 +31,12 @@ from lit_efficient.planner.switching import Switching
 from lit_efficient.techniques.attention import eager
 from lit_efficient.techniques.attention.callback import FlashAttention
 from lit_efficient.techniques.channels_last import ChannelsLast
+from lit_efficient.techniques.compiling.callback import Compile
 from lit_efficient.techniques.loss.callback import ChunkedLoss
 from lit_efficient.techniques.loss.head import Head
 from lit_efficient.techniques.optim import resuming
 from lit_efficient.techniques.optim.callback import LeanOptimizer
+from lit_efficient.techniques.packing.packer import Packer
 from lit_efficient.techniques.precision.auto import AutoPrecision
 from lit_efficient.techniques.recomputation.fitting import Fitter
 
@@ -149,6 +152,9 @@ class Plan:
             channels_last=ChannelsLast in permissions.free and permissions.has_convolutions and is_worth_a_check,
             attention=FlashAttention in permissions.free and fuses and _has_quadratic_attention(run.module),
         )
+        may_capture = Compile in permissions.free and run.module.automatic_optimization and not run.memory_limits
+        if Packer in run.services and may_capture and self._device.type == "cuda":
+            run.services[Packer].sizes.are_rounded_for_draws = self._length.is_long
         self._how = f"not timed, as {'that would not be deterministic' if is_deterministic else 'the run is too short'}"
         if self._stored.get("setting") == self._setting and self._stored.get("is_final", True) and not self._only_plans:
             stored = Switches.restored(self._stored["setup"])
@@ -185,6 +191,7 @@ class Plan:
         seconds, need = time.perf_counter() - start, self._fitter.footprint(TRAINING)
         steps_alone = run.trainer.accumulate_grad_batches > 1 and private.optimizer_steps_now(run.trainer)
         has_room = 0 < _BYTES_OF_A_LOGIT * self._logits < _SHARE_FOR_LOGITS * self._fitter.budget.limit.usable
+        ways = run.services[Packer].ways.values() if Packer in run.services else ()
         measurement = Measurement(
             seconds,
             work=max(1, sum(each.numel() for each in tensors)) * self._share,
@@ -192,6 +199,8 @@ class Plan:
             draws=generator_states(self._device)[-2:] != generators,
             is_typical=self._only_plans or not (steps_alone or private.has_dispatch_modes()),
             is_packed=self._share < 1,
+            could_be_captured=all(each and each.could_be_captured for each in ways),
+            fillers_would_draw=any(each and each.draws for each in ways),
             could_hold_logits=has_room and not run.memory_limits and ChunkedLoss in self._permissions.free,
             has_attention=_may_have_attention(run.module),
             has_second_derivative=self._search.has_second_derivative,

@@ -14,8 +14,9 @@ import torch
 from lightning.pytorch.callbacks import Timer
 from torch import Tensor
 
-from lit_efficient.core import log, packages, tree
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import packages
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import log, tree
 from lit_efficient.core.blocks import find_blocks, kind_of
 from lit_efficient.core.interception import Forward, intercept
 from lit_efficient.core.order import Stage
@@ -31,8 +32,11 @@ SECONDS_TO_COMPILE = 60.0
 """For each kind of block, with an empty cache."""
 _SECONDS_TO_CAPTURE, _SECONDS_TO_BENCHMARK = 15.0, 10.0
 _SHARE_OF_A_RUN, _FEWEST_BATCHES, _BATCHES_OF_A_STREAM = 0.1, 40, 200
+_BATCHES_OF_A_LONG_RUN = 5000
 _FEWEST_ROUNDS, _MOST_ROUNDS, _NOISE_OF_TWO_ROUNDS = 2, 7, 0.12
 _FIRST_STEPS = 3
+# Each size of a packed row takes a step to warm up and one to record.
+_STEPS_TO_RECORD = 24
 # A gradient penalty may come only every sixteenth step, and compiled code has no second derivative.
 _STEPS_BEFORE_COMPILING = 17
 MOST_FIXED_SHAPES = 3
@@ -50,6 +54,9 @@ class Measurement:
     is_typical: bool
     """Not if only this batch has stepped the optimizer, or the monitor was counting."""
     is_packed: bool
+    could_be_captured: bool
+    """Whether fillers can make the shapes of all packed blocks repeat."""
+    fillers_would_draw: bool
     could_hold_logits: bool
     has_attention: bool
     has_second_derivative: bool
@@ -89,6 +96,8 @@ class RunLength:
         # A stream may end at any moment, so it is taken to be short.
         self.batches = batches if self.is_known else _BATCHES_OF_A_STREAM
         self.is_too_short = self.batches < _FEWEST_BATCHES
+        self.is_long = self.batches >= _BATCHES_OF_A_LONG_RUN
+        """Long enough for CUDA graphs, by a rule that no clock has a say in."""
 
     def covers(self, cost: float, step_seconds: float) -> bool:
         return cost <= _SHARE_OF_A_RUN * min(self.batches * step_seconds, self._most_seconds)
@@ -177,11 +186,20 @@ class Search:
             return f"the run is too short to win back about {seconds:.0f} s"
         if any(each.has_second_derivative for each in self._seen):
             return "the step takes a second derivative"
-        if name != "Compile" and self._draws and any(each.is_packed for each in self._seen):
+        return None if name == "Compile" else self._why_no_graphs()
+
+    def _why_no_graphs(self) -> str | None:
+        if self._run.memory_limits:
+            return "their memory would not count toward the limit"
+        packed = [each for each in self._seen if each.is_packed]
+        shapes = {each.shapes for each in self._seen if not each.is_packed}
+        if len(shapes) > MOST_FIXED_SHAPES or not all(each.could_be_captured for each in packed):
+            return "the shapes of the batches do not repeat"
+        # Only Inductor's graphs take the sizes that eager steps are rounded to.
+        is_alike = self.best.compiled and self._length.is_long
+        if not is_alike and any(each.fillers_would_draw for each in packed):
             return "rows of a few fixed lengths would change the random draws"
-        return (
-            "their memory would not count toward the limit" if name != "Compile" and self._run.memory_limits else None
-        )
+        return None
 
     def _typical(self, setup: Switches) -> Turns:
         while True:
@@ -191,7 +209,7 @@ class Search:
 
     def _duel(self, name: str, rival: Switches, is_on: bool) -> Turns:
         """In turns, so that a change in the machine's speed hits both."""
-        for _ in range(_FIRST_STEPS if rival.graphs else 1 + rival.compiled):  # its checks, graphs and kernels
+        for _ in range(_STEPS_TO_RECORD if rival.graphs else 1 + rival.compiled):  # its checks, graphs and kernels
             yield from self._typical(rival)
         ratios: list[float] = []
         for rounds in range(1, _MOST_ROUNDS + 1):

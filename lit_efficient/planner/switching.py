@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import torch
 
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core.technique import Run, Technique
 from lit_efficient.planner.switches import Switches
 from lit_efficient.techniques.loss.callback import ChunkedLoss

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import pytorch_lightning
 from lightning.pytorch.strategies import Strategy, StrategyRegistry
 
-from lit_efficient.core import packages, private
+from lit_efficient.compat import packages, private
 
 
 class Adaptable:

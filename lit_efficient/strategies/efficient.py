@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Stra
 from lightning.pytorch.trainer.states import TrainerFn
 from typing_extensions import override
 
-from lit_efficient.core import packages, private
+from lit_efficient.compat import packages, private
 from lit_efficient.core.errors import SettingsError, one_of
 from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.technique import Technique, callbacks_of, is_covered

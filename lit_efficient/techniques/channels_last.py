@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lit_efficient.core import ambient, private, steps, tree
+from lit_efficient.compat import private
+from lit_efficient.core import ambient, steps, tree
 from lit_efficient.core.blocks import Layers, describe, layers_within
 from lit_efficient.core.check import check_block
 from lit_efficient.core.devices import is_out_of_memory

@@ -38,6 +38,22 @@ def test_a_config_with_a_top_level_optimizer_trains_resumes_and_validates(comman
     assert len({round(float(each.split("loss")[-1].replace("│", " ").split()[0]), 4) for each in losses}) == 1
 
 
+def test_a_checkpoint_with_only_adapters_resumes_and_merges_on_the_base_that_its_config_builds(command):
+    Path("lora.yaml").write_text("trainer: {callbacks+: [{class_path: LoRA, init_args: {quantize: nf4}}]}")
+    command.succeeds("fit", "--config=lora.yaml", "--trainer.max_epochs=2")
+    expected = command.last_checkpoint()["state_dict"]
+    small, last = ("--config=lora.yaml", "--trainer.callbacks.save=adapters"), "--ckpt_path=saved/last.ckpt"
+    command.succeeds("fit", *small)
+    command.succeeds("fit", *small, last, "--trainer.max_epochs=2")
+    command.succeeds("export", last, "--output=weights.pt")
+    torch.testing.assert_close(torch.load("weights.pt"), expected, rtol=0, atol=0)
+
+    assert "Add the run's `--config`" in command("export", last, "--output=other.pt").err
+    assert "to a Trainer that lists LoRA" in command.fails("validate", last)
+    assert "not the base" in command.fails("validate", *small, last, "--seed_everything=2")
+    assert "not the base" in command.fails("export", last, "--output=other.pt", "--config={seed_everything: 2}")
+
+
 @pytest.mark.parametrize("file", ["weights.pt", "new/weights.safetensors"])
 def test_merged_weights_of_a_tied_model_load_strictly(command, file):
     from safetensors.torch import load_file
@@ -58,6 +74,9 @@ def test_merged_weights_of_a_tied_model_load_strictly(command, file):
         ("gpt", {}, ""),
         ("mlp", {}, ""),
         ("convolutional", {"targets": "Conv2d", "also_train": "Linear"}, ""),
+        ("llama", {"save": "adapters", "targets": "layers.1.mlp", "also_train": ["lm_head", "model.norm"]}, "net"),
+        ("convolutional", {"save": "adapters", "targets": "Conv2d", "also_train": "4.bias"}, ""),
+        ("gpt", {"save": "adapters"}, ""),
     ],
     ids=str,
 )

@@ -14,8 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchmetrics import SumMetric
 
 import lit_efficient
-from lit_efficient.core import private
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core.randomness import NoRandomness
 from lit_efficient.techniques.batching.denominators import read_loss
 from tests.support.models import class_loss, mlp, table_batches, transformer
@@ -155,7 +155,7 @@ def test_no_other_file_reaches_into_torch():
         for path in package.rglob("*.py")
         if re.search(r"\b(torch|trainer|Tensor)\._[a-zA-Z]", path.read_text())
     ]
-    assert not [path for path in reaching if not path.startswith(("core/private/", "cli/internals.py"))]
+    assert not [path for path in reaching if not path.startswith(("compat/private/", "cli/internals.py"))]
 
 
 def test_work_that_modes_do_not_see():
@@ -247,7 +247,7 @@ def test_what_switches_the_compiler_off():
 
 
 def test_the_compilers_settings_counters_and_backends():
-    for settings in (*private.compiler_settings(), private.second_backward_allowed()):
+    for settings in (private.compiler_settings(), private.second_backward_allowed()):
         with settings:  # raises for a name that has gone
             pass
     private.try_newest_graph_first(True)

@@ -1,8 +1,8 @@
 """Steps built from parts that start at random, under random limits and failures, end as plain Lightning's do."""
 
 import random
-from collections import UserDict
 from dataclasses import dataclass
+from queue import SimpleQueue
 from types import SimpleNamespace
 
 import torch
@@ -94,7 +94,7 @@ AFTER = [negatives, spread, summed, of_some_rows, floor, logs, median, metric, r
 
 @dataclass
 class Step:
-    """Failures are in a UserDict, so that a retry does not bring back a failure that has happened."""
+    """Failures wait in queues, so that a retry does not bring back one that has happened."""
 
     starts: dict
     failures: dict
@@ -111,7 +111,7 @@ class Step:
         loss = work.factor * sum(work.terms, F.cross_entropy(work.logits, work.labels))
         task.log("loss", loss, on_epoch=True)
         if isinstance(task.trainer.strategy, EfficientStrategy):
-            where = self.failures.pop(index, None)
+            where = None if index not in self.failures or self.failures[index].empty() else self.failures[index].get()
             if where == "forward":
                 fail()
             if where == "backward":
@@ -119,7 +119,10 @@ class Step:
         return None if work.skips else loss
 
     def __deepcopy__(self, memo):
-        return Step(self.starts, UserDict(self.failures))
+        queues = {index: SimpleQueue() for index in self.failures}
+        for index, where in self.failures.items():
+            queues[index].put(where)
+        return Step(self.starts, queues)
 
 
 def fail(_=None):

@@ -1,6 +1,7 @@
 """A step may keep its state anywhere. Under a limit, the strategy leaves it as a plain run does."""
 
 import itertools
+import queue
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -10,9 +11,10 @@ import torch
 from lightning.pytorch import Callback
 from torch import nn
 from torch.utils.data import DataLoader
+from torchmetrics import SumMetric
 
 from lit_efficient import ActivationCheckpointing, EfficientStrategy
-from tests.support.models import class_loss
+from tests.support.models import class_loss, mlp, table_batches
 from tests.support.same_run import LIMIT, same_run, tables, wide
 from tests.support.training import assert_same_gradients, fit
 
@@ -189,3 +191,32 @@ class Opens(Callback):
 def test_an_iterator_on_the_module_loses_no_item(make):
     module = wide(lambda task, batch: class_loss(task, batch) + task.net(next(task.more)).mean())
     assert type(same_run(module, tables(), Opens(make)).module.more) is type(make([]))
+
+
+class Tally:
+    def __init__(self):
+        self.rows, self.seen = 0, {"sizes": [], "sum": torch.zeros(())}
+
+    def add(self, rows):
+        self.rows += rows
+        self.seen["sizes"].append(rows)
+        self.seen["sum"] += rows
+
+
+def test_a_step_that_is_called_again_counts_once_in_nested_objects():
+    failures = queue.SimpleQueue()
+    failures.put(torch.OutOfMemoryError("out of memory"))
+
+    def step(task, batch):
+        task.tallies["train"].add(len(batch[1]))
+        task.metrics["rows"].update(len(batch[1]))
+        if task.global_step == 1 and not failures.empty():
+            raise failures.get()
+        return class_loss(task, batch)
+
+    module = mlp(step, tallies={"train": Tally()}, metrics={"rows": SumMetric()})
+    found = fit(module, table_batches(3), strategy="efficient").module
+    tally = found.tallies["train"]
+    assert failures.empty()
+    assert (tally.rows, tally.seen["sizes"], tally.seen["sum"]) == (30, [10] * 3, 30)
+    assert found.metrics["rows"].compute() == 30

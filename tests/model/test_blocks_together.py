@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningCLI
 
 from lit_efficient import ActivationCheckpointing, ChunkedLoss, Compile, FlashAttention, MicroBatching
-from lit_efficient.core import private
+from lit_efficient.compat import private
 from tests.model.blocks_under_ddp import build
 from tests.support.models import encoded, table_batches, text_batches
 from tests.support.stacks import Counting, Residual, count_runs, decoder, llama, stack

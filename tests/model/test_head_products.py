@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lit_efficient import ChunkedLoss
-from lit_efficient.core import private
+from lit_efficient.compat import private
 from lit_efficient.monitor.flops import FlopCounter
 from lit_efficient.techniques.loss import head_products
 from tests.support.training import Task, assert_same_gradients, fit

@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import nn
 
-from lit_efficient import Compile, EfficientStrategy, GradientCaching
+from lit_efficient import ActivationCheckpointing, Compile, EfficientStrategy, GradientCaching
 from tests.support.same_run import tables, wide
 from tests.support.stacks import Counting
 from tests.support.training import fit
@@ -25,6 +25,10 @@ def adds(layer):
 
 def rebinds(layer):
     layer.weight.data = layer.weight.data * 0.9
+
+
+def changes_one_value(layer):
+    layer.weight.data[5] += 0.5
 
 
 def decays_after_a_break(layer):
@@ -66,7 +70,7 @@ def assert_written_once(start, module, *callbacks):
     torch.testing.assert_close(found.module.state_dict(), fit(module, batches, Counts()).module.state_dict())
 
 
-WRITES = [decays, halves_a_part, adds, rebinds, decays_after_a_break]
+WRITES = [decays, halves_a_part, adds, rebinds, changes_one_value, decays_after_a_break]
 
 
 @pytest.mark.parametrize(("write", "start"), [*((each, 3) for each in WRITES), (decays, 12)])
@@ -95,7 +99,28 @@ def test_in_slices(write, compiler, caplog):
     assert "in slices of 64" in caplog.text
 
 
-@pytest.mark.parametrize("write", WRITES[:4])
+@pytest.mark.parametrize("write", WRITES[:5])
 def test_in_eager_mode(write, caplog):
     assert_written_once(3, wide(middle=lambda: WritesLate(write, 3)))
     assert "Fitting: " in caplog.text
+
+
+def test_a_write_that_nothing_in_the_block_announces_is_not_repeated():
+    """The step number comes from outside the block, so that its fingerprint stays the same."""
+    now = [0]
+
+    class Writes(nn.LayerNorm):
+        def forward(self, x):
+            if now[0] >= 2:
+                changes_one_value(self)
+            return super().forward(x)
+
+    class Tells(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            now[0] = trainer.global_step
+
+    module, batches = wide(middle=lambda: Writes(512)), tables(4)
+    found = fit(module, batches, Tells(), ActivationCheckpointing(policy="full"))
+    torch.testing.assert_close(found.module.state_dict(), fit(module, batches, Tells()).module.state_dict())
+    with pytest.raises(RuntimeError, match=r"writes to a weight.*exclude: \[GradientCaching\]"):
+        fit(module, batches, Tells(), GradientCaching(size=64), strategy="efficient")

@@ -13,6 +13,7 @@ from lit_efficient import ChunkedLoss, SequencePacking
 from lit_efficient.core.errors import SettingsError
 from tests.support.models import LENGTHS, VOCABULARY, gpt, text_batch, text_batches, token_loss
 from tests.support.positions import packed_exactly
+from tests.support.stacks import count_runs
 from tests.support.training import Task, fit
 
 REAL, PADDED = sum(LENGTHS), len(LENGTHS) * max(LENGTHS)
@@ -150,16 +151,31 @@ def test_blocks_that_take_groups_of_rows(kind, caplog):
     assert "trimmed groups of rows" in caplog.text
 
 
+def in_a_closure(block, hidden):
+    return torch.utils.checkpoint.checkpoint(lambda x: block(x), hidden, use_reentrant=False)
+
+
 CHECKPOINTED = {
     "around the block": lambda: task(call=lambda *args: checkpoint(*args, use_reentrant=False)),
     "around the block, reentrant": lambda: task(call=lambda *args: checkpoint(*args, use_reentrant=True)),
+    "around a closure": lambda: task(call=in_a_closure),
     "inside it, reentrant": lambda: task(CheckpointsItsAttention),
 }
 
 
 @pytest.mark.parametrize("name", CHECKPOINTED)
-def test_blocks_that_the_step_checkpoints_keep_their_padding(name):
-    assert packed_exactly(CHECKPOINTED[name](), text_batches(3))[1].most("blocks") == PADDED
+def test_blocks_that_the_step_checkpoints_are_packed_and_recomputed(name):
+    module = CHECKPOINTED[name]()
+    runs = count_runs([module.net.blocks[1].norm])
+    assert packed_exactly(module, text_batches(3))[1].most("blocks") == REAL
+    if "around" in name:  # both fits have run it twice in each step
+        assert runs[0] >= 2 * 3 * 2
+
+
+def test_a_checkpoint_around_more_than_blocks_stays_where_it_is():
+    norm = nn.BatchNorm1d(max(LENGTHS), affine=False)
+    module = task(call=lambda block, hidden: checkpoint(lambda x: norm(block(x)), hidden, use_reentrant=False))
+    assert packed_exactly(module, text_batches(3))[1].most("blocks") == PADDED
 
 
 @pytest.mark.parametrize("lengths", [LENGTHS, [8, 3, 2, 5, 8, 1, 4, 2]], ids=["wide", "as wide as it has rows"])

@@ -15,7 +15,8 @@ from lit_efficient import (
     MixtureOfExperts,
     SequencePacking,
 )
-from lit_efficient.techniques.packing.for_graphs import FewSizes
+from lit_efficient.core.ambient import Shapes
+from lit_efficient.techniques.packing.for_graphs import Sizes
 from tests.packing.families import batches_for, family
 from tests.support.accelerator import ragged_lengths
 from tests.support.models import gpt, text_batch
@@ -83,8 +84,8 @@ def test_a_block_that_starts_to_drop_attention_goes_on_with_breaks(caplog):
 @settings(max_examples=200)
 @given(st.integers(20, 5000), st.lists(st.floats(1, 3), min_size=1, max_size=60), st.booleans())
 def test_sizes_hold_their_tokens_and_are_few_or_under_a_limit_tight(least, factors, has_limit):
-    sizes, counts = FewSizes(has_limit=has_limit), [int(least * each) for each in factors]
-    chosen = [sizes.for_step(count) for count in counts]
+    sizes, counts = Sizes(has_limit=has_limit), [int(least * each) for each in factors]
+    chosen = [sizes.rounded(count, Shapes.COMPILED) for count in counts]
     assert all(count <= size for count, size in zip(counts, chosen, strict=True))
     if has_limit:
         assert all(size <= 1.25 * count + 8 for count, size in zip(counts, chosen, strict=True))
@@ -158,7 +159,7 @@ def test_nothing_that_outlives_a_step_lies_in_a_graphs_memory(fails_at, monkeypa
         return task.net[2](hidden).square().mean()
 
     monkeypatch.setattr(
-        "lit_efficient.core.private.compiler_backend",
+        "lit_efficient.compat.private.compiler_backend",
         lambda backend, mode: replays if mode == "reduce-overhead" else Counting(),
     )
     module, batches, replays = (

@@ -1,4 +1,4 @@
-"""Strict stand-ins for flash-attn 2, 3 and 4 and for torch's ``varlen_attn``, none of which runs on a CPU.
+"""Strict stand-ins for flash-attn 2, 3 and 4 and for torch's own flash kernel, none of which runs on a CPU.
 
 Signatures, layouts, limits and the treatment of windows follow each version's source (flash-attn 2.8.4, and versions 3
 and 4 of the same commit, 0251105). The arithmetic is the plain formula, and shares no code with the library.
@@ -11,9 +11,9 @@ from importlib.util import module_from_spec
 from itertools import pairwise
 
 import torch
-import torch.nn.attention.varlen
 
-from lit_efficient.core.attention import kernels
+from lit_efficient.compat import private
+from lit_efficient.core.attention import kernels, torch_kernels
 
 TURING, AMPERE, ADA, HOPPER, BLACKWELL = (7, 5), (8, 0), (8, 9), (9, 0), (10, 0)
 PACKAGES = {"fa2": "flash_attn", "fa3": "flash_attn_interface", "fa4": "flash_attn.cute"}
@@ -57,7 +57,9 @@ class Card:
         monkeypatch.setattr(kernels, "_has_operators", lambda namespace: True)
         monkeypatch.setattr(kernels, "DTYPES", self.dtypes)
         monkeypatch.setattr(kernels.Kernel, "dtypes", self.dtypes)
-        monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", _torch_varlen(self))
+        monkeypatch.setattr(private, "flash_attention", _torch_varlen(self))
+        for kernel in (torch_kernels.TorchEfficient, torch_kernels.PaddedSdpa):  # tests marked `gpu` run these
+            monkeypatch.setattr(kernel, "generations", ())
         for version, make in (("fa2", _version_2), ("fa3", _version_3), ("fa4", _version_4)):
             package = module_from_spec(ModuleSpec(PACKAGES[version], None))
             package.flash_attn_func, package.flash_attn_varlen_func = make(self)
@@ -203,12 +205,10 @@ def _version_4(card):
 
 
 def _torch_varlen(card):
-    def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=None, window_size=(-1, -1)):
+    def flash_attention(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, dropout, causal, scale, window_size):
         assert card.capability >= AMPERE
-        assert query.shape[1] == key.shape[1], "grouped heads need `enable_gqa`"
         assert query.shape[-1] % 8 == 0
-        assert type(window_size) is tuple, "a list is never taken for causal"
-        window = _window_2(window_size, False, max_k)
-        return card.attend("torch", query, key, value, scale, window, bounds=(cu_seq_q, cu_seq_k, max_q, max_k))
+        window, bounds = _window_2(window_size, causal, max_k), (cu_seq_q, cu_seq_k, max_q, max_k)
+        return card.attend("torch", query, key, value, scale, window, dropout, bounds)
 
-    return varlen_attn
+    return flash_attention

@@ -13,8 +13,8 @@ import psutil
 from lit_efficient.cli.compare.options import parse
 from lit_efficient.cli.compare.outcome import Outcome
 from lit_efficient.cli.compare.report import Comparison
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core import log, pages
-from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import SettingsError
 
 _INTERRUPTED = "interrupted"

@@ -18,8 +18,9 @@ from typing_extensions import override
 from lit_efficient import EfficiencyMonitor
 from lit_efficient.cli.compare.outcome import Outcome
 from lit_efficient.cli.trainer_command import TrainerCommand
-from lit_efficient.core import log, packages
-from lit_efficient.core.bases import Callback
+from lit_efficient.compat import packages
+from lit_efficient.compat.bases import Callback
+from lit_efficient.core import log
 from lit_efficient.core.technique import callbacks_of
 
 
@@ -61,8 +62,8 @@ class Recorder(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        callback: Any
-        for callback in callbacks_of(trainer):
+        callbacks: list[Any] = callbacks_of(trainer)
+        for callback in callbacks:
             if packages.is_a(callback, ModelCheckpoint):
                 callback.dirpath = self._folder / "checkpoints"
             if packages.is_a(callback, ModelCheckpoint, EarlyStopping) and callback.monitor:

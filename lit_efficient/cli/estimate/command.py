@@ -10,8 +10,8 @@ from jsonargparse import Namespace
 
 from lit_efficient.cli import one_batch
 from lit_efficient.cli.estimate import display, pretrained
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core import limits
-from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.order import Stage
 from lit_efficient.core.sizes import memory_amount

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat.attach import Attachments
 
 _OF_THE_HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _OF_THE_DEVICE = ("device_map", "max_memory", "offload_folder")

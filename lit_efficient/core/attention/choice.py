@@ -8,9 +8,10 @@ import torch
 from lit_efficient.core.attention import kernels, probe, sdpa, varlen
 from lit_efficient.core.attention.call import CAUSAL, EVERYTHING, Call
 from lit_efficient.core.attention.cpu_varlen import CpuVarlen
-from lit_efficient.core.attention.kernels import FLASH_ATTN, Kernel, TorchVarlen
+from lit_efficient.core.attention.kernels import FLASH_ATTN, Kernel
 from lit_efficient.core.attention.masks import MaskReader, Reading
 from lit_efficient.core.attention.plan import Plan
+from lit_efficient.core.attention.torch_kernels import PaddedSdpa, TorchEfficient, TorchFlash
 
 # Below this many scores a row, handing SDPA the mask costs less than reading it and taking the rows apart.
 _SCORES_WORTH_A_PLAN = {"cpu": 256**2, "cuda": 512**2}
@@ -47,7 +48,9 @@ class Chooser:
         self.flash = [kind(device) for name, kind in FLASH_ATTN.items() if backend in ("auto", name)]
         self.masks = MaskReader(at_any_cost=self.is_named)
         self._device = device
-        self._varlen, self._cpu_varlen = TorchVarlen(device), CpuVarlen(device)
+        self._varlen, self._efficient = TorchFlash(device), TorchEfficient(device)
+        self._for_graphs = [CpuVarlen(device), PaddedSdpa(device)]
+        """These are no faster than eager code's own ways, but need no break in a graph."""
         self.note: Callable[[Outcome], None] = lambda outcome: None
         self._failures: dict[tuple[Kernel, probe.Kind], str | None] = {}
 
@@ -78,12 +81,14 @@ class Chooser:
 
     def kernel_for_packed(self, call: Call, reading: Reading, *, compiled: bool = False) -> Kernel | None:
         """The best kernel that takes the sequences of a packed row in one call. ``call`` has the padded masks."""
-        able = [*self.flash, self._varlen, *[self._cpu_varlen] * compiled]
+        able = [*self.flash, self._varlen, self._efficient, *self._for_graphs * compiled]
         limits = {each: self._limit(each, call, compiled) for each in able}
         has_able_kernel = any(limits[kernel] is None for kernel in self.flash)
         reason = self._shape_obstacle(call._replace(causal=False), lambda: reading)
         for each in able if reason is None else ():
             limits[each] = limits[each] or self._failure(each, call, reading.plan)
+            if limits[each] is None:
+                break
         kernel = next((each for each in able if limits[each] is None and reason is None), None)
         name = _described(kernel, call, reading.plan) if kernel else sdpa.kernel_for(call._replace(masks=()))
         if kernel in self.flash:
@@ -118,6 +123,13 @@ class Chooser:
         return read().obstacle if call.masks else None
 
     def _failure(self, kernel: Kernel, call: Call, plan: Plan | None) -> str | None:
+        if (
+            not kernel.has_windows
+            and plan
+            and plan.window != EVERYTHING
+            and not (plan.window == CAUSAL and plan.is_square)
+        ):
+            return "has no sliding window"
         case = kernel, probe.kind_of(kernel, call, plan)
         if case not in self._failures:
             self._failures[case] = probe.failure(*case, call.query.device)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 from lit_efficient.core.attention.call import CAUSAL, EVERYTHING, Window
 from lit_efficient.core.attention.kernels import DTYPES, Kernel
 from lit_efficient.core.attention.plan import Side

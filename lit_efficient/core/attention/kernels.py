@@ -28,6 +28,10 @@ class Kernel:
     """Major compute capabilities on which it trains."""
     cards: ClassVar[str]
     has_dropout: ClassVar[bool] = False
+    has_windows: ClassVar[bool] = True
+    """Without, it takes all keys, or causal attention between the tokens of one sequence."""
+    pads: ClassVar[bool] = False
+    """Whether each sequence costs as much as the longest."""
     has_dense_form: ClassVar[bool] = True
     dtypes: ClassVar[tuple[torch.dtype, ...]] = DTYPES
     unbounded: ClassVar[int | None] = -1
@@ -53,7 +57,7 @@ class Kernel:
     def packed(
         self, tensors: list[Tensor], queries: Side, keys: Side, window: Window, scale: float, dropout: float
     ) -> Tensor:
-        longest_query, longest_key = _longest(queries, keys, window)
+        longest_query, longest_key = longest_of(queries, keys, window)
         output = self._packed(
             *tensors,
             cu_seqlens_q=queries.bounds,
@@ -130,28 +134,6 @@ class FlashAttn4(Kernel):
         return 256 if self.capability is not None and self.capability[0] == 9 else 128
 
 
-class TorchVarlen(Kernel):
-    """The variable-length form of SDPA's flash kernel, which needs no other package."""
-
-    name, package, install = "SDPA flash", "torch.nn.attention.varlen", "`pip install --upgrade torch`"
-    generations, cards = range(8, 100), "Ampere or later"
-    has_dense_form = False
-
-    def packed(
-        self, tensors: list[Tensor], queries: Side, keys: Side, window: Window, scale: float, dropout: float
-    ) -> Tensor:
-        query, key, value = tensors
-        group = query.shape[1] // key.shape[1]
-        if group > 1:  # not every torch that we support has `enable_gqa` here
-            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
-        sizes = tuple(-1 if size is None else size for size in window)
-        bounds = queries.bounds, keys.bounds, *_longest(queries, keys, window)
-        return self._packed(query, key, value, *bounds, scale=scale, window_size=sizes)
-
-    def _bind(self, package: Any) -> None:
-        self._packed, self.is_traceable = package.varlen_attn, True
-
-
 FLASH_ATTN: dict[str, type[Kernel]] = {"fa4": FlashAttn4, "fa3": FlashAttn3, "fa2": FlashAttn2}
 """The best first."""
 
@@ -161,7 +143,7 @@ def padded_size(size: int) -> int:
     return 8 * math.ceil(size / 8)
 
 
-def _longest(queries: Side, keys: Side, window: Window) -> tuple[int, int]:
+def longest_of(queries: Side, keys: Side, window: Window) -> tuple[int, int]:
     if window.before is None and not window.after:
         return queries.longest, keys.longest
     # Version 2 measures a window against the longest key alone, which cuts it short where queries outnumber keys.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 from lit_efficient.core.aside import aside
 from lit_efficient.core.attention.call import Call, Mask, merged
 from lit_efficient.core.attention.plan import Plan, make_plan

@@ -57,6 +57,10 @@ class Plan(NamedTuple):
     is_whole_rows: bool
     """Every row is one sequence, and nothing is left out."""
 
+    @property
+    def is_square(self) -> bool:
+        return np.array_equal(self.queries.lengths, self.keys.lengths)
+
 
 def make_plan(first: np.ndarray, last: np.ndarray, count: np.ndarray, is_seen: np.ndarray) -> Plan | None:
     """``first``, ``last`` and ``count`` of the keys seen are (rows, queries); ``is_seen`` is (rows, keys)."""

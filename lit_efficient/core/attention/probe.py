@@ -60,6 +60,8 @@ def failure(kernel: Kernel, kind: Kind, device: torch.device) -> str | None:
 def _error(kernel: Kernel, kind: Kind, device: torch.device) -> float:
     query_lengths: tuple[int, ...]
     query_lengths, key_lengths = [(_DENSE_LENGTH,) * 2] * 2 if kind.is_dense else (_QUERY_LENGTHS, _KEY_LENGTHS)
+    if not kernel.has_windows and kind.window.after is not None:
+        key_lengths = query_lengths
     if kind.window.after is not None:  # as in a real plan, no query is left without keys
         query_lengths = tuple(map(min, query_lengths, [length + kind.window.after for length in key_lengths]))
     generator = torch.Generator().manual_seed(0)
@@ -69,7 +71,7 @@ def _error(kernel: Kernel, kind: Kind, device: torch.device) -> float:
     )
     scale = 0.9 * kind.head_size**-0.5
 
-    def through_kernel(dropout: float) -> list[Tensor]:
+    def through_kernel(dropout: float, incoming: Tensor | None) -> list[Tensor]:
         tensors = [each.to(device, copy=True).requires_grad_() for each in inputs]
         if kind.is_dense:
             query, key, value = (each.unflatten(0, (2, -1)) for each in tensors)
@@ -77,15 +79,21 @@ def _error(kernel: Kernel, kind: Kind, device: torch.device) -> float:
         else:
             sides = _side(query_lengths, device), _side(key_lengths, device)
             output = kernel.packed(tensors, *sides, kind.window, scale, dropout)
-        return [output.detach(), *torch.autograd.grad(output, tensors, gradient.to(device))]
+        return [
+            output.detach(),
+            *torch.autograd.grad(output, tensors, output.detach() if incoming is None else incoming.to(device)),
+        ]
 
     if kind.has_dropout:
-        through_kernel(0.1)
+        # The output is linear in the values, so these agree only if backward has dropped what forward did.
+        output, *_, of_values = (each.cpu().double() for each in through_kernel(0.5, None))
+        if not (gap := abs(float((of_values * inputs[2]).sum() / output.square().sum()) - 1)) < _TOLERANCE:
+            return gap
     exact = [each.double().requires_grad_() for each in inputs]
     pieces = zip(exact[0].split(query_lengths), exact[1].split(key_lengths), exact[2].split(key_lengths), strict=True)
     output = torch.cat([_by_formula(*piece, kind, scale) for piece in pieces])
     expected = [output.detach(), *torch.autograd.grad(output, exact, gradient.double())]
-    pairs = zip(through_kernel(0.0), expected, strict=True)
+    pairs = zip(through_kernel(0.0, gradient), expected, strict=True)
     return float(torch.stack([(found.to(wanted) - wanted).norm() / wanted.norm() for found, wanted in pairs]).max())
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 from lit_efficient.core.attention.call import CAUSAL, EVERYTHING, Call, Mask, Window, merged
 from lit_efficient.core.attention.kernels import DTYPES, padded_size
 from lit_efficient.core.attention.plan import Plan

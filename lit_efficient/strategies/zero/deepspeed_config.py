@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.extras import require
 from lit_efficient.strategies.zero.skeleton import Skeleton

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lit_efficient.core import log, packages, private
+from lit_efficient.compat import packages, private
+from lit_efficient.core import log
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.footprint import Footprint
 from lit_efficient.core.sharding import gathered_bytes

@@ -10,7 +10,7 @@ from deepspeed import utils
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.strategies.zero.engine import StateDict
 from lit_efficient.strategies.zero.optimizers import weights_of

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.optim import Optimizer
 
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat.attach import Attachments
 
 StateDict = dict[str, Any]
 

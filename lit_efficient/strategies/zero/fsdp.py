@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.footprint import Footprint, sharded
 from lit_efficient.core.sharding import is_shard

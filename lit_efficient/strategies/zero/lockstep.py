@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core.devices import is_out_of_memory, release_memory
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.footprint import Footprint

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core import log
-from lit_efficient.core.attach import Attachments
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.generators import generators_restored
 

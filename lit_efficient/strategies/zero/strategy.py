@@ -12,8 +12,9 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lit_efficient.core import log, private, report, sharding
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import log, report, sharding
 from lit_efficient.core.errors import NoEffectWarning, SettingsError, one_of
 from lit_efficient.core.report import Applied
 from lit_efficient.core.technique import Technique, callbacks_of

@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lit_efficient.core import ambient, log, private
+from lit_efficient.compat import private
+from lit_efficient.core import ambient, log
 from lit_efficient.core.attention.choice import Chooser, Outcome
 from lit_efficient.core.attention.kernels import FLASH_ATTN
 from lit_efficient.core.errors import one_of

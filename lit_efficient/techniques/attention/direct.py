@@ -5,15 +5,13 @@ the references to the function are replaced instead: in ``torch.nn.functional``,
 and in layers that keep it as an attribute.
 """
 
-import sys
 from functools import partial
-from types import ModuleType
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core.attention import sdpa
 from lit_efficient.core.attention.call import Call, Mask, autocast, from_sdpa_arguments, is_ordinary
 from lit_efficient.core.attention.sdpa import torch_sdpa
@@ -23,14 +21,7 @@ _NAME = "scaled_dot_product_attention"
 
 
 def attach(module: nn.Module, attachments: Attachments) -> None:
-    imported = [
-        each
-        for name, each in list(sys.modules.items())
-        if type(each) is ModuleType and name.partition(".")[0] not in ("torch", "lit_efficient")
-    ]
-    for owner in (F, *imported, *module.modules()):
-        for name in [name for name, value in vars(owner).copy().items() if value is torch_sdpa]:
-            attachments.set(owner, name, scaled_dot_product_attention)
+    attachments.replace_references(torch_sdpa, scaled_dot_product_attention, (F, *module.modules()))
     for layer in module.modules():
         for name, value in list(vars(layer).items()):
             if type(value) is partial and value.func is torch_sdpa:

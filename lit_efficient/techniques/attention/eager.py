@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core.aside import aside
-from lit_efficient.core.attach import Attachments
 from lit_efficient.core.attention import sdpa
 from lit_efficient.core.attention.call import Call, Mask, autocast, from_sdpa_arguments, is_ordinary
 from lit_efficient.core.devices import is_out_of_memory

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core.attention import sdpa
 from lit_efficient.core.attention.call import Call, is_ordinary
 from lit_efficient.core.attention.discarding import caller_discards_second_result

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 from lit_efficient.core.aside import aside
 from lit_efficient.core.attention import sdpa, varlen
 from lit_efficient.core.attention.call import Call, Mask

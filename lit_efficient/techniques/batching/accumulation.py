@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_efficient.core import ambient, log, private
+from lit_efficient.compat import private
+from lit_efficient.core import ambient, log
 from lit_efficient.core.report import Applied, GivenUp
 from lit_efficient.core.rows import RowFinder
 from lit_efficient.core.technique import Run

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 from lit_efficient.core.devices import Number, as_number, choose
 from lit_efficient.techniques.batching.graphs import Edge, compares_rows, edges_below, kind_of, shape_of, top_of
 

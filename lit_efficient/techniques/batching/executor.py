@@ -9,8 +9,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from lit_efficient.core import log, private, workspace
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import log, workspace
 from lit_efficient.core.devices import is_out_of_memory, release_memory
 from lit_efficient.core.errors import MemoryLimitError
 from lit_efficient.core.saved_state import Contents, SavedState

@@ -5,7 +5,7 @@ from collections import deque
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 
 Edge = tuple[Node, int]
 """A tensor in the graph: the node that made it, and its place among that node's results."""

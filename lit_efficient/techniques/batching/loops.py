@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from lit_efficient.core import ambient, log, private
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import ambient, log
 from lit_efficient.core.budget import budget_of
 from lit_efficient.core.report import Applied
 from lit_efficient.core.steps import STEPS, TRAINING, takes_batches

@@ -6,7 +6,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from lit_efficient.core import private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import tree
 
 AnyMetric = Metric | MetricCollection
 

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, DistributedSampler, IterableDataset, Subset
 
-from lit_efficient.core import private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import tree
 from lit_efficient.core.generators import generator_states, generators_restored, remember_generators
 from lit_efficient.core.saved_state import Contents, SavedState
 

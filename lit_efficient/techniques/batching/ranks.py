@@ -20,8 +20,9 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from lit_efficient.core import log, private
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import log
 from lit_efficient.core.devices import Number, as_number
 from lit_efficient.core.errors import MemoryLimitError, SettingsError
 from lit_efficient.core.sharding import lockstep_of

@@ -12,8 +12,8 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core import tree
-from lit_efficient.core.attach import Attachments
 from lit_efficient.core.devices import Number
 from lit_efficient.techniques.batching import metrics
 from lit_efficient.techniques.batching.appending import Appends

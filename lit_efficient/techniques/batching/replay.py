@@ -13,14 +13,14 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core import tree
-from lit_efficient.core.attach import Attachments
 from lit_efficient.core.devices import Number
 from lit_efficient.core.generators import generator_states, states_outside_torch
 from lit_efficient.core.gradients import Sketch, distances, is_coarser, length, relative_error, sketch, take_gradients
 from lit_efficient.core.randomness import NoRandomness
-from lit_efficient.core.saved_state import SMALL_TENSOR
 from lit_efficient.core.steps import loss_of
+from lit_efficient.core.tables import SMALL_TENSOR
 from lit_efficient.core.tf32 import without_tf32
 from lit_efficient.techniques.batching.denominators import LossReading, read_loss
 from lit_efficient.techniques.batching.evaluation import evaluate

@@ -11,7 +11,8 @@ from typing import Any
 
 from typing_extensions import override
 
-from lit_efficient.core import log, private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import log, tree
 from lit_efficient.core.devices import is_out_of_memory, release_memory
 from lit_efficient.core.order import Stage
 from lit_efficient.core.saved_state import Contents, SavedState

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lit_efficient.core import private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import tree
 
 STATISTIC = "statistic"
 """A tensor that was reduced over the rows."""

@@ -8,8 +8,9 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from typing_extensions import override
 
-from lit_efficient.core import aligned_sizes, log, packages, private
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import packages, private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import aligned_sizes, log
 from lit_efficient.core.errors import MemoryLimitError, SettingsError, one_of, positive_int
 from lit_efficient.core.generators import remember_generators
 from lit_efficient.core.order import Stage

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from lit_efficient.core import log, private, timer, tree
+from lit_efficient.compat import private
+from lit_efficient.core import log, timer, tree
 from lit_efficient.core.budget import budget_of
 from lit_efficient.core.devices import is_out_of_memory, is_synchronous, release_memory
 from lit_efficient.core.errors import MemoryLimitError

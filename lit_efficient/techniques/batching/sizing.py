@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from lit_efficient.core import aligned_sizes, private
+from lit_efficient.compat import private
+from lit_efficient.core import aligned_sizes
 from lit_efficient.core.budget import budget_of
 from lit_efficient.core.footprint import Footprint
 from lit_efficient.core.meter import bytes_of

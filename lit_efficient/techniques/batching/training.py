@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lit_efficient.core import log, private, workspace
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import log, workspace
 from lit_efficient.core.devices import Number
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.gradients import add_gradients, take_gradients

@@ -20,8 +20,9 @@ from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 from typing_extensions import override
 
-from lit_efficient.core import ambient, log, private
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import ambient, log
 from lit_efficient.core.devices import is_out_of_memory, release_memory
 from lit_efficient.core.errors import MemoryLimitError, SettingsError
 from lit_efficient.core.gradients import gradients_set_aside

@@ -10,7 +10,8 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from lit_efficient.core import private, sites, tree
+from lit_efficient.compat import private
+from lit_efficient.core import sites, tree
 from lit_efficient.core.blocks import batch_norm_in, router_in
 from lit_efficient.core.devices import Number, as_number, choose
 from lit_efficient.core.errors import SettingsError

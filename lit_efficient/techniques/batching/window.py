@@ -7,7 +7,8 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lit_efficient.core import log, private
+from lit_efficient.compat import private
+from lit_efficient.core import log
 from lit_efficient.core.devices import Number, choose
 from lit_efficient.techniques.batching.denominators import Weight
 from lit_efficient.techniques.batching.ranks import Ranks

@@ -8,7 +8,8 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from lit_efficient.core import layers, log, private
+from lit_efficient.compat import private
+from lit_efficient.core import layers, log
 from lit_efficient.core.blocks import NONE_FOUND, Layers, describe, find_blocks
 from lit_efficient.core.errors import SettingsError, one_of
 from lit_efficient.core.interception import checkpoints_whole_call

@@ -4,14 +4,17 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
 import torch
 
-from lit_efficient.core import log, private
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import log
+from lit_efficient.core.ambient import Shapes
 from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.errors import NoEffectWarning
 from lit_efficient.core.interception import Forward
@@ -37,7 +40,7 @@ class _Family:
 class Compiler:
     def __init__(self, backend: str | Forward, mode: str | None, dynamic: bool | None, *, shapes_vary: bool) -> None:
         self.name = backend if isinstance(backend, str) else getattr(backend, "__name__", type(backend).__name__)
-        self._backend, self._mode, self._dynamic, self.shapes_vary = backend, mode, dynamic, shapes_vary
+        self._backend, self._mode, self.dynamic, self.shapes_vary = backend, mode, dynamic, shapes_vary
         self.captures = cuda_graphs.are_asked(backend, mode)
         self.why_not_captured: str | None = None
         self._families: dict[Hashable, _Family] = {}
@@ -47,9 +50,11 @@ class Compiler:
         self.failure: str | None = None
 
     @property
-    def dynamic(self) -> bool | None:
-        """A CUDA graph serves one shape anyway."""
-        return False if self._dynamic is None and self.captures else self._dynamic
+    def shapes(self) -> Shapes:
+        """Inductor compiles once, and records a CUDA graph for each size. The other backend traces each anew."""
+        if self.dynamic is False or (self.captures and self._backend == cuda_graphs.BACKEND):
+            return Shapes.COMPILED
+        return Shapes.RECORDED if self.captures else Shapes.FREE
 
     def stop_capturing(self, error: BaseException) -> None:
         self.captures, self.why_not_captured, self._families = False, log.summary(error), {}
@@ -76,16 +81,15 @@ class Compiler:
         if dynamic not in family.entries:
             family.entries[dynamic] = self._new_entry(dynamic)
         (frames, breaks), graphs, started = private.compiler_counters(), self.graphs, time.perf_counter()
-        breaks = dict(breaks)
-        with Attachments() as attachments:
-            for settings in private.compiler_settings():
-                attachments.enter_context(settings)
-            if family.compiles >= _MOST_COMPILES:
-                attachments.enter_context(torch.compiler.set_stance("eager_on_recompile"))
-            try:
+        breaks, is_spent = dict(breaks), family.compiles >= _MOST_COMPILES
+        try:
+            with (
+                private.compiler_settings(),
+                torch.compiler.set_stance("eager_on_recompile") if is_spent else nullcontext(),
+            ):
                 output = family.entries[dynamic](forward, args, kwargs)
-            except _OutOfMemory as carrier:
-                raise carrier.args[0] from None
+        except _OutOfMemory as carrier:
+            raise carrier.args[0] from None
         if private.compiler_counters()[0] != frames:
             self._seconds += time.perf_counter() - started
             for reason, count in (Counter(private.compiler_counters()[1]) - Counter(breaks)).items():
@@ -94,6 +98,9 @@ class Compiler:
             if family.compiles == _MOST_COMPILES:
                 self._warn_of_limit(name)
         return output
+
+    def fuse(self, function: Forward, /, *args: Any) -> Any:
+        return self.run("the chunks of the loss", function, True, function, args, {})
 
     def _new_entry(self, dynamic: bool | None) -> Forward:
         # torch keeps graphs, and which sizes have varied, by code object. So each entry gets its own.

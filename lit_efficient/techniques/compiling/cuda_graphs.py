@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lit_efficient.core import private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import tree
 
 BACKEND = "cudagraphs"
 MODES = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}

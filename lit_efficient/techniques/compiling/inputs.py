@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lit_efficient.core import private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import tree
 from lit_efficient.core.tree import is_plain
 from lit_efficient.techniques.recomputation.store import Kept
 

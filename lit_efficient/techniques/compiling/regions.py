@@ -9,8 +9,10 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from lit_efficient.core import ambient, log, packages, private, tree
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import packages, private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import ambient, log, tree
+from lit_efficient.core.ambient import Shapes
 from lit_efficient.core.blocks import Layers, has_forward, kind_of
 from lit_efficient.core.check import Verdict, check_block
 from lit_efficient.core.devices import is_out_of_memory
@@ -167,6 +169,8 @@ class Region:
         """Depends only on the shapes, so that a recomputation gets the graph that its forward got."""
         if self._compiler.dynamic is not None:
             return self._compiler.dynamic
+        if self._compiler.captures:  # a CUDA graph serves one shape, and only packed rows come in several
+            return self._compiler.shapes is Shapes.RECORDED and router.packed_row() is not None
         # `None` starts with fixed sizes and frees those that vary, one recompile each.
         if self._has_images:
             return None  # convolutions are slow with a free height and width
@@ -196,6 +200,9 @@ class Regions:
         self._weights = [each for region in self._regions for each in private.weights_of(region.layer)]
         self._has_graphs, self._is_on, self.is_active = compiler.captures, False, False
         self.verdicts: dict[Hashable, Verdict] = {}
+        # On a CPU the matrix products take nearly all of the loss's time, and fusing the rest would not pay.
+        fuses = compiler.name == "inductor" and run.trainer.strategy.root_device.type == "cuda"
+        self._fuse = Compiler("inductor", None, True, shapes_vary=True).fuse if fuses else None
 
     @property
     def error(self) -> float:
@@ -238,7 +245,7 @@ class Regions:
             return self._active(partial(backward, *args, **kwargs))
 
     def _active(self, work: Callable[[], Any]) -> Any:
-        graphs = ambient.Graphs(self.compiler.dynamic is False, self.compiler.captures)
+        graphs = ambient.Graphs(self.compiler.shapes, self.compiler.captures, self._fuse)
         with Attachments() as attachments, ambient.pushed(ambient.graphs, graphs), private.second_backward_allowed():
             attachments.set(self, "is_active", True)
             try:

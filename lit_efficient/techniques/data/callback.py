@@ -10,8 +10,9 @@ from lightning.pytorch.trainer.states import RunningStage
 from torch.utils.data import DataLoader, IterableDataset
 from typing_extensions import override
 
-from lit_efficient.core import log, private, tree
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import log, tree
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.host import own_hook
 from lit_efficient.core.order import Stage

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lit_efficient.core import log, private
+from lit_efficient.compat import private
+from lit_efficient.core import log
 from lit_efficient.core.generators import generator_states
 from lit_efficient.techniques.data.batches import same_batch
 from lit_efficient.techniques.data.workers import start_iterator

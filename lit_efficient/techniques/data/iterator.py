@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from lit_efficient.core import log, private
+from lit_efficient.compat import private
+from lit_efficient.core import log
 from lit_efficient.core.generators import generator_states, generators_restored
 from lit_efficient.techniques.data import batches
 from lit_efficient.techniques.data.seeding import SeededIndices, SeededSampler, seeded

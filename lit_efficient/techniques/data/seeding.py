@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 
 
 @dataclass(frozen=True)

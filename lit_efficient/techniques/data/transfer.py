@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_efficient.core import private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import tree
 
 
 @dataclass(frozen=True)

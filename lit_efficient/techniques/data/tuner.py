@@ -9,7 +9,8 @@ from lightning.pytorch import Trainer
 from torch.utils import data
 from torch.utils.data import DataLoader
 
-from lit_efficient.core import log, private
+from lit_efficient.compat import private
+from lit_efficient.core import log
 from lit_efficient.techniques.data import pace
 from lit_efficient.techniques.data.check import WorkerCheck
 from lit_efficient.techniques.data.transfer import Transfer

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 
 _OWN_FILES = Path("/proc/self/fd")
 

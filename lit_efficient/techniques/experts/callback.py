@@ -8,7 +8,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from typing_extensions import override
 
-from lit_efficient.core import layers, log, packages, sharding
+from lit_efficient.compat import packages
+from lit_efficient.core import layers, log, sharding
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.order import Stage
 from lit_efficient.core.report import Applied

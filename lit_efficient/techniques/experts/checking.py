@@ -11,8 +11,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core import ambient, log, tree
-from lit_efficient.core.attach import Attachments
 from lit_efficient.core.blocks import find_blocks
 from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.errors import SettingsError

@@ -8,8 +8,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from torch import nn
 
-from lit_efficient.core import packages, private
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import packages, private
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.technique import Run, callbacks_of
 

@@ -22,7 +22,7 @@ def default_root(record: dict[str, Any]) -> str:
 
 
 def write(record: dict[str, Any], state: dict[str, Tensor], root: str, folder: Path) -> None:
-    """Names in the files start below the layer ``root``."""
+    """Names in the files start below the layer ``root``. Tensors that a checkpoint lacks are on the meta device."""
     peft = require("peft", needed_by="Exporting adapters")
     adapters = _adapters(record)
     for name in (*adapters, *record["also_changed"]):
@@ -35,6 +35,8 @@ def write(record: dict[str, Any], state: dict[str, Tensor], root: str, folder: P
     whole = _saved_whole([name[start:] for name in record["also_changed"]], plain, targets)
     tensors = {f"{places[n][1][start:]}.{key}": each for n, pair in adapters.items() for key, each in pair.items()}
     tensors |= {key: tensor for key, tensor in plain.items() if any(_is_inside(name, key) for name in whole)}
+    for key in (key for key, tensor in tensors.items() if tensor.is_meta):
+        raise SettingsError(f"peft would save {key} too, which the checkpoint does not hold. {_MERGED_INSTEAD}")
     config = peft.LoraConfig(
         r=record["settings"]["rank"],
         lora_alpha=record["settings"]["alpha"],

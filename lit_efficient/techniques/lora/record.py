@@ -14,7 +14,8 @@ from lit_efficient.techniques.lora.stand_in import StandIn, stand_ins
 from lit_efficient.techniques.lora.widening import widened
 
 KEY = "lit_efficient_lora"
-_VERSION = 1
+# The two formats. A release that knows only the first has to refuse the second, which lacks the frozen weights.
+MERGED, ADAPTERS_ONLY = 1, 2
 _FIELDS = ("version", "settings", "layers", "also_changed", "attention", "transposed", "pretrained")
 _START_ANEW = "To go on with other settings, start a new run from the merged weights (`lightning export`)."
 
@@ -34,7 +35,7 @@ def make(module: nn.Module, settings: Settings) -> dict[str, Any]:
         if getattr(each, "running_mean", None) is not None
     ]
     return {
-        "version": _VERSION,
+        "version": MERGED,
         "settings": asdict(settings),
         "layers": {
             name: {key: part.detach() for key, part in layer.parts().items()}
@@ -52,22 +53,26 @@ def read(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
     record = checkpoint.get(KEY)
     if record is None:
         return None
-    if isinstance(record, dict) and record.get("version", _VERSION) != _VERSION:
+    if isinstance(record, dict) and record.get("version", MERGED) not in (MERGED, ADAPTERS_ONLY):
         raise SettingsError(
             f"This checkpoint's adapters are in format {record.get('version')!r}, and this release of lit_efficient "
-            f"reads format {_VERSION}. Upgrade lit_efficient to load them."
+            f"reads formats up to {ADAPTERS_ONLY}. Upgrade lit_efficient to load them."
         )
-    for field in _FIELDS:
+    for field in (*_FIELDS, "base") if lacks_base(checkpoint) else _FIELDS:
         if not isinstance(record, dict) or field not in record:
-            raise SettingsError(
-                f"The checkpoint is damaged: its key {KEY!r} lacks {field!r}. Its merged weights still load without "
-                "the LoRA callback."
-            )
+            way_out = "" if lacks_base(checkpoint) else " Its merged weights still load without the LoRA callback."
+            raise SettingsError(f"The checkpoint is damaged: its key {KEY!r} lacks {field!r}.{way_out}")
     return record
 
 
+def lacks_base(checkpoint: dict[str, Any]) -> bool:
+    """Whether the checkpoint was saved with ``save="adapters"``."""
+    record = checkpoint.get(KEY)
+    return isinstance(record, dict) and record.get("version") == ADAPTERS_ONLY
+
+
 def changed_layers(record: dict[str, Any] | None) -> list[str]:
-    """Those that had adapters, or trained in full."""
+    """Return the names of what had adapters, or was trained in full."""
     if record is None:
         return []
     adapted = [name for name, parts in record["layers"].items() if any(key.startswith("lora_") for key in parts)]
@@ -94,14 +99,14 @@ def restore(module: nn.Module, checkpoint: dict[str, Any]) -> None:
         with torch.no_grad():
             for key, part in layer.parts().items():
                 part.copy_(stored[first_names[layer]][key])
-        if (key := weight_key(module, name)) in state:
+        if (key := weight_key(module, name)) in state and not state[key].is_meta:
             _refuse_edited(key, state[key], layer.plain_weight())
             state[key] = state[key].to("meta")
     _restore_widened(module, checkpoint[KEY].get("widened", {}), state)
 
 
 def _restore_widened(module: nn.Module, stored: dict[str, Tensor], state: dict[str, Any]) -> None:
-    """``state`` has them rounded to 16 bits. One that was edited since goes by ``state``."""
+    """``state`` has the widened weights rounded to 16 bits. One that was edited since goes by ``state``."""
     for key, weight in widened(module).items():
         if key in stored and key in state and torch.equal(stored[key].to(state[key]), state[key]):
             weight.data.copy_(stored[key])

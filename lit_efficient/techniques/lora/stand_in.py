@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 from lit_efficient.core.tf32 import without_tf32
 
 
@@ -93,6 +93,8 @@ def _load_plain_keys(layer: StandIn, state: dict[str, Any], prefix: str, *rest: 
     weight = state.pop(key := f"{prefix}weight", None)
     if weight is None:
         missing.append(key)
+    elif isinstance(weight, str):  # a checkpoint with only adapters says so here
+        errors.append(weight)
     elif weight.shape != layer.plain_shape:
         errors.append(f"size mismatch for {key}: {tuple(weight.shape)} does not fit {tuple(layer.plain_shape)}.")
     elif not weight.is_meta and not torch.equal(weight.cpu(), layer.plain_weight().to(weight.dtype)):

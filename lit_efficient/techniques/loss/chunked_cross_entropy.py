@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lit_efficient.core import workspace
+from lit_efficient.core import ambient, workspace
 from lit_efficient.deferred.recipe import gradients_of
 from lit_efficient.techniques.loss import head_products
 
@@ -69,12 +70,14 @@ class _Job:
         weight_gradient = self.space.borrow(weight.shape, exact, device) if needs[1] else None
         bias_gradient = hidden.new_zeros(len(weight), dtype=exact) if needs[2] else None
         buffer = hidden.new_empty((min(options.chunk_tokens, len(hidden)), len(weight)))
+        fuse = ambient.graphs[-1].fuse if ambient.graphs and not options.pointwise and len(hidden) > 1 else None
+        work = _loss_and_slope if fuse is None else partial(fuse, _loss_and_slope)
 
         for rows in _even_slices(len(hidden), options.chunk_tokens):
             logits = buffer[: rows.stop - rows.start]
             head_products.write_logits(logits, hidden[rows], matrix, None if bias is None else bias.to(hidden.dtype))
             factor = None if factors is None else factors[rows].to(exact)
-            losses[rows], slope = _loss_and_slope(logits, self.classes[rows], factor, options, wants_slope=any(needs))
+            losses[rows], slope = work(logits, self.classes[rows], factor, options, any(needs))
             if bias_gradient is not None:
                 bias_gradient += slope.sum(0, dtype=exact)
             if hidden_gradient is not None:
@@ -136,11 +139,12 @@ class _HeadLoss(torch.autograd.Function):
 
 
 def _loss_and_slope(
-    logits: Tensor, classes: Tensor, factor: Tensor | None, options: LossOptions, *, wants_slope: bool
+    logits: Tensor, classes: Tensor, factor: Tensor | None, options: LossOptions, wants_slope: bool
 ) -> tuple[Tensor, Tensor]:
     """One chunk's losses, and their gradient for the logits times a ``factor`` a row. Overwrites ``logits``."""
     exact, smoothing, class_weights = options.exact_dtype, options.label_smoothing, options.class_weights
     raw = shaped = logits
+    is_traced = torch.compiler.is_compiling()
     if options.pointwise:
         with torch.set_grad_enabled(wants_slope):
             raw = shaped = logits.detach().to(exact).requires_grad_(wants_slope)
@@ -165,11 +169,18 @@ def _loss_and_slope(
     if not wants_slope:
         return losses, logits
 
+    is_plain = factor is None and class_weights is None and not smoothing and not options.pointwise
+    if is_plain and not is_traced:  # one pass, which also rounds to the logits' type
+        picked = torch.expm1(-losses).to(logits.dtype)
+        return losses, torch.exp(scores, out=logits).scatter_(1, index, picked[:, None])
     slope = scores.exp_()
     if factor is not None or class_weights is not None:  # otherwise this would be a pass that multiplies by one
         slope.mul_((mass if factor is None else factor * mass)[:, None])
     factor = torch.ones_like(own) if factor is None else factor
-    slope.scatter_add_(1, index, (-factor * own)[:, None])
+    if is_traced:  # a scatter would have the slope written out in 32 bits first
+        slope = slope - (torch.arange(slope.shape[1], device=slope.device) == index) * (factor * own)[:, None]
+    else:
+        slope.scatter_add_(1, index, (-factor * own)[:, None])
     if smoothing:
         slope.addr_(factor, spread, alpha=-1)
     if options.pointwise:

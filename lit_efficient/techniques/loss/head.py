@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_efficient.core import aligned_sizes, log, private, steps, tree
+from lit_efficient.compat import private
+from lit_efficient.core import aligned_sizes, log, steps, tree
 from lit_efficient.core.devices import traits
 from lit_efficient.core.interception import Forward
 from lit_efficient.deferred.index import Index

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 
 # oneDNN makes its own result, so it gets a few classes at a time, whose result stays in the cache.
 _CLASSES_A_CALL = 1024
@@ -45,6 +45,8 @@ def add_weight_gradient(total: Tensor, slope: Tensor, hidden: Tensor, *, is_firs
             add(total[classes], private.onednn_linear(slope[:, classes].contiguous().T, columns))
     elif slope.dtype == total.dtype:
         total.addmm_(slope.T, hidden, beta=0 if is_first else 1)
+    elif total.is_cuda and total.dtype == torch.float32 and torch.cuda.get_device_capability(total.device)[0] >= 8:
+        torch.addmm(total, slope.T, hidden, total.dtype, beta=0 if is_first else 1, out=total)  # with no temporary
     else:
         add(total, torch.mm(slope.T, hidden))
 

@@ -10,7 +10,7 @@ from apex import optimizers
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.techniques.optim.state import saved_states
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core.aside import aside
-from lit_efficient.core.attach import Attachments
 from lit_efficient.core.sharding import is_shard
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)

@@ -8,8 +8,9 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lit_efficient.core import log, private, sharding
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import log, sharding
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Technique, callbacks_of

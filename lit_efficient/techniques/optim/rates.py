@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 from lit_efficient.core.errors import SettingsError
 
 _IN_GROUPS = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lit_efficient.core import private
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core.devices import traits
 
 _DROPPED = 2**16  # bf16 is the upper half of fp32

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.techniques.optim.recipes import FUSED, Recipe
 

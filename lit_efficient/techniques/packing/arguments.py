@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lit_efficient.core import private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import tree
 from lit_efficient.core.aside import sent
-from lit_efficient.core.copier import ATOMS
 from lit_efficient.core.interception import Arguments
+from lit_efficient.core.tables import ATOMS
 from lit_efficient.deferred.index import Index
 from lit_efficient.deferred.tensor import Deferred
 from lit_efficient.techniques.packing.tokens import Tokens

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 from lit_efficient.core.aside import aside
 from lit_efficient.core.attention import sdpa, varlen
 from lit_efficient.core.attention.call import Call, Mask, Window, merged
@@ -58,9 +58,7 @@ class MaskReadings:
         plan = (reading := self.read(call, tokens, tokens)).plan
         if plan is None or plan.aligns_starts:
             return None
-        if not (
-            np.array_equal(plan.queries.lengths, tokens.lengths) and np.array_equal(plan.keys.lengths, tokens.lengths)
-        ):
+        if not (plan.is_square and np.array_equal(plan.queries.lengths, tokens.lengths)):
             return None
         kernel = self.kernel(call, reading, compiled=True)
         return None if kernel is None else (kernel, plan.window)

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_efficient.core import ambient, log, private, tree
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import ambient, log, tree
 from lit_efficient.core.copier import swap_attributes
 from lit_efficient.core.devices import is_out_of_memory
 from lit_efficient.core.errors import DeferredError, MemoryLimitError, SettingsError
@@ -65,7 +66,7 @@ class PackedBlock:
         return self._reads.get(kind) or self._outcomes.get(kind)
 
     def call(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensors = tree.found_in((args, kwargs))
+        forward, tensors = self._packer.checkpoints.around(forward), tree.found_in((args, kwargs))
         hidden = hidden_in(tensors)
         batch = None if hidden is None else self._packer.batch_for(hidden.shape[0], hidden.shape[1])
         if batch is not None:
@@ -85,6 +86,7 @@ class PackedBlock:
             return found and self._deferred(forward, call, own, kind, found, found.way.run(forward, call))
         kind = step.hook, torch.is_grad_enabled()
         found = self._outcomes[kind] = self._choose(kind, call, own)
+        self._packer.ways[self] = found if isinstance(found, Cleared) else None
         if isinstance(found, Cleared):
             if not kind[1] and self._first_steps.setdefault(kind, self._packer.steps) == self._packer.steps:
                 return self._watched(forward, call, own, kind)
@@ -111,9 +113,14 @@ class PackedBlock:
             return self._reads.get(kind) or str(SeesPaddingError())
         if self._findings is None:
             self._packer.run.service(WaysIn)
+            self._packer.checkpoints.bind(self._packer.run.lasting)
             self._findings = Findings(self.layer)
         findings = self._findings
-        modes = kind[1], torch.is_autocast_enabled(call.batch.device.type), *ambient.graphs[-1:]
+        modes = (
+            kind[1],
+            torch.is_autocast_enabled(call.batch.device.type),
+            ambient.graphs[-1].shapes if ambient.graphs else None,
+        )
         found = findings.get((call.form, modes), partial(self._check, findings.fingerprint, call, own))
         if findings.fingerprint.hooks and (collected := private.outputs_being_collected() - {"hidden_states"}):
             return f"its {min(collected)} are collected"

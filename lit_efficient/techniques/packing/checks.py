@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lit_efficient.core import ambient, private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import ambient, tree
+from lit_efficient.core.ambient import Shapes
 from lit_efficient.core.aside import sent
 from lit_efficient.core.attention.call import Call
 from lit_efficient.core.check import Verdict, check_block
@@ -19,7 +21,7 @@ from lit_efficient.core.isolation import UnsuitableError
 from lit_efficient.core.structure import OperatorWatch, require_independent, with_nan
 from lit_efficient.deferred.tensor import Deferred
 from lit_efficient.techniques.packing.arguments import BlockCall
-from lit_efficient.techniques.packing.for_graphs import AttentionForm, FewSizes
+from lit_efficient.techniques.packing.for_graphs import AttentionForm, Sizes
 from lit_efficient.techniques.packing.packed_row import PackedRow
 from lit_efficient.techniques.packing.row_groups import RowGroups, hiding_values
 
@@ -35,9 +37,11 @@ class Cleared:
     """Whether the block draws random numbers."""
     error: float
     why_not_one_row: str | None = None
+    could_be_captured: bool = False
+    """Whether it would be one graph, whose shapes fillers can make repeat."""
 
 
-def find_way(block: nn.Module, call: BlockCall, with_caches: WithCaches, sizes: FewSizes) -> Cleared | str:
+def find_way(block: nn.Module, call: BlockCall, with_caches: WithCaches, sizes: Sizes) -> Cleared | str:
     """A string says why there is none. ``with_caches`` gives the arguments as the step has passed them."""
     order = np.argsort(sum(call.batch[axis].lengths for axis in call.axes), kind="stable").tolist()
     takes_parts = any(type(each) is Deferred and each.contents.parts is not None for each in call.tensors)
@@ -54,21 +58,21 @@ def find_way(block: nn.Module, call: BlockCall, with_caches: WithCaches, sizes: 
 
 
 class _Search:
-    def __init__(self, block: nn.Module, sample: BlockCall, with_caches: WithCaches, sizes: FewSizes) -> None:
+    def __init__(self, block: nn.Module, sample: BlockCall, with_caches: WithCaches, sizes: Sizes) -> None:
         self._block, self._sample, self._with_caches, self._forward = block, sample, with_caches, own_forward(block)
         self._row = PackedRow(tuple(filter(checkpoints_itself, private.layers_of(block))), sizes)
         self._groups = RowGroups(hiding_values(sample))
-        self._draws = False
+        self._draws = self._has_form = False
 
     def best(self, *, takes_parts: bool) -> Cleared | str:
         """``takes_parts``: an earlier block has left it a bias in groups of rows, which one row would need in full."""
         as_row = Verdict("it would need a bias in full")
         as_row = as_row if takes_parts else self._check(lambda: self._row, self._tokens_stay_apart)
         if as_row.obstacle is not None and self._row.form is not None:
-            self._row = replace(self._row, form=None)
+            self._row, self._has_form = replace(self._row, form=None), False
             as_row = self._check(lambda: self._row, None)
         if as_row.obstacle is None:
-            return Cleared(self._row, self._draws, as_row.error)
+            return Cleared(self._row, self._draws, as_row.error, None, self._has_form)
         in_groups = self._check(lambda: self._groups, self._rows_stay_apart)
         return in_groups.obstacle or Cleared(self._groups, self._draws, in_groups.error, as_row.obstacle)
 
@@ -116,9 +120,8 @@ class _Search:
             forward = partial(_with_nan_in_first_token, self._forward, call) if has_nan else self._forward
             outputs = list(self._row.run_on(forward, call, axes, stub).parts.values())
             self._draws |= watch.sizes["drawn"] > 0 or any(each.dropout for each in stub.calls)
-            if has_nan and ambient.graphs:
-                form, graphs = AttentionForm.of(call, stub.calls), ambient.graphs[-1]
-                self._row = replace(self._row, form=form, has_fixed_shapes=graphs.have_fixed_shapes)
+            if has_nan:
+                self._row = self._for_graphs(call, stub.calls)
             return outputs
 
         try:
@@ -127,6 +130,19 @@ class _Search:
         except BaseException:
             self._row = replace(self._row, form=None)
             raise
+
+    def _for_graphs(self, call: BlockCall, attentions: list[Call]) -> PackedRow:
+        """The row with an attention that can be traced, if a compiler is on.
+
+        A block that draws on a GPU gets it in eager steps too, so that switching the compiler on changes no draw.
+        """
+        form, is_cuda = AttentionForm.of(call, attentions), call.batch.device.type == "cuda"
+        self._has_form = form is not None
+        shapes = ambient.graphs[-1].shapes if ambient.graphs else Shapes.FREE
+        if self._draws and self._row.sizes.are_rounded_for_draws:
+            return replace(self._row, form=form, shapes=Shapes.RECORDED)
+        is_wanted = ambient.graphs or (is_cuda and any(each.dropout for each in attentions))
+        return replace(self._row, form=form, shapes=shapes) if is_wanted else self._row
 
     def _rows_stay_apart(self, arguments: Arguments, watch: OperatorWatch) -> None:
         call, tokens = self._on(arguments), self._sample.tokens

@@ -12,18 +12,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_efficient.compat import private
 from lit_efficient.core import aligned_sizes, ambient
+from lit_efficient.core.ambient import Shapes
 from lit_efficient.core.aside import sent
 from lit_efficient.core.attention import varlen
 from lit_efficient.core.attention.call import Call, Mask, Window, autocast
 from lit_efficient.core.attention.kernels import Kernel
 from lit_efficient.core.attention.plan import Side
 from lit_efficient.core.isolation import UnsuitableError
+from lit_efficient.core.randomness import dropout_rate
 from lit_efficient.techniques.packing.arguments import BlockCall
 from lit_efficient.techniques.packing.tokens import Tokens
 
 _MULTIPLE = 8
-# Each further size costs a compilation, so each leaves more room than the last.
+# A CUDA graph is recorded in a moment, so those get a size for every sixth of a doubling. That wastes 6% on average.
+_SIZES_IN_A_DOUBLING = 6
+# A graph that is compiled for one size costs up to a minute, so each further size leaves more room than the last.
 _HEADROOMS = (1.15, 1.3, 1.4, 1.6)
 _SLACK_WORTH_A_SMALLER_SIZE, _MOST_SLACK, _MOST_SLACK_UNDER_A_LIMIT = 1.4, 4.0, 1.25
 
@@ -35,32 +40,38 @@ class AttentionForm:
     masks: tuple[tuple[int, bool], ...]
     """The place of each among the block's tensor arguments, and whether true hides a key."""
     causal: bool
+    dropout: float
     heads: tuple[tuple[int, int], ...]
     """The number and the size of those of the queries, the keys and the values."""
 
     @classmethod
     def of(cls, call: BlockCall, attentions: list[Call]) -> "AttentionForm | None":
         """From the calls of attention that one call of the block has made."""
-        if len(attentions) != 1 or len(call.axes) > 1 or (only := attentions[0]).dropout:
+        if len(attentions) != 1 or len(call.axes) > 1:
             return None
+        (only,) = attentions
         masks = [at for at, role in enumerate(call.roles) if role.is_mask and call.tensors[at].ndim in (2, 4)]
         given = {_place(_with_four_axes(call, at)): at for at in masks}
         if any(_place(mask.tensor) not in given or mask.tensor.requires_grad for mask in only.masks):
             return None
         places = tuple((given[_place(mask.tensor)], mask.true_hides) for mask in only.masks)
-        return cls(places, only.causal, tuple((each.shape[1], each.shape[3]) for each in only[:3]))
+        return cls(places, only.causal, only.dropout, tuple((each.shape[1], each.shape[3]) for each in only[:3]))
 
     def attention_in(self, call: BlockCall, like: Tensor) -> Call:
         """With the real masks, and one token in place of the others."""
         query, key, value = [autocast(like.new_empty(1, count, 1, size)) for count, size in self.heads]
         masks = tuple([Mask(_with_four_axes(call, at), hides) for at, hides in self.masks])
-        return Call(query, key, value, masks, causal=self.causal)
+        return Call(query, key, value, masks, self.dropout, self.causal)
 
 
 class Sequences(NamedTuple):
+    """The attention of a packed row whose sequences start at ``bounds``."""
+
     kernel: Kernel
-    side: Side
     window: Window
+    bounds: Tensor
+    ruler: Tensor
+    """No sequence is longer than this tensor. The compiler would take a number for a constant."""
 
     def attend(self, call: Call) -> Tensor:
         if call.query.dtype not in self.kernel.dtypes and ambient.checks and torch.bfloat16 in self.kernel.dtypes:
@@ -68,48 +79,63 @@ class Sequences(NamedTuple):
             query, key, value = (each.bfloat16() for each in (call.query, call.key, call.value))
             return self.attend(call._replace(query=query, key=key, value=value)).to(call.query.dtype)
         has_own_mask = any(mask.tensor.numel() != 1 for mask in call.masks)
-        if has_own_mask or call.dropout or call.query.dtype not in self.kernel.dtypes:
+        if has_own_mask or (call.dropout and not self.kernel.has_dropout) or call.query.dtype not in self.kernel.dtypes:
             raise UnsuitableError("it attends in another way than when it was checked")
-        size = varlen.head_size(call)
+        is_traced = torch.compiler.is_compiling()
+        dropout = call.dropout if is_traced or not call.dropout else dropout_rate(call.query, call.dropout)
+        size, side = varlen.head_size(call), Side(None, self.bounds, self.ruler.shape[0])
         scale = call.query.shape[-1] ** -0.5 if call.scale is None else call.scale
         tensors = [varlen.widened(each.squeeze(0).transpose(0, 1), size) for each in (call.query, call.key, call.value)]
-        output = self.kernel.packed(tensors, self.side, self.side, self.window, scale, 0.0)
+        output = self.kernel.packed(tensors, side, side, self.window, scale, dropout)
+        output = output if is_traced else varlen.without_second_derivative(output)
         return varlen.narrowed(output, call.value.shape[-1]).transpose(0, 1)[None]
 
 
-class FewSizes:
-    """The sizes that graphs have been made for."""
+class Sizes:
+    """Rounds a batch's tokens up to a size that a graph has seen. The added tokens are called fillers."""
 
     def __init__(self, *, has_limit: bool) -> None:
+        self.are_rounded_for_draws = False
+        """Whether blocks that draw random numbers get fillers without graphs too, so that those change no draw."""
         self._most_slack = _MOST_SLACK_UNDER_A_LIMIT if has_limit else _MOST_SLACK
-        self._sizes: list[int] = []
-        self._bounds: dict[int, tuple[int, int]] = {}
-        """For each size, the most sequences and the longest one. Free sizes share those of 0."""
+        self._compiled: list[int] = []
+        self._rows = self._longest = 0
 
-    def for_check(self, count: int) -> int:
-        """As wasteful as any under a limit."""
-        return math.ceil(_MOST_SLACK_UNDER_A_LIMIT * count)
+    def rounded(self, count: int, shapes: Shapes) -> int:
+        if shapes is Shapes.FREE:
+            return count
+        if shapes is Shapes.RECORDED:
+            size = 2 ** (math.ceil(_SIZES_IN_A_DOUBLING * math.log2(count)) / _SIZES_IN_A_DOUBLING)
+            return _MULTIPLE * math.ceil(size / _MULTIPLE)
+        if ambient.checks or ambient.trials:  # as wasteful as any under a limit
+            return math.ceil(_MOST_SLACK_UNDER_A_LIMIT * count)
+        slack = min(self._most_slack, _SLACK_WORTH_A_SMALLER_SIZE if len(self._compiled) < 2 else math.inf)
+        fitting = min((each for each in self._compiled if count <= each <= slack * count + _MULTIPLE), default=None)
+        if fitting is None:
+            headroom = min(_HEADROOMS[min(len(self._compiled), len(_HEADROOMS) - 1)], self._most_slack)
+            self._compiled.append(fitting := _MULTIPLE * math.ceil(headroom * count / _MULTIPLE))
+        return fitting
 
-    def for_step(self, count: int) -> int:
-        slack = min(self._most_slack, _SLACK_WORTH_A_SMALLER_SIZE if len(self._sizes) < 2 else math.inf)
-        size = min((each for each in self._sizes if count <= each <= slack * count + _MULTIPLE), default=None)
-        if size is None:
-            headroom = min(_HEADROOMS[min(len(self._sizes), len(_HEADROOMS) - 1)], self._most_slack)
-            self._sizes.append(size := _MULTIPLE * math.ceil(headroom * count / _MULTIPLE))
-        return size
-
-    def side(self, tokens: Tokens) -> Side:
+    def sequences(self, tokens: Tokens, shapes: Shapes, kernel: Kernel, window: Window) -> Sequences:
         """Fillers attend only to each other, in sequences of their own. Kernels take empty sequences too."""
-        fillers, longest = tokens.count - tokens.real, int(tokens.lengths.max())
-        size = tokens.count if tokens.count in self._sizes else 0
-        sequences, most = self._bounds.get(size, (0, 0))
-        if longest > most or tokens.rows + fillers / most > sequences:
-            most = max(most, 4 * aligned_sizes.power_of_two(longest))
-            sequences = max(sequences, 2 * tokens.rows + math.ceil(tokens.count / most))
-            self._bounds[size] = sequences, most
-        spare = sequences - tokens.rows
-        lengths = np.concatenate([[0], tokens.lengths, (fillers + np.arange(spare)) // max(spare, 1)])
-        return Side(None, sent(lengths.cumsum(), np.int32, tokens.device), most)
+        longest, spare = _MULTIPLE * math.ceil(tokens.lengths.max() / _MULTIPLE), 0
+        if shapes is not Shapes.FREE:
+            # These only grow, since each change needs new graphs.
+            rows, longest = (
+                max(self._rows, tokens.rows),
+                self._longest if longest <= self._longest else self._grown(longest, shapes, kernel),
+            )
+            if not ambient.checks:
+                self._rows, self._longest = rows, longest
+            most_fillers = tokens.count / 8 + _MULTIPLE if shapes is Shapes.RECORDED else tokens.count
+            spare = rows - tokens.rows + math.ceil(most_fillers / longest)
+        of_fillers = (tokens.count - tokens.real + np.arange(spare)) // max(spare, 1)
+        bounds = sent(np.concatenate([[0], tokens.lengths, of_fillers]).cumsum(), np.int32, tokens.device)
+        with private.unseen_by_modes(), torch.inference_mode(False):
+            return Sequences(kernel, window, bounds, bounds.new_empty(longest))
+
+    def _grown(self, longest: int, shapes: Shapes, kernel: Kernel) -> int:
+        return aligned_sizes.power_of_two(2 * longest - 1) * (1 if kernel.pads or shapes is Shapes.RECORDED else 4)
 
 
 def _with_four_axes(call: BlockCall, at: int) -> Tensor:

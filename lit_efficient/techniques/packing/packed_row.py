@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lit_efficient.core import ambient, private, tree
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import ambient, tree
+from lit_efficient.core.ambient import Shapes
 from lit_efficient.core.interception import OWN_CHECKPOINT, Forward, checkpoint_within
 from lit_efficient.core.isolation import UnsuitableError
 from lit_efficient.deferred.tensor import Deferred
@@ -18,7 +20,7 @@ from lit_efficient.techniques.attention import router
 from lit_efficient.techniques.packing.arguments import BlockCall
 from lit_efficient.techniques.packing.attention import PackedAttention
 from lit_efficient.techniques.packing.batch import Axis
-from lit_efficient.techniques.packing.for_graphs import AttentionForm, FewSizes, Sequences
+from lit_efficient.techniques.packing.for_graphs import AttentionForm, Sequences, Sizes
 from lit_efficient.techniques.packing.tokens import Tokens
 
 NOT_BY_TOKEN = "it returns a tensor that has no value for each token"
@@ -40,10 +42,10 @@ class PackedRow:
 
     checkpointing: tuple[nn.Module, ...]
     """The layers in it that checkpoint themselves."""
-    sizes: FewSizes
+    sizes: Sizes
     form: AttentionForm | None = None
     """With it, the attention is one that the compiler can trace."""
-    has_fixed_shapes: bool = False
+    shapes: Shapes = Shapes.FREE
 
     def __str__(self) -> str:
         return "one packed row"
@@ -74,7 +76,7 @@ class PackedRow:
         given, tokens = list(call.tensors), axes[call.axes[0]]
         for at, role in enumerate(call.roles):
             if role.is_mask and hides_masks:
-                given[at] = call.tensors[at].new_zeros((1,) * call.tensors[at].ndim)
+                given[at] = _blank_mask(call, call.tensors[at])
             elif role.axes and not role.is_mask:
                 given[at] = _packed_once(call, at, axes[role.axes[0][1]])
             elif type(tensor := given[at]) is Deferred:
@@ -95,20 +97,39 @@ class PackedRow:
 
     def _for_graph(self, call: BlockCall, form: AttentionForm) -> tuple[Tokens, Sequences] | None:
         """The tokens with any fillers, and the attention that a compiled block can trace."""
-        batch, tokens, hidden = call.batch, call.tokens, call.tensors[call.hidden]
+        shared, masks = call.batch.shared, [call.tensors[at] for at, _ in form.masks]
+        hidden = call.tensors[call.hidden]
+        dtype, autocasts = (
+            (hidden.like if type(hidden) is Deferred else hidden).dtype,
+            torch.is_autocast_enabled(hidden_device := call.batch.device.type),
+        )
+        key = (
+            form,
+            self.shapes,
+            call.axes,
+            dtype,
+            autocasts and torch.get_autocast_dtype(hidden_device),
+            *map(id, masks),
+            *private.versions(masks),
+        )
+        if key not in shared:
+            shared[key] = self._sequences(call, form, dtype), masks  # which keeps their identities theirs
+        return shared[key][0]
+
+    def _sequences(self, call: BlockCall, form: AttentionForm, dtype: torch.dtype) -> tuple[Tokens, Sequences] | None:
+        batch, tokens = call.batch, call.tokens
         with private.unseen_by_modes():
-            like = torch.empty(
-                0, dtype=(hidden.like if type(hidden) is Deferred else hidden).dtype, device=batch.device
-            )
+            like = torch.empty(0, dtype=dtype, device=batch.device)
             found = batch.readings.kernel_for_graph(form.attention_in(call, like), tokens)
         if found is None:
             return None
-        if (key := (Sequences, tokens, self.has_fixed_shapes)) not in batch.shared:
-            size_for = self.sizes.for_check if ambient.checks or ambient.trials else self.sizes.for_step
-            filled = tokens.filled(size_for(tokens.count)) if self.has_fixed_shapes else tokens
-            batch.shared[key] = filled, self.sizes.side(filled)
-        filled, side = batch.shared[key]
-        return filled, Sequences(found[0], side, found[1])
+        if (key := (Sequences, tokens, self.shapes, *found)) not in batch.shared:
+            size = self.sizes.rounded(tokens.count, self.shapes)
+            filled = batch.shared.setdefault(
+                (Tokens, tokens, size), tokens if size == tokens.count else tokens.filled(size)
+            )
+            batch.shared[key] = filled, self.sizes.sequences(filled, self.shapes, *found)
+        return batch.shared[key]
 
     @contextmanager
     def _attending(self, attention: router.PackedRow) -> Iterator[None]:
@@ -128,6 +149,14 @@ class PackedRow:
         finally:
             router.packed.pop()
             torch.backends.mha.set_fastpath_enabled(has_fast_path)
+
+
+def _blank_mask(call: BlockCall, mask: Tensor) -> Tensor:
+    """It stands in for a mask whose size would differ in every batch."""
+    if (key := (_blank_mask, mask.dtype, mask.ndim)) not in call.batch.shared:
+        with private.unseen_by_modes():
+            call.batch.shared[key] = torch.zeros((1,) * mask.ndim, dtype=mask.dtype, device=call.batch.device)
+    return call.batch.shared[key]
 
 
 def _packed_once(call: BlockCall, at: int, tokens: Tokens) -> Tensor:

@@ -5,13 +5,14 @@ computes the padding if the step reads it. Whether to pack is decided by a rule,
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from lit_efficient.core import ambient, host, private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import ambient, host, tree
 from lit_efficient.core.attention.choice import Chooser
 from lit_efficient.core.order import Stage
 from lit_efficient.core.padding import Padding, Profile
@@ -21,19 +22,23 @@ from lit_efficient.core.technique import Run
 from lit_efficient.deferred.lifetime import Lifetime
 from lit_efficient.techniques.attention import router
 from lit_efficient.techniques.packing.batch import PackedBatch
-from lit_efficient.techniques.packing.for_graphs import FewSizes
+from lit_efficient.techniques.packing.checks import Cleared
+from lit_efficient.techniques.packing.for_graphs import Sizes
+from lit_efficient.techniques.packing.own_checkpoints import OwnCheckpoints
 
 MOST_REAL_SHARE = 0.9
 
 
 class Packer:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, blocks: Iterable[nn.Module]) -> None:
         self.run, self._device = run, run.trainer.strategy.root_device
-        self.sizes = FewSizes(has_limit=bool(run.memory_limits))
+        self.sizes = Sizes(has_limit=bool(run.memory_limits))
         self.padding: Padding | None = None
         """Of the last batch that had any."""
         self.step: Step | None = None
         self.steps = 0
+        self.ways: dict[object, Cleared | None] = {}
+        """How each block that met padding in the last step has run. ``None`` is padded."""
         self._chooser: Chooser | None = None
         self._finders: defaultdict[str, RowFinder] = defaultdict(RowFinder)
         self._looks: Counter[str] = Counter()
@@ -41,6 +46,7 @@ class Packer:
         self._packed: dict[str, bool] = {}
         self._positions = [0, 0]
         self._start()
+        self.checkpoints = OwnCheckpoints(run.module, blocks, lambda: self.has_padding)
         self.lifetime = run.service(Lifetime)
         host.remember_originals(run)
         run.steps.add(run.attachments, Stage.PACKING, self._around_step)
@@ -56,11 +62,13 @@ class Packer:
 
     def batch_for(self, rows: int, width: int) -> PackedBatch | None:
         """For a block whose input has these first two sizes, in either order. ``None`` if it cannot be packed."""
-        if private.is_transformed():
-            return None
-        if not ambient.slices:  # other checkpointing than that of slices would not run the block in the same way again
-            is_hidden = self.step is None or private.saved_tensors_are_hooked()
-            return None if is_hidden or not self._may_match(rows, width) else self._batch()
+        # Other checkpointing than that of slices would not run the block in the same way again.
+        is_hidden = private.is_transformed() or (not ambient.slices and private.saved_tensors_are_hooked())
+        if is_hidden or not ambient.slices:
+            may_match = self.step is not None and self._may_match(rows, width)
+            if may_match and is_hidden:
+                self.checkpoints.bind(self.run.lasting)
+            return self._batch() if may_match and not is_hidden else None
         own = ambient.slices[-1]
         if self not in own.decisions:
             whole = None if self.step is None else self._batch()
@@ -78,7 +86,7 @@ class Packer:
 
     def _around_step(self, step: Step, call: Callable[[], Any]) -> Any:
         self.step, self.steps, self._positions = step, self.steps + 1, [0, 0]
-        step.real_share = self._real_share
+        step.real_share, self.ways = self._real_share, {}
         try:
             return call()
         finally:

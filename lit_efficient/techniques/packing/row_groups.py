@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_efficient.core import private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import tree
 from lit_efficient.core.aside import aside, sent
 from lit_efficient.core.attention.masks import HIDING_BIAS
 from lit_efficient.core.devices import traits, without_cudnn_attention

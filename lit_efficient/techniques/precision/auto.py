@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from lightning.pytorch import LightningModule
 from typing_extensions import override
 
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core.report import Applied
 from lit_efficient.techniques.precision.hardware import Hardware
 from lit_efficient.techniques.precision.plugin import WatchfulPrecision

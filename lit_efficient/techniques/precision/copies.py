@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 from lit_efficient.core.gradients import is_coarser
 from lit_efficient.core.sizes import show
 

@@ -12,8 +12,9 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lit_efficient.core import log, private
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import log
 from lit_efficient.core.errors import NoEffectWarning, SettingsError
 from lit_efficient.core.extras import require
 from lit_efficient.core.report import Applied

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lit_efficient.core import packages, report
-from lit_efficient.core.attach import Attachments
-from lit_efficient.core.bases import MixedPrecision
+from lit_efficient.compat import packages
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.compat.bases import MixedPrecision
+from lit_efficient.core import report
 from lit_efficient.core.report import Applied
 from lit_efficient.core.technique import Technique, callbacks_of
 from lit_efficient.techniques.optim import guards

@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lit_efficient.core import ambient, private, tree
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import ambient, tree
 from lit_efficient.core.interception import Forward, intercept
 from lit_efficient.core.order import Stage
 

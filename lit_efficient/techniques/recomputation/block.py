@@ -11,26 +11,28 @@ from itertools import chain
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.utils import parametrize
-from torch.utils.checkpoint import checkpoint
 
-from lit_efficient.core import ambient, log, private, steps, tree
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import ambient, log, probe, steps, tree
 from lit_efficient.core.blocks import Layers, kind_of, talks_to_other_ranks
+from lit_efficient.core.devices import read_later
 from lit_efficient.core.interception import (
     OWN_CHECKPOINT,
+    Arguments,
     Forward,
     checkpoints_in_forward,
-    checkpoints_itself,
     checkpoints_whole_call,
     intercept,
     no_checkpoint,
 )
 from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Run
-from lit_efficient.deferred.tensor import plain
+from lit_efficient.deferred.tensor import Deferred, plain
 from lit_efficient.techniques.recomputation import call as recomputation
 from lit_efficient.techniques.recomputation.forward_state import ForwardState, parents_of
 from lit_efficient.techniques.recomputation.hooks import UsersHooks
@@ -40,8 +42,6 @@ from lit_efficient.techniques.recomputation.store import Store
 from lit_efficient.techniques.recomputation.tiles import Tiles
 
 _SELECTIVE_SHARE = 0.4
-_EARLY_CHECKS = (16, 256)
-_CALLS_BETWEEN_CHECKS = 4096
 _TRANSFORM = "it runs under or uses `torch.func`"
 
 
@@ -79,9 +79,9 @@ class RecomputedBlock:
         self.parks = False
         self.tiles = Tiles(run, name)
         self.sizes = (0, 0)
-        """The bytes that the last call saved for backward, and those that were kept instead."""
+        """The bytes that a call saved for backward, and those that were kept instead."""
         self._passed_over: str | None = "it did not run with gradients in the first batch"
-        self._calls = 0
+        self._has_run = False
         # Ranks drop different blocks, and the others would not join in a second exchange.
         self._is_local = run.trainer.world_size == 1 or not talks_to_other_ranks(self.layer)
         intercept(run.lasting, self.layer, Stage.CHECKPOINTING, self.call, always=True)
@@ -107,9 +107,9 @@ class RecomputedBlock:
                 return self._call_eagerly(forward, args, kwargs)
 
         self._passed_over = None
-        if self.policy == "selective":
-            return checkpoint(traced, use_reentrant=False, context_fn=traced_contexts)
-        return checkpoint(traced, use_reentrant=False)
+        options: dict[str, Any] = {"context_fn": traced_contexts} if self.policy == "selective" else {}
+        # By its full name, since the compiler knows it by what stands there, and packing may have put a stand-in.
+        return torch.utils.checkpoint.checkpoint(traced, use_reentrant=False, **options)
 
     @private.never_compiled
     def _call_eagerly(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -126,77 +126,83 @@ class RecomputedBlock:
                 attachments.enter_context(ambient.entered(partial(ambient.pushed, means, tiled)))
             if not torch.is_grad_enabled() or not (policy or is_wanted):
                 return forward(*args, **kwargs)
-            if (reason := self._family.obstacle or self._reason_to_pass(args, kwargs)) is not None:
+            layers = private.layers_of(self.layer)
+            if (reason := self._family.obstacle or self._reason_to_pass(layers, args, kwargs)) is not None:
                 self._passed_over = self._passed_over and reason
                 return forward(*args, **kwargs)
             self._passed_over = None
-            for layer in filter(checkpoints_itself, private.layers_of(self.layer)):
+            for layer in (each for each in layers if OWN_CHECKPOINT in vars(each)):
                 attachments.set(layer, OWN_CHECKPOINT, no_checkpoint)
-            args, kwargs = plain((args, kwargs), f"the recomputation of {self.name}")
+            if tree.found_in((args, kwargs), Deferred):
+                args, kwargs = plain((args, kwargs), f"the recomputation of {self.name}")
             # Compiled code would get a graph for each call's hooks, and kept results go by the order of operations.
-            if not ambient.graphs and UsersHooks(self.layer, self._store.device, attachments).are_any:
+            if not ambient.graphs and UsersHooks(layers[1:], self._store.device, attachments).are_any:
                 policy = policy and "full"
             try:
-                return self._checkpoint(forward, args, kwargs, policy, room, at_once=own.at_once)
+                return self._checkpoint(layers, forward, (args, kwargs), policy, room, at_once=own.at_once)
             except RuntimeError as error:
                 if "saved tensor hooks" in str(error) and policy is None and room and room.can_call_again:
                     self._family.obstacle = _TRANSFORM
                     raise CallAgainError from None
                 raise
 
-    def _reason_to_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    def _reason_to_pass(self, layers: list[nn.Module], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         if recomputation.is_recomputed_by_others():
             return "the model checkpoints it by itself"
         if private.is_transformed():
             return _TRANSFORM
-        if private.parametrizations_are_cached() and any(
-            map(parametrize.is_parametrized, private.layers_of(self.layer))
-        ):
+        if private.parametrizations_are_cached() and any(map(parametrize.is_parametrized, layers)):
             return "it runs under `parametrize.cached()`"
-        weights = private.weights_of(self.layer)
-        if any(map(nn.parameter.is_lazy, chain(weights, self.layer.buffers()))):
+        weights = private.weights_in(layers)
+        tensors: chain[Any] = chain(weights, *(private.buffer_table(each).values() for each in layers))
+        if any(map(nn.parameter.is_lazy, tensors)):
             self._passed_over = None  # from the next call on it is checkpointed
             return "its weights do not exist yet"
-        if any(each.requires_grad for each in (*weights, *tree.tensors((args, kwargs)))):
+        if any(each.requires_grad for each in weights) or any(
+            each.requires_grad for each in tree.tensors((args, kwargs))
+        ):
             return None
         return "it is frozen, like all before it, and so keeps no activations"
 
     def _checkpoint(
         self,
+        layers: list[nn.Module],
         forward: Forward,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        arguments: Arguments,
         policy: str | None,
         room: CountedRoom | None,
         *,
         at_once: bool,
     ) -> Any:
         is_eager, group = private.compiler_is_off(), self._store.new_group()
-        is_thorough = self._calls % _CALLS_BETWEEN_CHECKS == 0 or self._calls in _EARLY_CHECKS
-        self._calls += not is_eager or not self._calls
         # Inside a slice that is recomputed itself, kept results would outlive the slice.
         is_selective = policy == "selective" and not (at_once or recomputation.is_running())
         is_selective &= not any(each.are_captured for each in ambient.graphs)
         selective = SelectivePolicy(group.device, self._family.worth_keeping.get(is_eager)) if is_selective else None
-        state = ForwardState(self.layer, self._parents, (args, kwargs), group)
+        state = ForwardState(layers, self._parents, arguments, group.device)
         give_up = partial(_give_up, self._family, self.name, is_asked=policy is not None)
-        call = recomputation.RecomputedCall(forward, state, give_up, selective or recomputation.Policy())
+        call = recomputation.RecomputedCall(forward, state, group, give_up, selective or recomputation.Policy())
         if room is not None:
             room.before_layer()
-        output = call.run(args, kwargs, group, is_thorough=is_thorough)
-        if call.has_written:
+        before, output = probe.checksum(state.uncopied()), call.run(*arguments)
+        call.was_written = read_later(probe.differs(before, probe.checksum(state.uncopied())))
+        # After a block's first call an accelerator's host does not wait, and so learns of a write only in backward.
+        is_first, self._has_run = not self._has_run, self._has_run or not is_eager
+        if state.was_written() or ((before.is_cpu or is_first) and call.was_written()):
             give_up(recomputation.WRITES)
             return output
-        saved = recomputation.activations(call.saved_tensors(), private.weights_of(self.layer))
-        size = recomputation.bytes_held_by(saved)
-        if selective is not None:
-            self._family.worth_keeping[is_eager] = selective.keep_best(_SELECTIVE_SHARE * size - group.bytes, group)
-        self.sizes = (size, group.bytes)
-        if room is not None:
-            room.after_layer(saved)
-        del saved
+        if is_first or selective is not None or room is not None:
+            saved = recomputation.activations(call.saved_tensors(), private.weights_in(layers))
+            size = recomputation.bytes_held_by(saved)
+            if selective is not None:
+                room_left = _SELECTIVE_SHARE * size - group.bytes
+                self._family.worth_keeping[is_eager] = selective.keep_best(room_left, group)
+            self.sizes = (size, group.bytes)
+            if room is not None:
+                room.after_layer(saved)
+            del saved
         if room is not None and policy is None:
-            room.hold(call, size, is_block=True, at_once=at_once)
+            room.hold(call, self.sizes[0], is_block=True, at_once=at_once)
         else:
             call.drop()
         if self.parks or (at_once and room is not None):

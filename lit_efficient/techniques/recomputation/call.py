@@ -1,11 +1,11 @@
-"""One call of a layer under ``torch.utils.checkpoint``, with what that leaves to its user.
+"""One call of a layer whose saved tensors can be dropped, and are then made again in backward by a second run.
 
-torch drops the saved tensors and asks for the second run. Added here: that run starts from the first one's state and
-leaves no trace, it is compared with the first, and a call that turns out not to be repeatable keeps its tensors.
+That is what ``torch.utils.checkpoint`` does, but here the choice to drop can wait until room runs short. Also, the
+second run starts from the first one's state and leaves no trace, and the two are compared.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,14 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.checkpoint import CheckpointError, checkpoint
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 from lit_efficient.core.devices import read_later
 from lit_efficient.core.interception import Forward
-from lit_efficient.core.probe import Probe
 from lit_efficient.core.tree import is_plain
-from lit_efficient.techniques.recomputation import checks
+from lit_efficient.techniques.recomputation import samples
 from lit_efficient.techniques.recomputation.forward_state import ForwardState
 from lit_efficient.techniques.recomputation.store import Group, Kept
 
@@ -46,10 +44,16 @@ class Policy:
 
 @dataclass(slots=True, weakref_slot=True)
 class _Saved:
+    """What autograd holds in the place of a tensor."""
+
     tensor: Tensor | None
-    """Until it is dropped."""
+    """``None`` while it is dropped."""
     version: int
-    restore: Callable[[], Tensor] | None = None
+    count: int
+    """Of its values."""
+    call: "RecomputedCall | None"
+    """The one that can make it again."""
+    was_dropped: bool = False
 
 
 class _AllRemade(BaseException):
@@ -60,46 +64,38 @@ class RecomputedCall:
     """Only autograd's graph refers to it, so it and all that it keeps are freed with that.
 
     ``give_up`` gets the reason when the second run is not the first, and returns the error's message.
-    Without a ``policy`` nothing is held for a later ``drop``, and the two runs are not compared.
+    Without a ``policy`` each tensor is dropped as soon as it is saved, and the two runs are not compared.
     """
 
     def __init__(
-        self, forward: Forward, state: ForwardState, give_up: Callable[[str], str], policy: Policy | None
+        self, forward: Forward, state: ForwardState, group: Group, give_up: Callable[[str], str], policy: Policy | None
     ) -> None:
-        self._forward, self._state, self._give_up, self._policy = forward, state, give_up, policy
+        self._forward, self._state, self.group, self._give_up, self._policy = forward, state, group, give_up, policy
         self._saved: list[weakref.ref[_Saved]] = []
-        self._telling: dict[int, Tensor] = {}
-        self._first: Callable[[], Any] | None = None
-        self._stops_early = False
-        self.has_written = False
-        self.group: Group
+        self._views: dict[int, Tensor] = {}
+        self._sample: samples.Sample | None = None
+        self._stops_early = True
+        self._inputs: list[Callable[[], Tensor]] = []
+        self.was_written: Callable[[], bool] = bool
+        """Says in backward whether the first run wrote to a weight, for a host that has not waited to learn that."""
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], group: Group, *, is_thorough: bool) -> Any:
-        """Under a policy, its saved tensors stay until ``drop``.
-
-        ``is_thorough`` also finds writes through ``.data`` that change only a few values.
-        """
-        self.group = group
-        state, self._first = self._state, partial(self._forward, *args, **kwargs)
-        before = checks.checksums(state.uncopied()) if is_thorough else None
-        probe = Probe(state.uncopied())
-        probed = probe.read()
-        inputs, is_nested = state.take_inputs(), is_running()
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The first run. Under a policy, its saved tensors stay until ``drop``."""
         # Copies, since the layer or its caller may change an input in place, as in `x += block(x)`.
-        keeping = nullcontext() if is_nested else saved_tensors_hooks(group.keep_input, Kept.get)
-        with keeping:
-            inputs = [Kept(each).get() for each in inputs] if is_nested else inputs
-            output = checkpoint(self._run, *inputs, use_reentrant=False, preserve_rng_state=False, early_stop=False)
-        # On an accelerator the host does not wait for this, and so learns of it only in backward.
-        self._was_changed = read_later(changed := probe.differs(probed))
-        self.has_written = state.was_written() or (changed.is_cpu and bool(changed))
-        self.has_written |= before is not None and not torch.equal(before, checks.checksums(state.uncopied()))
-        self._stops_early &= not is_thorough
-        unchanged = {index for index, saved in enumerate(self._saved) if _is_unchanged(saved())}
-        views = {index: view for index, view in self._telling.items() if index in unchanged}
-        ending = [] if self._stops_early else checks.spread_over(output)
-        self._sample, self._sampled = checks.Sample([*views.values(), *ending], group.device), set(views)
-        self._telling = {}
+        if is_running():  # the call around this one may drop them in turn
+            pack, unpack = private.saved_tensor_hooks()
+            self._inputs = [partial(unpack, pack(Kept(each).get())) for each in self._state.inputs()]
+        else:
+            self._inputs = [self.group.keep_input(each).get for each in self._state.inputs()]
+        with saved_tensors_hooks(self._pack, _unpack), (self._policy or Policy()).forward():
+            output = self._forward(*args, **kwargs)
+        self._state.note_return()
+        if self._policy is not None:
+            views = {at: view for at, view in self._views.items() if _is_unchanged(self._saved[at]())}
+            # A last tensor without a gradient, such as a mask, shows in nothing but the output.
+            self._stops_early = len(self._saved) - 1 in self._views
+            ending = [] if self._stops_early else samples.spread_over(output)
+            self._sample, self._views = samples.Sample(views, ending, self.group.device), {}
         return output
 
     def saved_tensors(self) -> list[Tensor]:
@@ -113,84 +109,75 @@ class RecomputedCall:
                 continue
             # So does a buffer: a plain backward reads what has been written to its `.data` since.
             if not (buffers and is_plain(saved.tensor) and saved.tensor.untyped_storage().data_ptr() in buffers):
-                saved.tensor = None
+                saved.tensor, saved.was_dropped = None, True
 
-    def _run(self, *inputs: Tensor) -> Any:
-        first, self._first = self._first, None
-        pack, unpack = private.saved_tensor_hooks()
-        if first is None:
-            return self._run_again(inputs, pack)
-        if self._policy is None:  # memory that is freed at once is still in the cache for the next operation
-            with saved_tensors_hooks(_Hook(pack), partial(self._restore, unpack)):
-                return first()
-        with saved_tensors_hooks(_Hook(partial(self._hold, pack, unpack)), _unpack), self._policy.forward():
-            return first()
-
-    def _hold(self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor], tensor: Tensor) -> _Saved:
-        # An output that its own node saves would keep that node alive for ever.
-        held = tensor if tensor.grad_fn is None else tensor.detach()
-        saved = _Saved(held, private.version(tensor), partial(self._restore, unpack, pack(tensor)))
-        # A last tensor without a gradient, such as a mask, shows in nothing but the output.
-        self._stops_early = checks.is_telling(tensor)
-        if self._stops_early:
-            self._telling[len(self._saved)] = checks.diagonal(tensor)
+    @private.never_traced
+    def _pack(self, tensor: Tensor) -> _Saved:
+        saved = _Saved(None, private.version(tensor), tensor.numel(), self, self._policy is None)
+        if self._policy is not None:
+            # An output that its own node saves would keep that node alive for ever.
+            saved.tensor = tensor if tensor.grad_fn is None else tensor.detach()
+            if samples.is_telling(tensor):
+                self._views[len(self._saved)] = samples.diagonal(saved.tensor)
+            self._policy.note_saved()
         self._saved.append(weakref.ref(saved))
-        assert self._policy is not None
-        self._policy.note_saved()
         return saved
 
-    def _restore(self, unpack: Callable[[Any], Tensor], holder: Any) -> Tensor:
-        try:
-            return unpack(holder)
-        except CheckpointError:
-            raise RuntimeError(self._give_up(_READS_OUTSIDE)) from None
-
-    def _run_again(self, inputs: tuple[Tensor, ...], pack: Callable[[Tensor], Any]) -> None:
+    def run_again(self) -> None:
+        """Gives each dropped tensor back to the node that has saved it."""
         if self._state.was_written():
             raise RuntimeError(self._give_up("a tensor of it was modified by an inplace operation before backward"))
-        remade: list[_Saved] = []
-        views: list[Tensor] = []
-
-        def hand_over(tensor: Tensor) -> _Saved:
-            if len(remade) in self._sampled and is_plain(tensor) and tensor.ndim and tensor.numel():
-                views.append(checks.diagonal(tensor))
-            remade.append(_Saved(pack(tensor), private.version(tensor)))
-            if self._stops_early and len(remade) == len(self._saved):
-                raise _AllRemade
-            return remade[-1]
-
-        hooks = (_Hook(pack), Tensor.detach) if self._policy is None else (_Hook(hand_over), _unpack)
+        self.group.prefetch()
+        second = _SecondRun(self._saved, () if self._sample is None else self._sample.places, self._stops_early)
         try:
             with (
-                self._state.restored(inputs) as (args, kwargs),
-                saved_tensors_hooks(*hooks),
+                torch.enable_grad(),
+                self._state.restored([get() for get in self._inputs]) as (args, kwargs),
+                saved_tensors_hooks(second.pack, _unpack),
                 suppress(_AllRemade),
-                nullcontext() if self._policy is None else self._policy.recomputation(),
+                (self._policy or Policy()).recomputation(),
             ):
                 output = self._forward(*args, **kwargs)
-                views += [] if self._stops_early else checks.spread_over(output)
+                second.views += samples.spread_over(output)
         finally:
-            for saved in remade:
+            for saved in second.remade:
                 saved.tensor = None
+        if not second.is_alike or len(second.remade) != len(self._saved):
+            raise RuntimeError(self._give_up(_READS_OUTSIDE))
         # An accelerator goes on working meanwhile.
-        private.after_backward(partial(_judge, self._was_changed, WRITES, self._give_up))
-        private.after_backward(partial(_judge, read_later(self._sample.differs(views)), _READS_OUTSIDE, self._give_up))
+        private.after_backward(partial(_judge, self.was_written, WRITES, self._give_up))
+        if self._sample is not None:
+            differs = read_later(self._sample.differs(second.views))
+            private.after_backward(partial(_judge, differs, _READS_OUTSIDE, self._give_up))
 
 
-class _Hook:
-    """A pack hook by which ``is_running`` knows our calls."""
+class _SecondRun:
+    """Takes the tensors that a second run saves. They come in the order of the first run's."""
 
-    def __init__(self, pack: Callable[[Tensor], Any]) -> None:
-        self._pack = pack
+    def __init__(self, first: list[weakref.ref[_Saved]], sampled: Container[int], stops_early: bool) -> None:
+        self._first, self._sampled, self._stops_early = first, sampled, stops_early
+        self.remade: list[_Saved] = []
+        self.views: list[Tensor] = []
+        self.is_alike = True
 
-    @private.never_compiled
-    def __call__(self, tensor: Tensor) -> Any:
-        return self._pack(tensor)
+    @private.never_traced
+    def pack(self, tensor: Tensor) -> _Saved:
+        at, own = len(self.remade), _Saved(tensor.detach(), private.version(tensor), tensor.numel(), None)
+        self.remade.append(own)
+        if at < len(self._first) and (first := self._first[at]()) is not None:
+            self.is_alike &= first.count == own.count
+            if first.tensor is None:
+                first.tensor, first.version = own.tensor, own.version
+        if at in self._sampled and is_plain(tensor) and tensor.ndim and own.count:
+            self.views.append(samples.diagonal(own.tensor))  # type: ignore[arg-type]
+        if self._stops_early and at + 1 == len(self._first):
+            raise _AllRemade
+        return own
 
 
 def is_running() -> bool:
     """Whether the running code is directly inside either run of a ``RecomputedCall``."""
-    return private.saved_tensors_are_hooked() and isinstance(private.saved_tensor_hooks()[0], _Hook)
+    return isinstance(getattr(private.top_pack_hook(), "__self__", None), RecomputedCall | _SecondRun)
 
 
 def is_recomputed_by_others() -> bool:
@@ -207,22 +194,24 @@ def _is_unchanged(saved: _Saved | None) -> bool:
     return saved is not None and saved.tensor is not None and saved.version == private.version(saved.tensor)
 
 
-@private.never_compiled
+@private.never_traced
 def _unpack(saved: _Saved) -> Tensor:
-    if saved.tensor is None and saved.restore is not None:
-        return saved.restore()
-    if saved.tensor is None:
+    if saved.tensor is None and saved.call is not None:
+        saved.call.run_again()
+    if (tensor := saved.tensor) is None:
         raise RuntimeError(
             "Backward reached a tensor that was made while a layer was recomputed. If a layer or its hooks collect "
             "tensors in a list, empty the list at the start of each step."
         )
     # Autograd leaves this check to whoever hooks its saved tensors.
-    if not _is_unchanged(saved):
+    if saved.version != private.version(tensor):
         raise RuntimeError(
             "One of the variables needed for gradient computation has been modified by an inplace operation: "
-            f"a tensor of {saved.tensor.dtype}."
+            f"a tensor of {tensor.dtype}."
         )
-    return saved.tensor
+    if saved.was_dropped and private.backward_keeps_graph():  # else autograd frees it
+        saved.tensor = None
+    return tensor
 
 
 def activations(saved: list[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from lit_efficient.core import tree
-from lit_efficient.core.copier import ATOMS
 from lit_efficient.core.interception import Arguments, is_cache
 from lit_efficient.core.isolation import UnsuitableError
+from lit_efficient.core.tables import ATOMS
 from lit_efficient.core.tree import is_plain
 from lit_efficient.deferred.tensor import Deferred
 

@@ -17,7 +17,8 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from typing_extensions import override
 
-from lit_efficient.core import ambient, limits, log, private, steps, tree
+from lit_efficient.compat import private
+from lit_efficient.core import ambient, limits, log, steps, tree
 from lit_efficient.core.blocks import Layers, find_blocks, layers_within, outer_layers
 from lit_efficient.core.budget import budget_of
 from lit_efficient.core.footprint import Footprint

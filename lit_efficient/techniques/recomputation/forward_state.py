@@ -4,7 +4,7 @@ The second run works on throwaway copies of the block's attributes and arguments
 whatever it writes there (running statistics, counters, a key-value cache) is lost.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,15 +15,15 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lit_efficient.core import packages, private
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import packages, private
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core.copier import Copier, Placeholder, swap_attributes
 from lit_efficient.core.fingerprint import Fingerprint
 from lit_efficient.core.interception import Arguments
-from lit_efficient.core.saved_state import SMALL_TENSOR
+from lit_efficient.core.tables import SMALL_TENSOR
 from lit_efficient.core.tree import is_plain
 from lit_efficient.deferred.tensor import Deferred
-from lit_efficient.techniques.recomputation.store import Group, Kept
+from lit_efficient.techniques.recomputation.store import Kept
 from lit_efficient.techniques.recomputation.surroundings import Surroundings
 
 # An encoder-decoder cache holds caches, which hold layers.
@@ -35,15 +35,15 @@ class _Held(Placeholder):
     """A tensor without its graph, which would form a cycle with the graph that holds this."""
 
     value: Tensor | Kept | int
-    """An integer numbers an input, which torch keeps."""
+    """An integer numbers an input, which the call keeps."""
     requires_grad: bool = False
     is_private: bool = False
     """Each run gets its own copy, and may write to it."""
 
-    def tensor(self, inputs: Sequence[Tensor]) -> Tensor:
+    def tensor(self, inputs: Sequence[Tensor], unwritten: Container[int]) -> Tensor:
         value = inputs[self.value] if isinstance(self.value, int) else self.value
         value = value.get() if isinstance(value, Kept) else value
-        if not self.is_private:
+        if not self.is_private or (isinstance(self.value, int) and self.value in unwritten):
             return value.detach().requires_grad_(self.requires_grad)
         value = Kept(value).get().detach()
         return _Tracked.apply(value, torch.empty(0, requires_grad=True)) if self.requires_grad else value
@@ -64,17 +64,18 @@ def parents_of(module: nn.Module, name: str) -> list[nn.Module]:
 
 
 class ForwardState:
-    """A block that a check has shown to write nothing comes as its ``Fingerprint``, and is not copied.
+    """``block`` is all the layers of a block, or the ``Fingerprint`` of one that a check has shown to write nothing.
 
-    It also shares the inputs that need no gradient: they are the batch, which stays alive.
+    The latter is not copied. It also shares the inputs that need no gradient: they are the batch, which stays alive.
     """
 
     def __init__(
-        self, block: nn.Module | Fingerprint, parents: list[nn.Module], arguments: Arguments, group: Group
+        self, block: list[nn.Module] | Fingerprint, parents: list[nn.Module], arguments: Arguments, device: torch.device
     ) -> None:
-        self._group, self._checked = group, block.attributes if isinstance(block, Fingerprint) else {}
-        self._surroundings = Surroundings(group.device)
-        self._inputs: list[Tensor] = []
+        self._checked = block.attributes if isinstance(block, Fingerprint) else {}
+        self._surroundings = Surroundings(device)
+        self._inputs: list[tuple[Tensor, int]] = []
+        self._unwritten: set[int] = set()
         self._uncopied: list[tuple[Tensor, int, bool]] = []
         self._copied: list[Tensor] = []
         seen: dict[int, Any] = {}
@@ -86,14 +87,16 @@ class ForwardState:
             for weight in block.weights:
                 self._share(weight)
         else:
-            self._attributes[:0] = [
-                (each, inside.attributes_of_layer(vars(each), 1), 1) for each in private.layers_of(block)
-            ]
+            self._attributes[:0] = [(each, inside.attributes_of_layer(vars(each), 1), 1) for each in block]
 
-    def take_inputs(self) -> list[Tensor]:
+    def inputs(self) -> list[Tensor]:
         """The tensors among the arguments that ``restored`` will need copies of."""
-        inputs, self._inputs = self._inputs, []
-        return inputs
+        return [tensor for tensor, _ in self._inputs]
+
+    def note_return(self) -> None:
+        """The first run has ended. An input that it has not written to needs no further copy for the second."""
+        self._unwritten = {at for at, (each, version) in enumerate(self._inputs) if private.version(each) == version}
+        self._inputs = []
 
     def uncopied(self) -> list[Tensor]:
         """The weights and other tensors that a second run shares with the first."""
@@ -104,14 +107,13 @@ class ForwardState:
         return {tensor.untyped_storage().data_ptr() for tensor in self._copied}
 
     def was_written(self) -> bool:
-        return any(private.version(tensor) != version for tensor, version, _ in self._uncopied)
+        return private.versions(self.uncopied()) != [version for _, version, _ in self._uncopied]
 
     @contextmanager
     def restored(self, inputs: Sequence[Tensor]) -> Iterator[Arguments]:
         """Go back to this state for a while. Gives the arguments for the block."""
-        self._group.prefetch()
         with Attachments() as attachments:
-            copier = Copier(partial(_release, inputs), {}, attachments)
+            copier = Copier(partial(self._release, inputs), {}, attachments)
             layers = {layer: copier.attributes_of_layer(held, depth) for layer, held, depth in self._attributes}
             layers |= {layer: held.copy() for layer, held in self._checked.items()}
             for layer, attributes in layers.items():
@@ -125,12 +127,15 @@ class ForwardState:
             self._surroundings.enter(attachments)
             yield arguments
 
+    def _release(self, inputs: Sequence[Tensor], held: Tensor | _Held, depth: int) -> Tensor:
+        return held.tensor(inputs, self._unwritten) if isinstance(held, _Held) else held
+
     def _hold_argument(self, tensor: Tensor, depth: int) -> Any:
         # What lies in a cache stays alive there, so a copy would double it.
         is_input = depth == _ARGUMENT_DEPTH and (not self._checked or tensor.requires_grad)
         if not is_input or type(tensor) is not Tensor or not is_plain(tensor):
             return self._share(tensor)
-        self._inputs.append(tensor)
+        self._inputs.append((tensor, private.version(tensor)))
         return _Held(len(self._inputs) - 1, tensor.requires_grad, is_private=True)
 
     def _hold_attribute(self, tensor: Tensor, depth: int) -> Any:
@@ -149,10 +154,6 @@ class ForwardState:
 def _hold_as_it_is(tensor: Tensor, depth: int) -> Any:
     # Asking a deferred tensor for its node would compute it.
     return tensor if type(tensor) is Deferred or tensor.grad_fn is None else _Held(tensor.detach(), requires_grad=True)
-
-
-def _release(inputs: Sequence[Tensor], held: Tensor | _Held, depth: int) -> Tensor:
-    return held.tensor(inputs) if isinstance(held, _Held) else held
 
 
 def _reporting_methods(layer: nn.Module) -> tuple[str, ...]:

@@ -11,17 +11,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from lit_efficient.core import private, sites, tree
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import sites, tree
 from lit_efficient.core.generators import generator_states
 
 
 class UsersHooks:
     """For one call of a block. Until ``attachments`` close, it stands in for the hooks, and so in their copies."""
 
-    def __init__(self, block: nn.Module, device: torch.device, attachments: Attachments) -> None:
+    def __init__(self, inner: list[nn.Module], device: torch.device, attachments: Attachments) -> None:
         self._device, self._is_first_run, self._only_look = device, True, True
-        tables = [table for layer in private.layers_of(block)[1:] for table in private.forward_hook_tables(layer)]
+        tables = [table for layer in inner for table in private.forward_hook_tables(layer) if table]
         found = [(table, key, hook) for table in tables for key, hook in table.items() if sites.are_users([hook])]
         for table, key, hook in found:
             table[key] = partial(self._call, hook)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_efficient.core import ambient, log, private, sites, tree
+from lit_efficient.compat import private
+from lit_efficient.core import ambient, log, sites, tree
 from lit_efficient.core.blocks import talks_to_other_ranks
 from lit_efficient.core.budget import budget_of
 from lit_efficient.core.devices import is_out_of_memory, release_memory
@@ -112,7 +113,7 @@ class Ladder:
     def _saved_state(self, layer: nn.Module, arguments: Arguments) -> SavedState | None:
         """``None`` if the layer's call cannot be made again without a hook, a cache or another rank noticing."""
         if layer not in self._contents:
-            self._contents[layer] = Contents(layer)
+            self._contents[layer] = Contents(layer, reads_all=torch.is_grad_enabled())
         contents = self._contents[layer]
         if layer in self._writers or sites.are_users(private.call_hooks(contents.layers[1:])) or caches_in(*arguments):
             return None

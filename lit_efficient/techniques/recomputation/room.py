@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lit_efficient.core import ambient, private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import ambient, tree
 from lit_efficient.core.meter import MemoryMeter
 from lit_efficient.core.steps import Room
 from lit_efficient.techniques.recomputation.call import RecomputedCall, bytes_held_by

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-from lit_efficient.core import private, tree
+from lit_efficient.compat import private
+from lit_efficient.core import tree
 from lit_efficient.core.generators import remember_generators
 from lit_efficient.core.tree import is_plain
 from lit_efficient.techniques.recomputation.call import Policy

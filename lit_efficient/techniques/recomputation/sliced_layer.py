@@ -8,14 +8,15 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lit_efficient.core import ambient, log, private, tree
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import ambient, log, probe, tree
 from lit_efficient.core.blocks import batch_norm_in, router_in
 from lit_efficient.core.check import check_block
 from lit_efficient.core.devices import is_out_of_memory, read_later
@@ -68,6 +69,18 @@ class Slicing:
         return max(1.0, self.row_bytes * max(growth, growth**2))  # attention may be quadratic
 
 
+class Parts(NamedTuple):
+    """How one call is divided."""
+
+    sizes: Sequence[int]
+    inside: Means
+    """How the layers in each slice save memory."""
+    kept: int = 0
+    """The last so many slices are not recomputed."""
+    room: CountedRoom | None = None
+    """It holds the activations of the others for as long as it can."""
+
+
 class SlicedLayer:
     """``unit`` is what its slices consist of: ``"row"`` or ``"token"``."""
 
@@ -95,30 +108,18 @@ class SlicedLayer:
         self.obstacle = found if isinstance(found, str) else None
         return None if isinstance(found, str) else found
 
-    def run(
-        self,
-        forward: Forward,
-        arguments: Arguments,
-        found: Slicing,
-        sizes: Sequence[int],
-        inside: Means,
-        *,
-        kept: int = 0,
-        room: CountedRoom | None = None,
-    ) -> Any:
-        """The last ``kept`` slices are not recomputed. A ``room`` holds the others' activations for as long as it can.
-
-        After an ``UnsuitableError`` the caller can make the call whole, since the layer writes nothing.
-        """
+    def run(self, forward: Forward, arguments: Arguments, found: Slicing, parts: Parts) -> Any:
+        """After an ``UnsuitableError`` the caller can make the call whole, since the layer writes nothing."""
         fingerprint = self._findings.fingerprint
-        versions, probed = private.versions(fingerprint.weights), fingerprint.probe.read()
+        before = probe.checksum(fingerprint.tensors)
         try:
-            outputs = self._slices(forward, arguments, found, sizes, inside, kept, room)
+            outputs = self._slices(forward, arguments, found.cut, parts)
+            was_written = read_later(probe.differs(before, probe.checksum(fingerprint.tensors)))
             # An accelerator does not wait for this, and learns of it in the next call.
-            earlier, self._was_written = self._was_written, read_later(fingerprint.probe.differs(probed))
-            if private.versions(fingerprint.weights) != versions or (self._was_written if probed.is_cpu else earlier)():
+            earlier, self._was_written = self._was_written, was_written
+            if (was_written if before.is_cpu else earlier)():
                 raise self._refusal(recomputation.WRITES)
-            return join(outputs, found.axes, sizes)
+            return join(outputs, found.axes, parts.sizes)
         except (SettingsError, MemoryLimitError, DeferredError):
             raise
         except Exception as error:
@@ -131,47 +132,43 @@ class SlicedLayer:
         self._findings.overrule(self.obstacle)
         raise UnsuitableError(self.obstacle)
 
-    def _slices(
-        self,
-        forward: Forward,
-        arguments: Arguments,
-        found: Slicing,
-        sizes: Sequence[int],
-        inside: Means,
-        kept: int,
-        room: CountedRoom | None,
-    ) -> list[Any]:
-        fingerprint = self._findings.fingerprint
+    def _slices(self, forward: Forward, arguments: Arguments, cut: Cut, parts: Parts) -> list[Any]:
+        fingerprint, sizes = self._findings.fingerprint, parts.sizes
         is_trained = any(each.requires_grad for each in (*fingerprint.weights, *tensors_of(arguments).values()))
-        recomputed = (len(sizes) - kept) * (is_trained and torch.is_grad_enabled())
+        recomputed = (len(sizes) - parts.kept) * (is_trained and torch.is_grad_enabled())
         spans, outputs = [range(*ends) for ends in pairwise([0, *accumulate(sizes)])], []
-        checkpointing = list(filter(checkpoints_itself, fingerprint.layers))
-        for index, (rows, part) in enumerate(zip(spans, found.cut.slices(arguments, sizes), strict=True)):
+        checkpointing, versions = (
+            list(filter(checkpoints_itself, fingerprint.layers)),
+            private.versions(fingerprint.tensors),
+        )
+        for index, (rows, part) in enumerate(zip(spans, cut.slices(arguments, sizes), strict=True)):
             is_of_rows = self._unit == "row"
             context = (
                 partial(ambient.pushed, ambient.slices, ambient.Slice(rows, sum(sizes))) if is_of_rows else nullcontext
             )
             with (
                 ambient.entered(context),
-                ambient.entered(partial(ambient.pushed, means, inside)),
+                ambient.entered(partial(ambient.pushed, means, parts.inside)),
                 Attachments() as attachments,
             ):
                 for each in checkpointing:
                     attachments.wrap(each, OWN_CHECKPOINT, partial(checkpoint_within, context))
-                output = self._recomputed(forward, part, room) if index < recomputed else forward(*part[0], **part[1])
+                is_recomputed = index < recomputed
+                output = self._recomputed(forward, part, parts.room) if is_recomputed else forward(*part[0], **part[1])
+            if private.versions(fingerprint.tensors) != versions:
+                raise self._refusal(recomputation.WRITES)
             outputs.append(compacted(without_caches(output, self._refuse_cache)))
         return outputs
 
     def _recomputed(self, forward: Forward, arguments: Arguments, room: CountedRoom | None) -> Any:
         group, fingerprint = self._store.new_group(), self._findings.fingerprint
-        state = ForwardState(fingerprint, self._parents, arguments, group)
-        call = recomputation.RecomputedCall(
-            forward, state, self._give_up, None if room is None else recomputation.Policy()
-        )
+        state = ForwardState(fingerprint, self._parents, arguments, group.device)
+        policy = None if room is None else recomputation.Policy()
+        call = recomputation.RecomputedCall(forward, state, group, self._give_up, policy)
         if room is not None:
             room.before_layer()
-        output = call.run(*arguments, group, is_thorough=False)
-        if call.has_written:
+        output = call.run(*arguments)
+        if state.was_written():
             raise self._refusal(recomputation.WRITES)
         if room is not None:
             room.after_layer(saved := recomputation.activations(call.saved_tensors(), fingerprint.weights))

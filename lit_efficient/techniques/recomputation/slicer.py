@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from lit_efficient.core import ambient, limits, private, steps, tree
+from lit_efficient.compat import private
+from lit_efficient.core import ambient, limits, steps, tree
 from lit_efficient.core.blocks import Layers, has_weights, layers_within
 from lit_efficient.core.devices import traits
 from lit_efficient.core.interception import Arguments, Forward, intercept, own_forward
@@ -20,7 +21,7 @@ from lit_efficient.core.technique import Run
 from lit_efficient.techniques.loss.head import Head
 from lit_efficient.techniques.recomputation.cuts import row_cuts
 from lit_efficient.techniques.recomputation.room import CountedRoom, Means, means
-from lit_efficient.techniques.recomputation.sliced_layer import SlicedLayer, Slicing
+from lit_efficient.techniques.recomputation.sliced_layer import Parts, SlicedLayer, Slicing
 from lit_efficient.techniques.recomputation.tiles import even_sizes
 
 # With no limit to go by: of the rows, and of the free memory.
@@ -104,7 +105,7 @@ class Slicer:
         inside = Means(recomputes, at_once=True, tiles=is_too_large, tilings={})
         # Backward starts with the last slice, so keeping that takes no more than recomputing it would.
         kept, holding = int(room is None and count > 1), None if self.is_asked and self.size else room
-        output = layer.run(forward, arguments, found, sizes, inside, kept=kept, room=holding)
+        output = layer.run(forward, arguments, found, Parts(sizes, inside, kept, holding))
         if room is not None:
             room.reserve_for_backward(min(room.free, found.fixed_bytes + sizes[0] * row_bytes + boundary / 2))
         is_recomputed = not holding and any(each.requires_grad for each in tree.tensors(output))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lit_efficient.core import private
+from lit_efficient.compat import private
 
 # For less, a transfer costs more in launches than it frees.
 _SMALLEST_PARKED = 2**16

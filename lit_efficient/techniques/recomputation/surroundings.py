@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.backends import cuda
 
-from lit_efficient.core import ambient, private
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import private
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import ambient
 from lit_efficient.core.generators import remember_generators
 
 # (read, write) for what Lightning's precision plugins, `sdpa_kernel` and torch function modes set around a step.

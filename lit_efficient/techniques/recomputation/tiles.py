@@ -17,7 +17,7 @@ from lit_efficient.core.order import Stage
 from lit_efficient.core.technique import Run
 from lit_efficient.techniques.recomputation.cuts import position_cuts, tensors_of
 from lit_efficient.techniques.recomputation.room import Means, means
-from lit_efficient.techniques.recomputation.sliced_layer import SlicedLayer
+from lit_efficient.techniques.recomputation.sliced_layer import Parts, SlicedLayer
 
 # Where torch's and BERT's blocks, which have no layer for it, compute their feed-forward part.
 _METHODS = ("_ff_block", "feed_forward_chunk")
@@ -75,7 +75,7 @@ class Tiles:
             count = min(math.ceil(ratio / _SIZE_OF_A_TILE), tokens // _FEWEST_TOKENS, length)
             self.count = max(self.count, count)
             with suppress(UnsuitableError):
-                return self._layers[name].run(forward, arguments, found, even_sizes(length, count), Means(False))
+                return self._layers[name].run(forward, arguments, found, Parts(even_sizes(length, count), Means(False)))
         return forward(*args, **kwargs)
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lit_efficient import FlashAttention
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat.attach import Attachments
 from lit_efficient.core.attention import masks
 from lit_efficient.core.attention.choice import Chooser
 from lit_efficient.techniques.attention import direct, router

@@ -145,7 +145,7 @@ def test_a_plain_checkpoint_evaluates_under_lora_but_does_not_resume(tmp_path):
         ({"quantize": "nf4"}, None, "`quantize` null, not nf4"),
         ({"targets": "net.0"}, None, "has net.3.lora_A.weight, which this run lacks"),
         ({}, lambda file: file["lit_efficient_lora"]["layers"]["net.3"].pop("lora_B.weight"), "lacks net.3.lora_B"),
-        ({}, lambda file: file["lit_efficient_lora"].update(version=2), "Upgrade lit_efficient"),
+        ({}, lambda file: file["lit_efficient_lora"].update(version=3), "Upgrade lit_efficient"),
         ({}, lambda file: file["lit_efficient_lora"].pop("layers"), "damaged: .* lacks 'layers'"),
         ({}, lambda file: file["state_dict"]["net.0.weight"].mul_(1.01), "net.0.weight was changed"),
     ],

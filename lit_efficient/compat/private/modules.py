@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat.attach import Attachments
 
 
 def layers_of(module: nn.Module, apart_from: Container[nn.Module] = ()) -> list[nn.Module]:
@@ -26,8 +26,14 @@ def layers_of(module: nn.Module, apart_from: Container[nn.Module] = ()) -> list[
 
 def weights_of(module: nn.Module) -> list[nn.Parameter]:
     """``parameters()``, likewise."""
-    found = {id(each): each for layer in layers_of(module) for each in layer._parameters.values() if each is not None}
-    return list(found.values())
+    return weights_in(layers_of(module))
+
+
+def weights_in(layers: Iterable[nn.Module]) -> list[nn.Parameter]:
+    """The layers' own, each once."""
+    return list(
+        {id(each): each for layer in layers for each in layer._parameters.values() if each is not None}.values()
+    )
 
 
 def buffer_table(layer: nn.Module) -> dict[str, Tensor | None]:

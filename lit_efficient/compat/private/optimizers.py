@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat.attach import Attachments
 
 
 def become(optimizer: Optimizer, other: Optimizer) -> None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from lit_efficient.core.attach import Attachments
-from lit_efficient.core.private.modules import CALL_HOOKS
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.compat.private.modules import CALL_HOOKS
 
 _STATE_HOOKS = (
     "_state_dict_pre_hooks",

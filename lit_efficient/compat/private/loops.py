@@ -16,8 +16,8 @@ from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSourc
 from torch import Tensor
 from torchmetrics import Metric
 
-from lit_efficient.core import packages
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat import packages
+from lit_efficient.compat.attach import Attachments
 
 
 def settings_of_strategy(strategy: object) -> dict[str, Any]:

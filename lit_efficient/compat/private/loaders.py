@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
-from lit_efficient.core.attach import Attachments
+from lit_efficient.compat.attach import Attachments
 
 
 def forget_workers(loader: DataLoader[Any]) -> None:

@@ -60,6 +60,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def backward_keeps_graph() -> bool:
+    """Whether the running backward has ``retain_graph=True``."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def saved(node: Node, name: str) -> Any:
     """What an autograd node keeps under ``name`` for its backward, or ``None``."""
     return getattr(node, f"_saved_{name}", None)
@@ -163,6 +168,11 @@ def scale_all(tensors: list[Tensor], factor: float | Tensor) -> None:
 def copies_of(tensors: list[Tensor]) -> Sequence[Tensor]:
     """With few kernel launches."""
     return torch._foreach_mul(tensors, 1) if tensors else []
+
+
+def absolute_sums(tensors: list[Tensor]) -> Tensor:
+    """Of each, in 64 bits and with few kernel launches."""
+    return torch.stack(torch._foreach_norm(tensors, 1, torch.float64))
 
 
 def flattened(tensors: list[Tensor]) -> Tensor:
@@ -284,6 +294,20 @@ def cpu_attention(*args: Any, **kwargs: Any) -> Any:
 
 def cpu_attention_backward(*args: Any, **kwargs: Any) -> Any:
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(*args, **kwargs)
+
+
+def flash_attention(*args: Any) -> Tensor:
+    """SDPA's flash kernel on (tokens, heads, size). The last two arguments are the scale and the window."""
+    *given, scale, (before, after) = args
+    options = {"scale": scale, "window_size_left": before, "window_size_right": after}
+    return torch.ops.aten._flash_attention_forward.default(*given, False, **options)[0]
+
+
+def efficient_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any) -> Tensor:
+    """SDPA's memory-efficient kernel on (1, tokens, heads, size). After the bounds come causality and the scale."""
+    *bounds, is_causal, scale = args
+    operator = torch.ops.aten._efficient_attention_forward.default
+    return operator(query, key, value, None, *bounds, 0.0, int(is_causal), torch.is_grad_enabled(), scale=scale)[0]
 
 
 def only_changes_form(operator: Any) -> bool:

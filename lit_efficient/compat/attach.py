@@ -1,8 +1,10 @@
 """Attaches to live objects (strategy, module, optimizer) and detaches again, in reverse order."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 _ABSENT = object()
@@ -23,6 +25,17 @@ class Attachments(ExitStack):
     def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Send calls of the method ``owner.name`` to ``wrapper(original, *args, **kwargs)``."""
         self.set(owner, name, partial(wrapper, getattr(owner, name)))
+
+    def replace_references(self, function: Callable[..., Any], stand_in: Any, owners: Iterable[object]) -> None:
+        """Put ``stand_in`` wherever ``owners``, or modules outside torch and this package, hold ``function``."""
+        imported = [
+            each
+            for name, each in list(sys.modules.items())
+            if type(each) is ModuleType and name.partition(".")[0] not in ("torch", "lit_efficient")
+        ]
+        for owner in (*owners, *imported):
+            for name in [name for name, value in vars(owner).copy().items() if value is function]:
+                self.set(owner, name, stand_in)
 
 
 def _put_back(owner: object, name: str, value: Any) -> None:

@@ -1,10 +1,13 @@
 """``torch.compile``."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def is_exporting() -> bool:
@@ -17,6 +20,13 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._disable_dynamo(function)
 
 
+def never_traced(hook: Function) -> Function:
+    """For a function that only torch's C++ calls: the compiler leaves it alone, at no cost for each call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    return hook
+
+
 def compiler_is_off() -> bool:
     """Whether compiled code would run eagerly now: in a trial step, or under a dispatch mode such as a FLOP counter."""
     from torch._dynamo import eval_frame
@@ -25,24 +35,37 @@ def compiler_is_off() -> bool:
     return eval_frame._stance.stance == "force_eager" or is_in_any_mode_without_ignore_compile_internals()
 
 
-def compiler_settings() -> list[Any]:
-    """Context managers that set the compiler up for training blocks."""
+@contextmanager
+def compiler_settings() -> Iterator[None]:
+    """Sets the compiler up for training blocks. It is entered for each call, for which ``config.patch`` is too slow."""
+    undo = [change() for change in _changes_of_settings()]
+    try:
+        yield
+    finally:
+        for each in undo:
+            each()
+
+
+@cache
+def _changes_of_settings() -> list[Callable[[], Callable[[], None]]]:
     from torch._dynamo import config as dynamo
     from torch._functorch import config as autograd
     from torch.fx.experimental import _config as shapes
 
     return [
-        dynamo.patch(
+        dynamo._make_closure_patcher(
             suppress_errors=True,  # what cannot be traced runs eagerly, and so raises its own errors
             skip_nnmodule_hook_guards=False,  # else a block with a hook would run the graph of one without
             optimize_ddp=False,  # its graphs would differ between forward and recomputation
             recompile_limit=64,  # torch counts the graphs of earlier runs too; the caller has its own limit
         ),
-        autograd.patch(backward_pass_autocast="off"),  # as Lightning runs backward
-        # A failure to compile could not be mended in the middle of backward.
-        autograd.patch({name: True for name in ["force_non_lazy_backward_lowering"] if hasattr(autograd, name)}),
+        autograd._make_closure_patcher(  # type: ignore[attr-defined]
+            backward_pass_autocast="off",  # as Lightning runs backward
+            # A failure to compile could not be mended in the middle of backward.
+            **{name: True for name in ["force_non_lazy_backward_lowering"] if hasattr(autograd, name)},
+        ),
         # Rows and length that happen to be equal are still two sizes.
-        shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        shapes._make_closure_patcher(use_duck_shape=False),  # type: ignore[attr-defined]
     ]
 
 
@@ -73,7 +96,8 @@ def compiler_backend(backend: str | Callable[..., Any], mode: str | None) -> Cal
     options: dict[str, Any] = {} if mode in (None, "default") else {"mode": mode}
     if backend == "inductor":
         # With torch's own random numbers, a seed gives the dropout masks of the eager run.
-        options = {"config_patches": {**list_mode_options(mode or "default"), "fallback_random": True}}
+        own = {"fallback_random": True, "triton.cudagraph_dynamic_shape_warn_limit": None}
+        options = {"config_patches": {**list_mode_options(mode or "default"), **own}}
     return partial(lookup_backend(backend), **options)
 
 

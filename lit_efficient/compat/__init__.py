@@ -1,0 +1,1 @@
+"""Reaches into torch and Lightning: their private APIs, patches of live objects, and both Lightning packages."""

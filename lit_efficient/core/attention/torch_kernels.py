@@ -1,0 +1,96 @@
+"""Attention between the sequences of a packed row by torch's own CUDA kernels. The compiler can trace all three."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_efficient.compat import private
+from lit_efficient.core.attention import sdpa
+from lit_efficient.core.attention.call import CAUSAL, EVERYTHING, Call, Mask, Window
+from lit_efficient.core.attention.kernels import DTYPES, Kernel, longest_of
+from lit_efficient.core.attention.plan import Side
+
+
+class _BuiltIn(Kernel):
+    package, has_dense_form = "torch", False
+
+    def _bind(self, package: Any) -> None:
+        self.is_traceable = True
+
+
+class TorchFlash(_BuiltIn):
+    """SDPA's flash kernel. ``varlen_attn`` wraps the same, but has no dropout and may hand a call to cuDNN."""
+
+    name = sdpa.FLASH
+    generations, cards = range(8, 100), "Ampere or later"
+    has_dropout = True
+
+    def packed(
+        self, tensors: list[Tensor], queries: Side, keys: Side, window: Window, scale: float, dropout: float
+    ) -> Tensor:
+        bounds = queries.bounds, keys.bounds, *longest_of(queries, keys, window)
+        before, after = (-1 if size is None else size for size in window)
+        return private.flash_attention(*tensors, *bounds, dropout, window == CAUSAL, scale, (before, after))
+
+    def _largest_head(self, has_dropout: bool) -> int:
+        return 256 if self.capability in ((8, 0), (9, 0)) else 192
+
+
+class TorchEfficient(_BuiltIn):
+    """SDPA's memory-efficient kernel, for 32 bits and for older cards.
+
+    It is given no dropout: with sequences, its forward draws one mask for all heads, and its backward another.
+    """
+
+    name = sdpa.MEMORY_EFFICIENT
+    generations, cards = range(5, 100), "Maxwell or later"
+    dtypes, has_windows = (*DTYPES, torch.float32), False
+
+    def packed(
+        self, tensors: list[Tensor], queries: Side, keys: Side, window: Window, scale: float, dropout: float
+    ) -> Tensor:
+        query, key, value = _ungrouped(*tensors)
+        bounds = queries.bounds, keys.bounds, queries.longest, keys.longest
+        return private.efficient_attention(query[None], key[None], value[None], *bounds, window == CAUSAL, scale)[0]
+
+
+class PaddedSdpa(_BuiltIn):
+    """For what neither kernel takes: pads each sequence to the longest, and calls SDPA with a mask."""
+
+    name = sdpa.MEMORY_EFFICIENT
+    generations, cards = range(100), "a GPU"
+    dtypes, has_dropout, pads = (*DTYPES, torch.float32), True, True
+
+    def packed(
+        self, tensors: list[Tensor], queries: Side, keys: Side, window: Window, scale: float, dropout: float
+    ) -> Tensor:
+        (query, key, value), device = _ungrouped(*tensors), tensors[0].device
+        own, seen = torch.arange(queries.longest, device=device), torch.arange(keys.longest, device=device)
+        lengths = keys.bounds.diff()[:, None]
+        sees = (seen < lengths)[:, None]
+        if window != EVERYTHING:
+            places = own + lengths - queries.bounds.diff()[:, None]
+            sees = sees & window.mask(places.flatten(), seen).view(len(lengths), queries.longest, keys.longest)
+        # A padded query is dropped below, and may see anything as long as it sees something.
+        sees = sees | ~sees.any(-1, keepdim=True)
+        padded = _padded(query, queries.bounds, own), _padded(key, keys.bounds, seen), _padded(value, keys.bounds, seen)
+        output = sdpa.run(Call(*padded, (Mask(sees[:, None]),), dropout, False, scale)).transpose(1, 2)
+        tokens = torch.arange(len(query), device=device)
+        rows = (tokens[:, None] >= queries.bounds[1:]).sum(1)
+        return output.flatten(0, 1).index_select(0, rows * queries.longest + tokens - queries.bounds[rows])
+
+
+def _padded(tokens: Tensor, bounds: Tensor, columns: Tensor) -> Tensor:
+    """(sequences, heads, columns, size). The padding holds other tokens, which the mask hides."""
+    places = (bounds[:-1, None] + columns) % len(tokens)
+    return tokens.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
+
+
+def _ungrouped(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    group = query.shape[1] // key.shape[1]
+    return (
+        (query, key, value)
+        if group == 1
+        else (query, key.repeat_interleave(group, 1), value.repeat_interleave(group, 1))
+    )

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 import torchmetrics as tm
 import yaml
 from lightning.pytorch.strategies import DDPStrategy
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -126,25 +125,6 @@ def twice_reentrant(task, batch):
     for block in (task.net[1], task.net[2], task.net[1]):
         hidden = checkpoint(block, hidden, use_reentrant=True)
     return F.cross_entropy(task.net[3](hidden), batch[1])
-
-
-def overlap(rank):
-    """The buckets that DDP has sent when backward reaches the first layer."""
-    sent, module = Notes(), wide()
-
-    def send(state, bucket):
-        sent.append("bucket")
-        return allreduce_hook(state, bucket)
-
-    def step(task, batch):
-        hidden = task.net[0](batch[0])
-        hidden.register_hook(lambda _: sent.append("first layer"))
-        return F.cross_entropy(task.net[1:](hidden), batch[1])
-
-    module.step, strategy = step, DDPStrategy(bucket_cap_mb=0.01)
-    hook = At({0: lambda: strategy.model.register_comm_hook(None, send), 2: sent.clear})
-    fit(module, tables(3, 16), MicroBatching(), hook, strategy=strategy, devices=2, use_distributed_sampler=False)
-    return {"sent": list(sent)}
 
 
 def too_large(rank):
@@ -313,5 +293,5 @@ if __name__ == "__main__":
             "rows": list(rows[-1:]),
         }
     torch.manual_seed(0)
-    results |= {job.__name__: job(rank) for job in (scaled, overlap, too_large, unlike_losses, unused)}
+    results |= {job.__name__: job(rank) for job in (scaled, too_large, unlike_losses, unused)}
     torch.save(results, f"{sys.argv[1]}/{rank}.pt")

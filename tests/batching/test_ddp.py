@@ -87,11 +87,6 @@ def test_all_ranks_keep_lightnings_weights_if_one_has_no_mean(ranks):
     assert all(error(rank.efficient, rank.ddp) < 1e-6 for rank in ranks["unlike_losses"])
 
 
-def test_reduction_overlaps_with_backward(ranks):
-    for rank in ranks["overlap"]:
-        assert rank.sent.index("first layer") > 1
-
-
 def test_state_that_cannot_fit_gets_a_zero_config_that_does(ranks):
     for rank in ranks["too_large"]:
         assert rank.config["strategy"]["class_path"] == "lit_efficient.ZeroStrategy"

@@ -102,11 +102,6 @@ def deepspeed_link_state(engine: Any) -> None:
         engine.optimizer._lazy_init_hp_params_optimizer_state()
 
 
-def abandon_reduction(wrapper: Any) -> None:
-    """After a backward that failed when DDP had all gradients, and so before it could finish. On all ranks."""
-    wrapper.reducer._reset_state()
-
-
 def result_shape(node: Node, output: int = 0) -> tuple[int, ...]:
     """Of a tensor that ``node`` made in forward. Unlike a saved tensor, reading it starts no recomputation."""
     metadata = node._input_metadata[output]

@@ -18,7 +18,7 @@ from lit_efficient.core.saved_state import Contents, SavedState
 from lit_efficient.core.steps import TRAINING
 from lit_efficient.core.technique import Run
 from lit_efficient.techniques.batching.layout import Layout, OpaqueLayout, RowLayout
-from lit_efficient.techniques.batching.ranks import Ranks, RepeatedGradientError
+from lit_efficient.techniques.batching.ranks import Ranks
 from lit_efficient.techniques.batching.recording import Recorder, Recording
 from lit_efficient.techniques.batching.replay import Replayer
 from lit_efficient.techniques.batching.report import StepReport
@@ -58,7 +58,6 @@ class Executor:
             if saved is None or not ranks.any(starts_again):
                 break
             del recording
-            ranks.after_failure()
             work.undo()
             saved.restore()
             if not saved.is_complete:
@@ -131,15 +130,12 @@ class Executor:
                     recording.begin_micro_batch(micro_batch)
                     traits |= work.run(micro_batch, recording)
                     self.sizer.after_call(layout, len(rows))
-            except RepeatedGradientError:
-                starts_again = True
             except Exception as error:
                 is_refusal = isinstance(error, MemoryLimitError)
                 if not (is_refusal or is_out_of_memory(error)):
                     raise
                 self._ranks.refuse_retry(error)
                 shortage = _Shortage(rows, str(error) if is_refusal else log.summary(error), is_refusal)
-        work.end()
         for _ in range(fillers):
             self._run_filler(layout, min(groups, key=len), work)
         if is_split and shortage is None:

@@ -1,23 +1,20 @@
-"""This module holds what the ranks of a run exchange. On one device every method is free.
+"""This module holds what the ranks of a run exchange about their batches. On one device nothing is exchanged.
 
 Micro-batches run past the DDP wrapper, so that ranks may have different numbers of them, or fail, without waiting for
-each other. The gradients are reduced during backward if every rank runs its batch whole, and else when all have
-finished. An engine that shards them communicates in every pass instead: then all ranks run as many passes, and trials
-run at agreed moments on gathered weights.
+each other. DDP reduces the gradients when all have finished. ZeRO's sharded gradients are exchanged in every backward
+instead: there all ranks run the same number of passes, and trials run at agreed moments on gathered weights.
 """
 
 import atexit
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from lit_efficient.compat import private
@@ -40,10 +37,6 @@ def _let_gloo_finish() -> None:
         time.sleep(0.1)
 
 
-class RepeatedGradientError(Exception):
-    """A weight gets its gradient in parts, as under reentrant checkpointing, so DDP cannot reduce it on arrival."""
-
-
 class Ranks:
     """Unless ``together``, each rank decides for itself."""
 
@@ -54,9 +47,6 @@ class Ranks:
         self.are_several = together and trainer.world_size > 1
         self._engine = lockstep_of(trainer)
         self.in_lockstep, self._has_room_for_trials = self._engine is not None, True
-        self.can_overlap = self.are_several and self._wrapper is not None and not self.in_lockstep
-        """Whether ranks ask each other if they will reduce during backward."""
-        self._has_repeated_gradients = self._is_unfinished = False
         # Decisions travel between the hosts, so that they do not wait for the devices.
         needs_host_group = self.are_several and dist.get_backend() != "gloo"
         self._hosts = dist.new_group(backend="gloo") if needs_host_group else None
@@ -140,58 +130,11 @@ class Ranks:
         """Let DDP reduce the gradients as they stand, with its own buckets and hooks, and share its buffers."""
         if self._wrapper is None:
             return
-        self._announce_backward(shares_buffers=True).backward()
-
-    def all_overlap(self, is_ready: bool) -> bool:
-        return not self.any(not is_ready or self._has_repeated_gradients)
-
-    def after_failure(self) -> None:
-        """All ranks call this before they start a batch again."""
-        if self.can_overlap and self.any(self._is_unfinished):
-            self._is_unfinished = False
-            private.abandon_reduction(self._wrapper)
-
-    @contextmanager
-    def averaging(self) -> Iterator[None]:
-        """DDP reduces the gradients as the backward inside makes them, and the rest at its end, even if it fails."""
-        assert self._wrapper is not None
-        self._announce_backward(shares_buffers=False)  # backward still needs them as they are
-        waiting = {id(each): each for each in private.weights_of(self._module) if each.requires_grad}
-
-        def note(key: int, *_: object) -> None:
-            del waiting[key]
-
-        def refuse_again(key: int, *_: object) -> None:
-            if key not in waiting:
-                self._has_repeated_gradients = True
-                raise RepeatedGradientError
-
-        try:
-            with Attachments() as attachments:
-                for key, weight in waiting.items():
-                    node = get_gradient_edge(weight).node
-                    attachments.callback(node.register_prehook(partial(refuse_again, key)).remove)
-                    attachments.callback(node.register_hook(partial(note, key)).remove)
-                yield
-        except BaseException:
-            self._is_unfinished = not waiting
-            raise
-        finally:
-            if waiting:
-                _Touch.apply(*waiting.values()).backward()
-
-    def share_buffers_after_overlap(self) -> None:
-        with torch.no_grad():
-            self._announce_backward(shares_buffers=True)
-
-    def _announce_backward(self, *, shares_buffers: bool) -> Tensor:
-        """Gives a loss that reaches every trained weight."""
-        assert self._wrapper is not None
         trained = [weight for weight in private.weights_of(self._module) if weight.requires_grad]
-        self._wrapper.require_forward_param_sync = shares_buffers
+        self._wrapper.require_forward_param_sync = True
         with Attachments() as attachments:
             attachments.set(self._module, "forward", lambda _: _Touch.apply(*trained))
-            return self._wrapper(None)
+            self._wrapper(None).backward()
 
 
 class _Touch(torch.autograd.Function):

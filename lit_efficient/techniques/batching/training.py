@@ -70,10 +70,6 @@ class TrainingWork(Work):
         self._output: Any = None
         self._gradless_loss: Tensor | None = None
         self._earlier: list[tuple[Tensor, Tensor]] | None = None
-        self._overlaps: bool | None = None
-        """Whether the ranks average their gradients during backward; ``None`` until they have agreed."""
-        if is_split:
-            self._agree_on_overlap(is_ready=False)
 
     @override
     def run(self, micro_batch: MicroBatch, recording: Recording, *, counts: bool = True) -> set[Hashable]:
@@ -86,7 +82,6 @@ class TrainingWork(Work):
         self._closure.zero_grad()
         if self._earlier is None:
             self._earlier = [] if self._ranks.in_lockstep else take_gradients(self._weights)
-        self._agree_on_overlap(is_ready=loss is not None and loss.requires_grad)
         if loss is None or not loss.requires_grad:
             self._skip(loss)
             recording.end_micro_batch(micro_batch, {None: 0.0, BySamples(): float(len(micro_batch.rows))})
@@ -101,10 +96,6 @@ class TrainingWork(Work):
             recording.end_micro_batch(micro_batch, {None: 1.0})
             return set()
         return self._run_part(micro_batch, loss, recording)
-
-    @override
-    def end(self) -> None:
-        self._agree_on_overlap(is_ready=False)
 
     @override
     def undo(self) -> None:
@@ -138,11 +129,6 @@ class TrainingWork(Work):
     def _has_gradients(self) -> bool:
         return any(weight.grad is not None for weight in self._weights)
 
-    def _agree_on_overlap(self, *, is_ready: bool) -> None:
-        """Each rank says once in each attempt whether it is about to run the optimizer step's last backward."""
-        if self._overlaps is None:
-            self._overlaps = self._ranks.can_overlap and self._closes and self._ranks.all_overlap(is_ready)
-
     def _skip(self, loss: Tensor | None) -> None:
         if self._ranks.in_lockstep:
             raise SettingsError(
@@ -170,14 +156,7 @@ class TrainingWork(Work):
         if self._weight is not None:
             silence_if_empty(loss, self._weight.count)
         self._losses.append(Part(loss.detach(), batch.rows, {None: 1.0}))
-        if not self._overlaps:
-            return self._backward(loss, window.weigh(self._weight) if self._ranks.in_lockstep else 1.0)
-        factor, closing = window.weigh(self._weight), window.closing_factor()
-        with self._ranks.averaging():
-            stepped = set(self._stepped)
-            # These are copies, since the backward may yet fail.
-            add_gradients((each, old * (closing if each in stepped else 1)) for each, old in self._earlier or ())
-            return self._backward(loss, factor * closing)
+        self._backward(loss, window.weigh(self._weight) if self._ranks.in_lockstep else 1.0)
 
     def _run_part(self, micro_batch: MicroBatch, loss: Tensor, recording: Recording) -> set[Hashable]:
         reading, share = read_loss(loss), len(micro_batch.rows) / (self._rows or 1)
@@ -210,8 +189,6 @@ class TrainingWork(Work):
     def _finish_gradients(self) -> None:
         """Add this batch's to the earlier ones. After the last batch, every rank has the optimizer step's gradient."""
         window, ranks = self._window, self._ranks
-        if self._overlaps:
-            return ranks.share_buffers_after_overlap()
         if not ranks.in_lockstep:
             if self._losses and self._is_split and not self._has_gradients:
                 # If no micro-batch had a label, the whole batch would give zeros, and the optimizer would step.
@@ -225,4 +202,3 @@ class TrainingWork(Work):
             if not is_one(closing := window.closing_factor()):
                 ranks.scale_gradients(self._stepped, closing)
             ranks.average_gradients()
-        return None

@@ -8,7 +8,7 @@ from lit_efficient.techniques.batching.recording import Recording
 
 
 class Work:
-    """Each attempt at a batch goes from ``begin`` to ``end``, and is then undone or kept."""
+    """Each attempt at a batch starts with ``begin``, and is then undone or kept."""
 
     def make_room(self) -> None:
         """Free what can be freed before a trial."""
@@ -22,9 +22,6 @@ class Work:
     def run(self, micro_batch: MicroBatch, recording: Recording, *, counts: bool = True) -> set[Hashable]:
         """Gives the form of its loss. A pass that ``counts`` for nothing only keeps this rank in step."""
         raise NotImplementedError
-
-    def end(self) -> None:
-        """Also after a failure."""
 
     def undo(self) -> None:
         raise NotImplementedError

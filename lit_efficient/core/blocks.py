@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from lit_efficient.core import layers
 from lit_efficient.core.errors import SettingsError
@@ -122,7 +123,9 @@ def _blocks_in(parent: nn.Module) -> list[nn.Module]:
 
 
 def _family(layer: nn.Module) -> object:
-    return frozenset(map(type, layer)) if type(layer) is nn.Sequential else type(layer)
+    """Weight norm and the like give each layer a class of its own."""
+    kind = type_before_parametrizations
+    return frozenset(map(kind, layer)) if type(layer) is nn.Sequential else kind(layer)
 
 
 def _unwrapped(layer: nn.Module) -> nn.Module:
@@ -138,11 +141,11 @@ def _is_stage(layer: nn.Module, inner: list[nn.Module]) -> bool:
 
 
 def _are_stacked(inner: list[nn.Module]) -> bool:
-    # Heads and experts have no norm, and a convolution with its norm has only one matrix.
+    # Heads and experts have no norm (torch's `_WeightNorm` is none), and a convolution with its norm has only one matrix.
     whole = [
         type(block)
         for block in inner
-        if any("Norm" in type(layer).__name__ for layer in block.modules()) and _matrices(block) > 1
+        if any(re.match("(?!_).*Norm", type(layer).__name__) for layer in block.modules()) and _matrices(block) > 1
     ]
     return len(set(whole)) < len(whole)
 
@@ -150,7 +153,8 @@ def _are_stacked(inner: list[nn.Module]) -> bool:
 def _matrices(layer: nn.Module) -> int:
     if _is_one_operation(layer):
         return 1
-    own = sum(nn.parameter.is_lazy(weight) or weight.ndim > 1 for weight in layer.parameters(recurse=False))
+    weights = layer.parameters(recurse=False)  # weight norm splits a matrix into itself and a column of lengths
+    own = sum(nn.parameter.is_lazy(each) or (each.ndim > 1 and each.numel() > len(each)) for each in weights)
     return own + sum(map(_matrices, layer.children()))
 
 

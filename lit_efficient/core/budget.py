@@ -103,14 +103,17 @@ class Budget:
         ranked = sorted((remedy for remedy in savings if savings[remedy]), key=savings.__getitem__, reverse=True)
         enough = [remedy for remedy in ranked if failure is None and savings[remedy] >= gap]
         advice = ["Each of these should close the gap:" if enough else "These would help:"]
-        advice += [f"{each}: about {show(min(savings[each], need.total))} less" for each in enough or ranked]
-        text = f"{facts} " + "\n  - ".join(advice)
+        for each in enough or ranked:  # a real shortage does not tell how much was missing, or what took it
+            advice.append(each + f": about {show(min(savings[each], need.total))} less" * (failure is None))
+        text = f"{facts} " + "\n  - ".join(advice) if ranked else facts
         if self.could_split and (failure is not None or 0 < gap < need.activations):
             text += f"\n{self.advice_to_split()}"
         text += self._with_zero(need)
         if self.limit.is_users and failure is None:
-            text += f"\nOr set a `memory_limit` of {show(1.05 * need.total + need.activations / 2)}, for backward too."
-        return MemoryLimitError(f"{text}\n`lightning estimate` gives the figures of several together.")
+            text += f"\nOr set a `memory_limit` of {show(1.05 * need.total + need.activations / 2)}"
+            text += ", for backward too." if self._trainer.training else "."
+        estimate = "\n`lightning estimate` gives the figures of several together."
+        return MemoryLimitError(text + estimate * self._run.fitting)
 
     def advice_to_split(self) -> str:
         config = trainer_yaml({"callbacks+": [entry("MicroBatching")]})
@@ -153,7 +156,7 @@ class Budget:
         activations = need.activations if is_known else need.total  # a real failure's are unknown, and the likely cause
         has_logits = "ChunkedLoss" not in in_use and bool(large_embeddings(self._module))
         in_16_bits = "16" in str(self._trainer.precision)
-        batch = 0.9 * need.other * (need.other > 0.1 * need.total)
+        batch = 0.9 * need.other * (need.other > 0.1 * need.total) + 0.5 * activations * (not trains)
         is_excluded = trains and "ActivationCheckpointing" in getattr(self._trainer.strategy, "exclude", ())
 
         def saved_by_adapters(*, quantized: bool) -> float:
@@ -163,13 +166,16 @@ class Budget:
 
         way = "`allow: [mixed_precision]`" if hasattr(self._trainer.strategy, "allow") else "`AutoPrecision`"
         mixed = f"mixed precision ({way}), which changes the numbers"
+        precision = mixed, 0.4 * activations
+        if not self._run.fitting:  # `allow` acts only in `fit`, and no update needs the weights in 32 bits
+            precision = "`precision: bf16-true`, which changes the numbers", 0.5 * (need.weights + need.activations)
         return {
             "checkpointing": ("taking `ActivationCheckpointing` out of `exclude`", 0.7 * activations * is_excluded),
             "loss": ("`ChunkedLoss`", 0.4 * activations * has_logits),
             "rows": ("rows half as long, or images of half the area", 0.5 * activations),
-            "precision": (mixed, 0.4 * activations * (not in_16_bits)),
+            "precision": (precision[0], precision[1] * (not in_16_bits)),
             "optimizer": ("`LeanOptimizer` with `name: adamw_8bit`", 0.74 * need.optimizer),
             "adapters": ("`LoRA`, which trains only adapters", saved_by_adapters(quantized=False)),
             "quantized": ("QLoRA, which is `LoRA` with `quantize: nf4`", saved_by_adapters(quantized=True)),
-            "batch": ("a smaller batch in the loader, with `accumulate_grad_batches`", batch),
+            "batch": ("a smaller batch in the loader" + ", with `accumulate_grad_batches`" * trains, batch),
         }

@@ -115,6 +115,13 @@ class Technique(bases.Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._finish()
 
+    def on_after_setup(self, **_: Any) -> None:
+        """Only Fabric calls this, and it calls none of the hooks through which a technique acts."""
+        raise SettingsError(
+            f"{type(self).__name__} needs Lightning's Trainer, and would do nothing under Fabric. "
+            "Train with `Trainer`, or take it out of Fabric's `callbacks`."
+        )
+
     def _finish(self) -> None:
         run, self._run = self._run, None
         if run is not None:

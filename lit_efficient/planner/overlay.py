@@ -15,6 +15,7 @@ from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.optim.recipes import FUSED
 from lit_efficient.techniques.packing.callback import SequencePacking
 from lit_efficient.techniques.packing.packer import Packer
+from lit_efficient.techniques.recomputation.caching import GradientCaching
 from lit_efficient.techniques.recomputation.callback import ActivationCheckpointing
 
 FORMAT_VERSION = 1
@@ -53,7 +54,8 @@ def _entries(
     is_shared = run.accumulates or run.trainer.world_size > 1 or for_ddp
     if (batching := run.find(MicroBatching)) is not None and batching._origin == "strategy":
         size = run.services.get(MicroBatching)  # only a size by hand splits any step
-        yield MicroBatching, {"size": size} if size else {}
+        padding = {"trim_padding": False} if "SequencePacking" in permissions.exclude else {}
+        yield MicroBatching, ({"size": size} if size else {}) | padding
     elif is_shared and run.module.automatic_optimization and permissions.is_free(AveragedAccumulation) and not batching:
         yield AveragedAccumulation, {}
     listed = run.find(ActivationCheckpointing)
@@ -63,6 +65,8 @@ def _entries(
         ActivationCheckpointing,
         ({name: getattr(listed, name) for name in names} if listed else own) | _limit(run, limit),
     )
+    if "GradientCaching" in permissions.exclude and run.find(GradientCaching) is None:
+        yield GradientCaching, {"targets": []}  # else a batch that does not fit would be sliced
     loaders = tree.leaves(run.trainer.train_dataloader).values()
     if permissions.is_free(DataPreloading) and not any(map(why_left_alone, loaders)):
         yield DataPreloading, {} if permissions.allows(WORKERS) else {"num_workers": 0}

@@ -81,7 +81,12 @@ STAGES = {"hidden_sizes": [4, 8], "depths": [1, 2]}
     ],
 )
 def test_finds_the_repeated_layers(build, expected):
-    assert found(build()).startswith(expected)
+    model = build()
+    assert (plain := found(model)).startswith(expected)
+    for layer in list(model.modules()):
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            nn.utils.parametrizations.weight_norm(layer)
+    assert found(model) == plain
 
 
 def test_single_operations_are_no_blocks():

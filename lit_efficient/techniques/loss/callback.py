@@ -89,8 +89,10 @@ class ChunkedLoss(Technique):
             for head in heads
             if head.tokens_in_a_chunk and TRAINING not in head.reads
         ]
-        if rows:
-            return rows
+        if rows:  # a teacher's head is as large as its student's, and a hidden layer that was a candidate is not
+            classes = min(head.layer.out_features for head in heads if head.tokens_in_a_chunk)
+            whole = [head for head in heads if TRAINING in head.reads and head.layer.out_features >= classes]
+            return rows + [GivenUp(head.name, f"needed in full, for {head.reads[TRAINING]}") for head in whole]
         read = next((head for head in reversed(heads) if TRAINING in head.reads), None)
         if read is not None:
             reason = f"the output of {read.name} is needed in full, for {read.reads[TRAINING]}"

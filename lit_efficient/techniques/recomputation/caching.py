@@ -29,7 +29,7 @@ class GradientCaching(Technique):
 
     Args:
         size: The most rows in a slice. ``"auto"`` takes what fits ``memory_limit``, and without one an eighth.
-        targets: Class names or name patterns of the layers. ``None`` finds them.
+        targets: Class names or name patterns of the layers. ``None`` finds them, and ``[]`` keeps all whole.
     """
 
     _stage = Stage.CACHING
@@ -37,7 +37,7 @@ class GradientCaching(Technique):
 
     def __init__(self, *, size: int | str = "auto", targets: str | list[str] | None = None) -> None:
         self.size: int | Literal["auto"] = size_or_auto("GradientCaching's `size`", size)
-        self._patterns = layers.patterns(_TARGETS, targets)
+        self._patterns = () if targets == [] else layers.patterns(_TARGETS, targets)
         self.targets = targets
 
     @override
@@ -45,6 +45,9 @@ class GradientCaching(Technique):
         if lockstep_of(run.trainer) is not None:
             return partial(self._nothing, "sharded ranks have to run as many passes")
         slicer = run.service(Slicer)
+        if self._patterns == ():
+            run.attachments.set(slicer, "named", {})
+            return list
         named = None if self._patterns is None else find_blocks(_TARGETS, self._patterns, run.module)
         for name, value in (("is_asked", True), ("size", None if self.size == "auto" else self.size), ("named", named)):
             run.attachments.set(slicer, name, value)

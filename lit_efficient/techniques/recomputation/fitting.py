@@ -200,7 +200,7 @@ class Fitter:
             if has_activations(layer):
                 intercept(run.lasting, layer, Stage.OUTERMOST, partial(self._call, name, layer))
         slicer = run.service(Slicer)
-        slicer.bind(slicer.named or outer_layers(run.module))
+        slicer.bind(outer_layers(run.module) if slicer.named is None else slicer.named)
         if "ActivationCheckpointing" not in self._excluded:
             blocks = run.service(RecomputedBlocks)
             for name in _recomputable(run.module) if blocks.named is None else blocks.named:

@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 import yaml
-from jsonargparse import ArgumentParser, Namespace, _loaders_dumpers, _typehints
+from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
@@ -18,11 +18,11 @@ from lit_efficient.cli.classes import (
     preferred_path,
     unknown_short_name,
 )
-from lit_efficient.compat import packages
+from lit_efficient.compat import packages, private
 from lit_efficient.compat.attach import Attachments
 
 
-class _Loader(_loaders_dumpers.get_yaml_default_loader()):  # type: ignore[misc]
+class _Loader(private.find("jsonargparse._loaders_dumpers", "get_yaml_default_loader", lambda: yaml.SafeLoader)()):  # type: ignore[misc]
     """PyYAML raises any error for a value such as ``0x_`` or ``!!int x``, but jsonargparse expects YAML errors."""
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
@@ -49,11 +49,10 @@ def find_checkpoint(trainer: Trainer, subcommand: str, alias: str) -> str | None
 @contextmanager
 def resolving_classes(*, standalone: bool) -> Iterator[None]:
     """Look classes up our way, and let what a module raises on import surface as it was raised."""
-    resolve_by_name = _typehints.resolve_class_path_by_name
     folder = os.getcwd()
     swallowed: list[Exception] = []
 
-    def resolve(base: Any, name: Any) -> str:
+    def resolve(resolve_by_name: Any, base: Any, name: Any) -> str:
         if not isinstance(name, str):
             raise UnknownClassError(name, "")
         if "." not in name:
@@ -82,12 +81,11 @@ def resolving_classes(*, standalone: bool) -> Iterator[None]:
 @contextmanager
 def building_classes() -> Iterator[None]:
     """Let what a constructor raises surface as it was raised, with the class's path as its last note."""
-    adapt_class_type = _typehints.adapt_class_type
     swallowed: list[Exception] = []
 
-    def adapt(value: Any, serialize: bool, instantiate_classes: bool, *args: Any, **kwargs: Any) -> Any:
+    def adapt(original: Any, value: Any, serialize: bool, instantiate_classes: bool, *args: Any, **kwargs: Any) -> Any:
         try:
-            return adapt_class_type(value, serialize, instantiate_classes, *args, **kwargs)
+            return original(value, serialize, instantiate_classes, *args, **kwargs)
         except Exception as error:
             if instantiate_classes and not swallowed:
                 error.add_note(value["class_path"])
@@ -103,8 +101,10 @@ def _replaced(name: str, replacement: Any, swallowed: list[Exception]) -> Iterat
     """Swap a function of jsonargparse, which turns any error into text while it tries each type of a union."""
     try:
         with Attachments() as attachments:
-            attachments.set(_loaders_dumpers, "yaml_default_loader", _Loader)
-            attachments.set(_typehints, name, replacement)
+            if loaders := private.find("jsonargparse", "_loaders_dumpers"):
+                attachments.set(loaders, "yaml_default_loader", _Loader)
+            if hasattr(hints := private.find("jsonargparse", "_typehints"), name):  # else its own errors have to do
+                attachments.wrap(hints, name, replacement)
             yield
         return
     except Exception:

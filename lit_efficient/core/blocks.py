@@ -141,7 +141,7 @@ def _is_stage(layer: nn.Module, inner: list[nn.Module]) -> bool:
 
 
 def _are_stacked(inner: list[nn.Module]) -> bool:
-    # Heads and experts have no norm (torch's `_WeightNorm` is none), and a convolution with its norm has only one matrix.
+    # Heads and experts have no norm (`_WeightNorm` is none), and a convolution with its norm has only one matrix.
     whole = [
         type(block)
         for block in inner

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, SingleDeviceXLAStrategy
 from typing_extensions import override
 
-from lit_efficient.compat import bases, packages
+from lit_efficient.compat import bases, packages, private
 from lit_efficient.compat.attach import Attachments
 from lit_efficient.core import log, report
 from lit_efficient.core.errors import NoEffectWarning, SettingsError
@@ -29,6 +29,7 @@ AnyTechnique = TypeVar("AnyTechnique", bound="Technique")
 
 _CHECKPOINT_KEY = "lit_efficient"
 _CHECKPOINT_VERSION = 1
+_LACKS = "the installed torch or Lightning has no `{}`; upgrade lit_efficient, or go back to an earlier one of those"
 
 
 class Technique(bases.Callback):
@@ -147,7 +148,9 @@ class Run:
                 if not is_covered(brought, (*listed, *bringers)) and (fitting or brought._in_evaluation):
                     brought._origin, last_of_each[type(brought)] = "strategy", brought
                     bringers.append(brought)
-        self.techniques = sorted(last_of_each.values(), key=lambda technique: technique._stage)
+        self.missing = private.missing_names(trainer)
+        """By the name of a technique, what it needs and the installed torch or Lightning does not have."""
+        self.techniques = sorted(filter(self._can_work, last_of_each.values()), key=lambda technique: technique._stage)
         self._repeated = {type(technique) for technique in listed if technique not in self.techniques}
         self._reports: dict[Technique, Report] = {}
         self.has_reported = False
@@ -167,6 +170,14 @@ class Run:
         self.attachments.wrap(trainer.strategy, "load_model_state_dict", self._reshape_and_load)
         self.attachments.wrap(trainer.strategy, "setup_optimizers", self._set_up_and_mend_optimizers)
         save_whole_files(trainer.strategy, self.attachments)
+
+    def _can_work(self, technique: Technique) -> bool:
+        name = next(
+            (self.missing[base.__name__] for base in type(technique).__mro__ if base.__name__ in self.missing), None
+        )
+        if name is not None:
+            technique._warn_no_effect(_LACKS.format(name))
+        return name is None
 
     def find(self, kind: type[AnyTechnique]) -> AnyTechnique | None:
         return next((technique for technique in self.techniques if isinstance(technique, kind)), None)
@@ -252,6 +263,9 @@ class Run:
         strategy, plugin = self.trainer.strategy, self.trainer.precision_plugin
         rows = report.of(strategy, strategy.rows()) if isinstance(strategy, Sharding) else []
         rows += report.of(plugin, getattr(plugin, "_table_rows", list)())
+        for name in dict.fromkeys(self.missing.values()):
+            off = ", ".join(technique for technique, own in self.missing.items() if own == name)
+            rows += report.of(strategy, [report.GivenUp(off, _LACKS.format(name))])
         for technique in self.techniques:
             lines = list(self._reports[technique]())
             if type(technique) in self._repeated:

@@ -19,7 +19,7 @@ ALLOWABLE = MIXED_PRECISION, LEAN_OPTIMIZER, INEXACT_SPLIT, WORKERS
 
 class Permissions:
     def __init__(self, run: Run, allow: Collection[str], exclude: Collection[str]) -> None:
-        self._run, self.allow, self.exclude = run, allow, exclude
+        self._run, self.allow, self.exclude = run, allow, [*exclude, *run.missing]
         self.free = [kind for kind in SWITCHED if self.is_free(kind)]
         self.has_convolutions = len(convolutions_in(run.module)) > 1
         self.why_not_mixed = _why_not_mixed(run)

@@ -1,5 +1,7 @@
 """Small things that users have run into, each through the public names."""
 
+import subprocess
+import sys
 from pkgutil import resolve_name
 
 import pytest
@@ -7,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import yaml
 from lightning.fabric import Fabric
+from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.nn.utils import parametrizations
@@ -18,10 +21,11 @@ from lit_efficient import (
     EfficientStrategy,
     GradientCaching,
     MemoryLimitError,
+    NoEffectWarning,
     SettingsError,
 )
 from tests.cases.models import GPT, WIDTH, Wide, class_loss, classifier, cross_entropy, tables, texts, token_loss
-from tests.cases.runs import MIB, Stepping, assert_same, run, same_as_plain
+from tests.cases.runs import MIB, QUIET, Stepping, assert_same, run, same_as_plain
 
 
 def advice(step=class_loss, limit=None, **options):
@@ -150,3 +154,57 @@ def test_onednns_shortage_is_survived():
 def test_fabric_is_told_that_it_is_not_served(name):
     with pytest.raises(SettingsError, match=f"{name} needs Lightning's Trainer"):
         Fabric(accelerator="cpu", callbacks=[getattr(lit_efficient, name)()]).setup(nn.Linear(1, 1))
+
+
+WITHOUT_PRIVATE_NAMES = """
+import jsonargparse, lightning.pytorch, pytorch_lightning, torch
+from lightning.fabric.utilities import imports
+from lightning.pytorch.trainer import call, connectors
+from torch.utils import _python_dispatch
+
+del torch._C._dynamo.eval_frame._FrameAction, torch.utils.data._utils.fetch._MapDatasetFetcher
+del _python_dispatch._disable_current_modes, torch._subclasses.fake_tensor.UnsupportedOperatorException
+del imports._IS_INTERACTIVE, call._call_strategy_hook, connectors.data_connector._DataLoaderSource
+del connectors.data_connector._request_dataloader, jsonargparse._loaders_dumpers.get_yaml_default_loader
+import lit_efficient.cli.internals
+"""
+
+
+def test_the_package_imports_without_private_names():
+    subprocess.run([sys.executable, "-c", WITHOUT_PRIVATE_NAMES], check=True, timeout=120)
+
+
+@pytest.mark.parametrize(
+    ("name", "off", "on"),
+    [
+        ("torch._C._dispatch_tls_local_include_set", "SequencePacking, ChunkedLoss", "LeanOptimizer"),
+        ("torch._C._get_sdp_priority_order", "ActivationCheckpointing, GradientCaching", "SequencePacking"),
+        ("torch._C._dynamo.eval_frame._set_lru_cache", "Compile", "SequencePacking"),
+    ],
+)
+def test_a_missing_private_name_costs_only_its_techniques(name, off, on, monkeypatch, caplog):
+    monkeypatch.delattr(name)
+    same_as_plain(lambda: Stepping(GPT(), token_loss), texts(2))
+    assert f"given up  {off}" in caplog.text
+    assert f"applied   {on}" in caplog.text
+
+
+def test_listed_techniques_that_miss_a_private_name_warn(monkeypatch):
+    monkeypatch.delattr("torch._C._current_graph_task_id")
+    names = [
+        "ActivationCheckpointing",
+        "AveragedAccumulation",
+        "BatchScaling",
+        "ChannelsLast",
+        "ChunkedLoss",
+        "Compile",
+    ]
+    names += ["EfficiencyMonitor", "FlashAttention", "GradientCaching", "MicroBatching", "SequencePacking"]
+    trainer = Trainer(
+        callbacks=[getattr(lit_efficient, name)() for name in names],
+        **{"accelerator": "cpu", "strategy": "efficient", "max_epochs": 1, "logger": False, **QUIET},
+    )
+    with pytest.warns(NoEffectWarning, match="has no `torch._C._current_graph_task_id`") as caught:
+        trainer.fit(Stepping(GPT(), token_loss), *[torch.utils.data.DataLoader(texts(2), batch_size=None)] * 2)
+    assert sorted(str(each.message).split()[0] for each in caught if each.category is NoEffectWarning) == names
+    assert trainer.global_step == 2

@@ -22,6 +22,10 @@ from tests.support.models import class_loss, mlp, table_batches, transformer
 from tests.support.training import fit, loader_of, make_trainer
 
 
+def test_no_technique_misses_a_name():
+    assert not private.missing_names(make_trainer())
+
+
 def test_compiling_is_not_exporting():
     class Asks(nn.Module):
         def forward(self, x):

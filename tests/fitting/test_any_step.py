@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 import torchmetrics as tm
-from hypothesis import Phase, event, example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from lightning.pytorch import Callback
 from torch import nn
 
-from lit_efficient import EfficientStrategy, MemoryLimitError
+from lit_efficient import EfficientStrategy
 from tests.support.same_run import same_run, tables, wide
 
 STEPS = 6
@@ -146,7 +146,7 @@ class Thaws(Callback):
     st.sampled_from([None, 0.7, 0.9, 1.2]),
     st.integers(0, 3 * STEPS),
 )
-def test_any_step_ends_as_the_plain_run_does_or_is_refused(starts, failures, mebibytes, batch_norm_trains_from):
+def test_any_step_ends_as_the_plain_run_does(starts, failures, mebibytes, batch_norm_trains_from):
     torch.manual_seed(0)
     failures = {} if teacher in starts else failures  # a second call does not put weights back
     metrics = {"f1": tm.F1Score("multiclass", num_classes=4), "total": tm.SumMetric()}
@@ -154,10 +154,7 @@ def test_any_step_ends_as_the_plain_run_does_or_is_refused(starts, failures, meb
     module.net.insert(2, nn.BatchNorm1d(16))
     module.register_buffer("centre", torch.zeros(6))
     limit = mebibytes and int(mebibytes * 2**20)
-    try:
-        same_run(
-            module, tables(STEPS, 96), Thaws(batch_norm_trains_from), limit=limit, stored=("n", "kept"), tolerance=1e-4
-        )
-    except MemoryLimitError:
-        event("refused")
-        assert limit is not None
+    # Slices of each block's rows fit every one of these limits, so a refusal is a failure.
+    same_run(
+        module, tables(STEPS, 96), Thaws(batch_norm_trains_from), limit=limit, stored=("n", "kept"), tolerance=1e-4
+    )

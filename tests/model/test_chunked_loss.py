@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from lit_efficient import ChunkedLoss, EfficientStrategy
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.techniques.loss.chunked_cross_entropy import LossOptions, chunked_cross_entropy
+from tests.cases.runs import Products
 from tests.support import models
 from tests.support.meters import matmul_flops, peak_bytes
 from tests.support.models import GPT, LENGTHS, VOCABULARY, gpt, mlp, table_batches, text_batch, text_batches, token_loss
@@ -269,8 +270,11 @@ def test_ignored_positions_cost_no_arithmetic():
     assert flops(ChunkedLoss()) < 0.2 * flops()
 
 
-def test_batches_with_few_and_with_many_ignored_positions():
-    compare(gpt(), [text_batch([9] * 4), text_batch(seed=1), text_batch(prompts=[3] * 8)])
+def test_an_accelerator_skips_ignored_positions_after_batches_that_had_none(like_an_accelerator):
+    batches = [text_batch([9] * 4), text_batch([9] * 4, seed=1), text_batch(prompts=[3] * 8)]
+    compare(gpt(), batches)
+    fit(gpt(), batches, ChunkedLoss(), products := Products(2))
+    assert sum(products.rows(VOCABULARY)) == (batches[2][1] != -100).sum()
 
 
 @pytest.mark.parametrize("head", ["head", "net.head", "*.h?ad", ["Linear"]])

@@ -1,11 +1,13 @@
 """``torch.compile``."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
+
+from lit_efficient.compat.private.names import find
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -17,14 +19,16 @@ def is_exporting() -> bool:
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """``torch.compiler.disable`` that imports the compiler only at the first call."""
-    return torch._disable_dynamo(function)
+    return find(torch, "_disable_dynamo", torch.compiler.disable)(function)
 
 
 def never_traced(hook: Function) -> Function:
     """For a function that only torch's C++ calls: the compiler leaves it alone, at no cost for each call."""
-    frames: Any = torch._C._dynamo.eval_frame
-    frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
-    return hook
+    with suppress(AttributeError):
+        frames: Any = torch._C._dynamo.eval_frame
+        frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+        return hook
+    return never_compiled(hook)  # type: ignore[return-value]
 
 
 def compiler_is_off() -> bool:

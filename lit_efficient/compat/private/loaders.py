@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
-from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from lit_efficient.compat.attach import Attachments
 
@@ -72,6 +71,8 @@ def batches_in_flight(iterator: Any) -> int:
 
 def fetcher(loader: DataLoader[Any]) -> Callable[[Any], Any]:
     """Turns the indices of a batch into the collated batch."""
+    from torch.utils.data._utils.fetch import _MapDatasetFetcher
+
     return _MapDatasetFetcher(loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last).fetch
 
 

@@ -7,17 +7,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.fabric.utilities.throughput import get_available_flops
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
-from lightning.pytorch.trainer.call import _call_strategy_hook
-from lightning.pytorch.trainer.connectors.data_connector import _DataLoaderSource, _request_dataloader
 from torch import Tensor
 from torchmetrics import Metric
 
 from lit_efficient.compat import packages
 from lit_efficient.compat.attach import Attachments
+from lit_efficient.compat.private.names import find
 
 
 def settings_of_strategy(strategy: object) -> dict[str, Any]:
@@ -29,7 +26,7 @@ def prepare_for_ddp(strategy: Any) -> None:
     """The Trainer hands what DDP needs only to a strategy that has these attributes."""
     strategy.cluster_environment, strategy.parallel_devices, strategy.num_nodes = None, None, 1
     strategy._layer_sync = None
-    if _IS_INTERACTIVE:
+    if find("lightning.fabric.utilities.imports", "_IS_INTERACTIVE"):
         strategy._start_method = "fork"
 
 
@@ -52,14 +49,14 @@ def optimizer_steps_now(trainer: Trainer) -> bool:
     return not trainer.fit_loop._should_accumulate()
 
 
-def training_source(trainer: Trainer) -> _DataLoaderSource:
+def training_source(trainer: Trainer) -> Any:
     """Its ``dataloader()`` gives the training loader; its ``instance`` is the module, datamodule or loader."""
     return trainer.fit_loop._data_source
 
 
-def request_loader(source: _DataLoaderSource) -> Any:
+def request_loader(source: Any) -> Any:
     """Ask as Lightning does, so that it can rebuild the loader with a distributed sampler."""
-    return _request_dataloader(source)
+    return find("lightning.pytorch.trainer.connectors.data_connector", "_request_dataloader")(source)
 
 
 def forget_training_loader(trainer: Trainer) -> None:
@@ -101,11 +98,13 @@ def around_batches(trainer: Trainer, attachments: Attachments, wrapper: Callable
 class TrainingClosure:
     """The parts of the closure that Lightning hands to the optimizer: step, ``zero_grad`` and backward."""
 
-    def __init__(self, trainer: Trainer, closure: Closure, batch: Any, *arguments: Any) -> None:
+    def __init__(self, trainer: Trainer, closure: Any, batch: Any, *arguments: Any) -> None:
         self._trainer, self._zero_grad, self._backward = trainer, closure._zero_grad_fn, closure._backward_fn
         self.batch, self.arguments = batch, arguments
 
     def step(self, batch: Any) -> Any:
+        from lightning.pytorch.trainer.call import _call_strategy_hook
+
         output = _call_strategy_hook(self._trainer, "training_step", batch, *self.arguments)
         self._trainer.strategy.post_training_step()
         return output
@@ -123,6 +122,8 @@ class TrainingClosure:
 
 def around_closures(trainer: Trainer, attachments: Attachments, run: Callable[[TrainingClosure], Any]) -> None:
     """Have ``run`` do the work of each closure. It returns what ``training_step`` would."""
+
+    from lightning.pytorch.loops.optimization.automatic import Closure, ClosureResult
 
     def make(make_closure: Callable[..., Closure], kwargs: dict[str, Any], *args: Any) -> Closure:
         stock = make_closure(kwargs, *args)

@@ -30,6 +30,21 @@ def leave_unscaling_to_the_scaler(optimizer: Optimizer, attachments: Attachments
         attachments.set(optimizer, "_step_supports_amp_scaling", False)
 
 
+def scale_from_the_host(scaler: Any, optimizers: list[Optimizer], attachments: Attachments) -> None:
+    """A gradient scaler sends its factor to the host's gradients without waiting for it. The other way is safe."""
+
+    def unscale(original: Any, optimizer: Optimizer, factor: Tensor, found_inf: Tensor, allow_fp16: bool) -> Any:
+        return original(optimizer, factor.cpu(), found_inf.cpu(), allow_fp16)
+
+    def before_fused_step(optimizer: Optimizer, *_: Any) -> None:
+        given = {name: vars(optimizer).get(name) for name in ("grad_scale", "found_inf")}
+        vars(optimizer).update({name: each.cpu() for name, each in given.items() if isinstance(each, Tensor)})
+
+    attachments.wrap(scaler, "_unscale_grads_", unscale)
+    for optimizer in optimizers:
+        attachments.enter_context(optimizer.register_step_pre_hook(before_fused_step))
+
+
 def inner_schedulers(scheduler: Any) -> list[Any]:
     """Those of a ``SequentialLR`` or ``ChainedScheduler``."""
     return getattr(scheduler, "_schedulers", [])

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import fake_tensor
 from torch.autograd.graph import Node
 from torch.nn.attention import SDPBackend
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-DispatchMode = TorchDispatchMode
+from lit_efficient.compat.private.names import find
+
+DispatchMode: Any = find("torch.utils._python_dispatch", "TorchDispatchMode", object)
 
 
-class PassiveMode(TorchDispatchMode):
+class PassiveMode(DispatchMode):
     """A dispatch mode under which compiled code still runs compiled. Of that code it sees only library calls."""
 
     supports_higher_order_operators = True
@@ -31,7 +31,7 @@ def has_dispatch_modes() -> bool:
 
 def without_dispatch_modes() -> Any:
     """A context manager inside which no dispatch mode is active."""
-    return _disable_current_modes()
+    return torch.utils._python_dispatch._disable_current_modes()
 
 
 def is_higher_order(operator: Any) -> bool:
@@ -63,6 +63,16 @@ def in_backward() -> bool:
 def backward_keeps_graph() -> bool:
     """Whether the running backward has ``retain_graph=True``."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def moment_in_graph() -> int:
+    """The number that autograd's next node will get. Backward runs the nodes that are ready from the highest down."""
+    return torch.autograd._get_sequence_nr()
+
+
+def postpone(node: Any, moment: int) -> None:
+    """Have backward run ``node`` as if it had been made at that earlier moment."""
+    node._set_sequence_nr(moment)
 
 
 def saved(node: Node, name: str) -> Any:
@@ -242,6 +252,14 @@ def joined_copy(tensors: list[Tensor]) -> Tensor:
         return flattened(tensors).clone() if len(tensors) == 1 else flattened(tensors)
 
 
+def joined_on_device(on_device: list[Tensor], on_host: list[Tensor]) -> Tensor:
+    """Vectors of any types as one, unseen by modes and by autocast. It is on the host only if all of them are."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
+        if not (on_device and on_host):
+            return torch.cat(on_device or on_host)
+        return torch.cat([*on_device, torch.cat(on_host).to(on_device[0].device, non_blocking=True)])
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
@@ -324,14 +342,13 @@ def returns_of(operator: Any) -> list[Any]:
     return operator._schema.returns
 
 
-NEEDS_VALUES = (
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-    fake_tensor.UnsupportedOperatorException,
+NEEDS_VALUES = tuple(
+    find("torch._subclasses.fake_tensor", f"{kind}Exception", NotImplementedError)
+    for kind in ("DataDependentOutput", "DynamicOutputShape", "UnsupportedOperator")
 )
 
 
 @cache
 def fake_tensor_mode() -> Any:
     """Inside, operators give shapes only, or raise one of ``NEEDS_VALUES``."""
-    return fake_tensor.FakeTensorMode()
+    return torch._subclasses.FakeTensorMode()

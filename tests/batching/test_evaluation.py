@@ -26,7 +26,7 @@ from tests.support.models import (
     token_loss,
     wide_mlp,
 )
-from tests.support.same_run import tables, wide
+from tests.support.same_run import same_split_run, tables, wide
 from tests.support.training import Evaluated, Task, fit, loader_of, make_trainer
 
 
@@ -150,22 +150,16 @@ def test_a_rare_event_that_the_checks_rows_do_not_show(stage, reduce):
     assert not found.messages
 
 
-@pytest.mark.parametrize("stage", ["training", "validation"])
-def test_a_result_appended_to_a_list_is_the_batchs(stage):
-    def step(task, batch):
-        loss = token_loss(task, batch)
-        task.outputs.append({"loss": loss.detach(), "first": batch[0][:, 0]})
-        task.by_row.extend(batch[0][:, 0].float().tolist())
-        return loss
+def appends(task, batch):
+    task.outputs.append((loss := class_loss(task, batch)).detach())
+    return loss
 
-    tight, batches = Tight(step, 8), text_batches(3)
-    module = gpt(step) if stage == "training" else evaluated(gpt(), tight)
-    module.outputs, module.by_row, options = [], [], {} if stage == "training" else {"validation": batches}
-    plain = fit(module, batches, **options).module
-    tight.most = 3
-    found = fit(module, batches, MicroBatching(size=1), **options).module
-    torch.testing.assert_close(found.outputs, plain.outputs)
-    assert sorted(found.by_row) == sorted(plain.by_row)
+
+def test_a_step_that_appends_to_a_list_stays_whole(caplog):
+    module, batches = wide(appends, evaluate=appends, outputs=[]), tables(2)
+    same_split_run(module, batches, limit="2MiB", stored=["outputs"], validation=tables(1, rows=1024))
+    assert caplog.text.count("each call of the step updates outputs") >= 2
+    assert "updates outputs" in fit(module, batches, MicroBatching(size=64)).messages[0]
 
 
 def test_batch_scaling_keeps_validation_within_its_limit():

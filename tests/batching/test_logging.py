@@ -114,6 +114,35 @@ def test_torchmetrics_objects(accelerator):
     assert split.logged[-1]["rows"] == 30
 
 
+class Largest(tm.Metric):
+    """Sums each update's largest value, which micro-batches would add several of."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", torch.zeros(()), dist_reduce_fx="sum")
+
+    def update(self, values):
+        self.total += values.max()
+
+    def compute(self):
+        return self.total
+
+
+@pytest.mark.parametrize("kind", [tm.MeanMetric, Largest])
+def test_an_update_that_is_too_large_to_hold_back(kind):
+    """A few rows of it are small, so the check has to go by the whole batch's size."""
+
+    def step(task, batch):
+        task.log("large", task.large(batch[0].abs().repeat(1, 2000)))
+        return class_loss(task, batch)
+
+    module, batches = mlp(step, large=kind()), table_batches(2, rows=64)
+    if kind is Largest:
+        assert "metric 'large' may not add up" in fit(module, batches, MicroBatching(size=16)).messages[0]
+    else:
+        assert not assert_same_logs(module, batches, 16)[0].messages
+
+
 def returning_step(task, batch):
     tokens, labels = batch
     logits = task.net(tokens)

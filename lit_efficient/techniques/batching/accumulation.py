@@ -19,7 +19,7 @@ from lit_efficient.techniques.batching.denominators import Weight, read_loss, si
 from lit_efficient.techniques.batching.layout import MicroBatch
 from lit_efficient.techniques.batching.ranks import Ranks
 from lit_efficient.techniques.batching.weighting import AskedWeighting, obstacle_in
-from lit_efficient.techniques.batching.window import ShortEpochWarning, Window, describe, is_one, stepped_weights
+from lit_efficient.techniques.batching.window import ShortEpochWarning, Window, is_one, stepped_weights
 
 _NO_MEAN = (
     "the loss's graph shows no mean that all batches share, as with in-batch negatives, terms with different "
@@ -28,7 +28,7 @@ _NO_MEAN = (
 
 
 class Accumulation:
-    """Only if ``is_listed`` does it warn."""
+    """This does the work of ``AveragedAccumulation`` in one run. It warns only if the user has listed the callback."""
 
     def __init__(self, run: Run, weight_by: str, *, is_listed: bool) -> None:
         trainer = self._trainer = run.trainer
@@ -51,7 +51,7 @@ class Accumulation:
         if not self._window.is_shared:
             return []
         if not self._window.has_given_up:
-            return [Applied("optimizer step", describe(self._trainer, self._first_rows or 0))]
+            return [Applied("optimizer step", self._window.describe(self._first_rows or 0))]
         row = "optimizer step", f"Lightning's weights: {self._cause}"
         return [GivenUp(*row) if self._is_listed else row]
 

@@ -14,8 +14,9 @@ from lit_efficient.core.sizes import memory_amount
 from lit_efficient.core.steps import TRAINING, takes_batches
 from lit_efficient.core.technique import Report, Run, Technique, is_served
 from lit_efficient.techniques.batching.accumulation import Accumulation
-from lit_efficient.techniques.batching.loops import EvaluationLoop, TrainingLoop
+from lit_efficient.techniques.batching.evaluation import attach_to_evaluation
 from lit_efficient.techniques.batching.sizing import INEXACT_SPLIT, SizeSettings
+from lit_efficient.techniques.batching.training import TrainingExecutor
 from lit_efficient.techniques.batching.weighting import WEIGHT_BY
 from lit_efficient.techniques.packing.callback import SequencePacking
 from lit_efficient.techniques.recomputation.fitting import Fitting
@@ -81,14 +82,14 @@ class MicroBatching(Technique):
     def _apply(self, run: Run) -> Report:
         allows_inexact = INEXACT_SPLIT in getattr(run.trainer.strategy, "allow", ())
         if lockstep_of(run.trainer) is None:
-            EvaluationLoop(run, self, allows_inexact=allows_inexact)
+            attach_to_evaluation(run, self, allows_inexact=allows_inexact)
         if not run.fitting:
             return list
         if (obstacle := _own_loop(run)) is not None:
             return lambda: [GivenUp("batches", f"whole: {obstacle}")]
         _refuse_repeated_closures(self, run)
         settings = SizeSettings(None if self.size == "auto" else self.size, self.max_tokens, allows_inexact)
-        return TrainingLoop(run, self, self._agreed_weighting(run), settings).rows
+        return TrainingExecutor(run, self, settings, self._agreed_weighting(run)).rows
 
     def _agreed_weighting(self, run: Run) -> str:
         other = run.find(AveragedAccumulation)

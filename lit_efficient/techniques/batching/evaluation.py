@@ -1,74 +1,71 @@
-"""This module runs the micro-batches of one validation, test or prediction batch."""
+"""This module puts ``MicroBatching`` into the validation, test and prediction loops.
 
-from collections.abc import Hashable
+A ``size`` is for training. Evaluation needs far less memory, so a batch is split only if it does not fit.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import cache, partial
 from typing import Any
 
-import torch.nn.functional as F
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
+import torch
 from typing_extensions import override
 
-from lit_efficient.core.devices import Number, as_number
-from lit_efficient.techniques.batching.layout import MicroBatch
-from lit_efficient.techniques.batching.recording import Recording
-from lit_efficient.techniques.batching.trial import StepFunction
-from lit_efficient.techniques.batching.weighting import ByDenominator, BySamples, Weighting
-from lit_efficient.techniques.batching.work import Work
+from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import ambient, log
+from lit_efficient.core.steps import STEPS, TRAINING, takes_batches
+from lit_efficient.core.technique import Run, Technique
+from lit_efficient.techniques.batching.executor import Executor
+from lit_efficient.techniques.batching.layout import MicroBatch, OpaqueLayout
+from lit_efficient.techniques.batching.ranks import Ranks
+from lit_efficient.techniques.batching.recording import OUTPUT, Recording, evaluate
+from lit_efficient.techniques.batching.sizing import SizeSettings
 
-_OUTPUT = "output"
+
+def attach_to_evaluation(run: Run, owner: Technique, *, allows_inexact: bool) -> None:
+    """Send each evaluation step to the executor of its loader."""
+    ranks = Ranks(run.trainer, run.module, together=False)  # they may have different numbers of batches
+
+    @cache
+    def executor_of(hook: str, loader_index: int) -> EvaluationExecutor:
+        return EvaluationExecutor(run, owner, hook, ranks, SizeSettings(allows_inexact=allows_inexact))
+
+    def around_step(hook: str, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
+        if ambient.trials:
+            return step(batch, *args)
+        return executor_of(hook, args[1] if len(args) > 1 else 0).run(batch, lambda rows: step(rows, *args))
+
+    for hook in STEPS:
+        if hook != TRAINING and takes_batches(run.module, hook):
+            run.attachments.wrap(run.trainer.strategy, hook, partial(around_step, hook))
 
 
-class EvaluationWork(Work):
-    def __init__(self, step: StepFunction) -> None:
-        self._step, self._is_split = step, False
-        self._output: Any = None
+class EvaluationExecutor(Executor):
+    """This executor has no backward to run, and joins all that the micro-batches return."""
+
+    def run(self, batch: Any, step: Callable[[Any], Any]) -> Any:
+        try:
+            layout = self._layouts.read(batch, None)
+        except Exception as error:  # `efficient_split_batch` may know only training's batches
+            layout = OpaqueLayout(batch, log.summary(error))
+        self._step = step
+        self._sizer.see(layout)
+        self._ranks.share_buffers()
+        with Attachments() as attachments, self._ranks.alone():
+            if self._sizer.is_at_risk(layout) and self._sizer.uses_trials:
+                # Trials never take this path, which holds all attention scores at once.
+                attachments.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+                torch.backends.mha.set_fastpath_enabled(False)
+            return self._execute(layout)
 
     @override
-    def begin(self, *, is_split: bool) -> None:
-        self._is_split = is_split
-
-    @override
-    def run(self, micro_batch: MicroBatch, recording: Recording, *, counts: bool = True) -> set[Hashable]:
+    def _call(self, micro_batch: MicroBatch, recording: Recording) -> set[Hashable]:
         if self._is_split:
-            recording.end_micro_batch(micro_batch, evaluate(self._step, micro_batch, recording))
+            recording.end_micro_batch(evaluate(self._step, micro_batch, recording))
         else:
             self._output = self._step(micro_batch.batch)
-            recording.end_micro_batch(micro_batch, {None: 1.0})
+            recording.end_micro_batch({None: 1.0})
         return set()
 
     @override
-    def undo(self) -> None:
-        self._output = None
-
-    @override
-    def keep(self, returned: dict[str, Any] | None) -> Any:
-        return (returned or {}).get(_OUTPUT) if self._is_split else self._output
-
-
-def evaluate(step: StepFunction, micro_batch: MicroBatch, recording: Recording) -> dict[Weighting | None, Number]:
-    """Gives its weights: by what each cross-entropy counts, and by its rows. The first stands for the loss's."""
-    with _LabelCounter() as counter:
-        output = step(micro_batch.batch)
-    recording.hold_output(micro_batch, {_OUTPUT: output})
-    weights: dict[Weighting | None, Number] = {ByDenominator(at): count for at, count in enumerate(counter.counts)}
-    weights[BySamples()] = float(len(micro_batch.rows))
-    return {None: next(iter(weights.values())), **weights}
-
-
-class _LabelCounter(TorchFunctionMode):
-    """Notes what each cross-entropy averages over. Without gradients there is no graph to read that from."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.counts: list[Number] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in (F.cross_entropy, F.nll_loss):
-            target = args[1] if len(args) > 1 else kwargs["target"]
-            class_weights: Tensor | None = args[2] if len(args) > 2 else kwargs.get("weight")
-            if not target.is_floating_point():
-                counted = target != kwargs.get("ignore_index", -100)
-                shares = counted if class_weights is None else class_weights[target * counted] * counted
-                self.counts.append(as_number(shares.sum()))
-        return func(*args, **kwargs)
+    def _finish(self, returned: dict[str, Any] | None) -> Any:
+        return (returned or {}).get(OUTPUT) if self._is_split else self._output

@@ -1,10 +1,12 @@
-"""This module runs one batch, whole or in micro-batches, and starts it again if it runs out of memory.
+"""This module holds the loop of ``MicroBatching``, which runs one batch whole or in micro-batches.
 
-It is the only loop that does so for ``MicroBatching``. Nothing outside sees an attempt before it is kept: logs are held
-back, and gradients and the module's state are put back.
+For each batch it asks ``sizing`` how many rows fit and ``split_check`` whether the step may be split, and calls the
+step. If memory runs out, the batch starts again. Nothing outside sees an attempt before it has succeeded: logs are held
+back, and gradients and the module's state are put back. ``training`` and ``evaluation`` supply the calls themselves.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -14,18 +16,18 @@ from lit_efficient.compat.attach import Attachments
 from lit_efficient.core import log, workspace
 from lit_efficient.core.devices import is_out_of_memory, release_memory
 from lit_efficient.core.errors import MemoryLimitError
-from lit_efficient.core.saved_state import Contents, SavedState
+from lit_efficient.core.saved_state import Contents
 from lit_efficient.core.steps import TRAINING
-from lit_efficient.core.technique import Run
-from lit_efficient.techniques.batching.layout import Layout, OpaqueLayout, RowLayout
+from lit_efficient.core.technique import Run, Technique
+from lit_efficient.techniques.batching.layout import Layout, LayoutReader, MicroBatch, OpaqueLayout, RowLayout
+from lit_efficient.techniques.batching.metrics import Metrics
 from lit_efficient.techniques.batching.ranks import Ranks
-from lit_efficient.techniques.batching.recording import Recorder, Recording
+from lit_efficient.techniques.batching.recording import Recording, record
 from lit_efficient.techniques.batching.replay import Replayer
 from lit_efficient.techniques.batching.report import StepReport
-from lit_efficient.techniques.batching.sizing import Sizer, divide
+from lit_efficient.techniques.batching.sizing import Sizer, SizeSettings, divide
 from lit_efficient.techniques.batching.split_check import SplitCheck
 from lit_efficient.techniques.batching.trial import StepFunction, StepState
-from lit_efficient.techniques.batching.work import Work
 from lit_efficient.techniques.recomputation.fitting import Fitter
 
 _TRIES_AT_SMALLEST = 3
@@ -33,32 +35,55 @@ _TRIES_AT_SMALLEST = 3
 
 
 @dataclass(frozen=True)
-class _Shortage:
+class Shortage:
+    """The step has run out of memory on these ``rows``."""
+
     rows: range
     message: str
     is_refusal: bool
     """``Fitting`` has found that nothing fits, as opposed to an allocation that failed."""
 
 
-class Executor:
-    """Serves one step on the batches of one loader."""
+class Executor(ABC):
+    """An executor runs one of the module's four steps, named by ``hook``, on the batches of one loader."""
 
-    def __init__(self, run: Run, hook: str, ranks: Ranks, sizer: Sizer, check: SplitCheck, report: StepReport) -> None:
-        self._run, self._hook, self._ranks = run, hook, ranks
-        self.sizer, self._check, self._report = sizer, check, report
-        self._recorder, self._trains = Recorder(run.module), hook == TRAINING
+    def __init__(
+        self, run: Run, owner: Technique, hook: str, ranks: Ranks, settings: SizeSettings, weight_by: str = "auto"
+    ) -> None:
+        self._run, self._trainer, self._module = run, run.trainer, run.module
+        self._hook, self._ranks, self._settings = hook, ranks, settings
+        self._layouts, self._metrics = LayoutReader(run.trainer, run.module), Metrics(run.module)
+        self._sizer, self._check = Sizer(run, hook, settings), SplitCheck(run.module, ranks, weight_by)
+        self._report = StepReport(run, owner, hook, self._sizer, self._check)
+        self._step: StepFunction
+        """It calls the step with the running batch's other arguments."""
+        self._is_split = False
+        self._output: Any = None
 
-    def run(self, layout: Layout, work: Work, step: StepFunction) -> Any:
-        """``step`` is for trials. ``sizer`` has seen the batch."""
-        ranks, failed = self._ranks, list[range]()
+    @abstractmethod
+    def _call(self, micro_batch: MicroBatch, recording: Recording) -> set[Hashable]:
+        """Run one micro-batch, or the whole batch. Gives the form of its loss, if it has one."""
+
+    @abstractmethod
+    def _finish(self, returned: dict[str, Any] | None) -> Any:
+        """Gives what the step would have for the whole batch. ``returned`` is joined from its micro-batches."""
+
+    def _clear(self) -> None:
+        """Drop what a failed attempt or the last update has left, before a trial or another attempt."""
+        self._output = None
+
+    def _execute(self, layout: Layout) -> Any:
+        """The sizer has to have seen the batch."""
+        failed: list[range] = []
         while True:
-            groups = self._divide(layout, work, step)
-            saved = None if ranks.in_lockstep else StepState(self._run.trainer, Contents(self._run.module))
-            recording, shortage, starts_again = self._attempt(layout, groups, work)
-            if saved is None or not ranks.any(starts_again):
+            groups = self._divide(layout)
+            self._is_split = len(groups) > 1
+            saved = None if self._ranks.in_lockstep else StepState(self._trainer, Contents(self._module))
+            recording, shortage, needs_check = self._attempt(layout, groups)
+            if saved is None or not self._ranks.any(needs_check or shortage is not None):
                 break
             del recording
-            work.undo()
+            self._clear()
             saved.restore()
             if not saved.is_complete:
                 cause = f"ran out of memory ({shortage.message})" if shortage else "has to start again"
@@ -70,117 +95,104 @@ class Executor:
                 release_memory()
                 failed.append(shortage.rows)
                 self._shrink(layout, shortage, failed.count(shortage.rows))
-        self._settle_joins(layout, recording if len(groups) > 1 else None, step)
+        self._settle_joins(layout, recording)
         self._report.after_batch(layout, groups)
-        self.sizer.backoff.after_batch(layout.count * layout.row_size)
+        self._sizer.backoff.after_batch(layout.count * layout.row_size)
         self._check.after_batch()
-        with private.logging_as(self._run.module, self._hook):
+        with private.logging_as(self._module, self._hook):
             returned = recording.pass_on(self._check.joins)
-        return work.keep(returned)
+        try:
+            return self._finish(returned)
+        finally:
+            self._output = None
 
-    def _divide(self, layout: Layout, work: Work, step: StepFunction) -> list[range]:
-        """Runs the trials that this takes, if any."""
-        sizer, check, ranks = self.sizer, self._check, self._ranks
-        could_split = not isinstance(layout, OpaqueLayout) and not check.communicates
-        could_split &= sizer.settings.splits_any_step or not check.is_inexact
+    def _divide(self, layout: Layout) -> list[range]:
+        """The rows of each micro-batch. This runs the trials that it takes to know them, if any."""
+        sizer, check, ranks = self._sizer, self._check, self._ranks
+        is_possible = not isinstance(layout, OpaqueLayout) and not check.communicates
+        could_split = is_possible and (self._settings.splits_any_step or not check.is_inexact)
         measures = could_split and sizer.wants_trials(layout)
         if measures and sizer.fixed.total > sizer.budget.limit.most:
             raise sizer.budget.error(f"Before any activations, {self._report.name}", sizer.fixed)
         with ranks.trials(measures or (ranks.in_lockstep and check.is_due(layout))) as may_try:
             if may_try and measures:
-                work.make_room()
-                self._report.after_measuring(sizer.run_trials(layout, step))
-            # Under an engine a rule cannot change in mid-window, so it is found before any batch needs it.
+                self._clear()
+                self._report.after_measuring(sizer.run_trials(layout, self._step))
+            # With sharded gradients the weighting cannot change between two updates, so it is found at the start.
             needs_rule = ranks.in_lockstep or (could_split and sizer.rows(layout) < layout.count)
             if may_try and ranks.any(needs_rule and check.is_due(layout)):
-                work.make_room()
-                check.run(layout, self._replayer(layout, step), self._rows_for_check(layout))
-                work.after_check()
+                self._clear()
+                self._run_check(layout)
         return divide(layout, sizer.rows(layout) if self._may_split(layout) else layout.count, check.fewest_rows)
 
     def _may_split(self, layout: Layout) -> bool:
         is_possible = not isinstance(layout, OpaqueLayout) and not self._check.communicates
-        return is_possible and (self._check.is_exact or self.sizer.settings.splits_any_step)
+        return is_possible and (self._check.is_exact or self._settings.splits_any_step)
 
-    def _rows_for_check(self, layout: Layout) -> int:
+    def _run_check(self, layout: Layout) -> None:
         """It needs a few rows together, even where micro-batches are to have one."""
-        sizer = self.sizer
-        if not sizer.is_at_risk(layout) or layout.count == 1:
-            return max(3, sizer.settings.rows(layout))
-        return min(sizer.rows_that_fit(layout), max(3, sizer.rows(layout)))
+        sizer, rows = self._sizer, max(3, self._settings.rows(layout))
+        if sizer.is_at_risk(layout) and layout.count > 1:
+            rows = min(sizer.rows_that_fit(layout), max(3, sizer.rows(layout)))
+        self._check.run(layout, self._replayer(layout), rows)
 
-    def _replayer(self, layout: Layout, step: StepFunction) -> Replayer:
-        room = self.sizer.room_for_check if self.sizer.is_at_risk(layout) else math.inf
-        return Replayer(self._run.trainer, self._recorder, step, room, trains=self._trains)
+    def _replayer(self, layout: Layout) -> Replayer:
+        room = self._sizer.room_for_check if self._sizer.is_at_risk(layout) else math.inf
+        return Replayer(self._metrics, self._step, layout.count, room, trains=self._hook == TRAINING)
 
-    def _attempt(self, layout: Layout, groups: list[range], work: Work) -> tuple[Recording, _Shortage | None, bool]:
-        """Also says whether the batch has to start again."""
-        module, is_split = self._run.module, len(groups) > 1
-        fillers = self._ranks.passes_to_add(len(groups))
-        traits: set[Hashable] = set()
-        shortage, starts_again, rows = None, False, groups[0]
-        work.begin(is_split=is_split)
+    def _attempt(self, layout: Layout, groups: list[range]) -> tuple[Recording, Shortage | None, bool]:
+        """Also says whether the micro-batches have shown something that the check has not seen."""
+        module, forms, rows = self._module, set[Hashable](), groups[0]
         with Attachments() as attachments:
-            if is_split and not self._ranks.in_lockstep:
+            if self._is_split and not self._ranks.in_lockstep:
                 attachments.enter_context(workspace.shared(workspace.large_embeddings(module), module.device))
-            recording = attachments.enter_context(self._recorder.record(layout.count, split=is_split))
+            recording = attachments.enter_context(record(self._metrics, layout.count, split=self._is_split))
             try:
-                for micro_batch in layout.micro_batches(groups) if is_split else [layout.whole()]:
+                for micro_batch in layout.micro_batches(groups) if self._is_split else [layout.whole()]:
                     rows = micro_batch.rows
-                    recording.begin_micro_batch(micro_batch)
-                    traits |= work.run(micro_batch, recording)
-                    self.sizer.after_call(layout, len(rows))
+                    recording.begin_micro_batch(rows)
+                    forms |= self._call(micro_batch, recording)
+                    self._sizer.after_call(layout, len(rows))
             except Exception as error:
                 is_refusal = isinstance(error, MemoryLimitError)
                 if not (is_refusal or is_out_of_memory(error)):
                     raise
                 self._ranks.refuse_retry(error)
-                shortage = _Shortage(rows, str(error) if is_refusal else log.summary(error), is_refusal)
-        for _ in range(fillers):
-            self._run_filler(layout, min(groups, key=len), work)
-        if is_split and shortage is None:
-            starts_again |= self._check.see(traits | set(recording.parts))
-        return recording, shortage, starts_again or shortage is not None
+                return recording, Shortage(rows, str(error) if is_refusal else log.summary(error), is_refusal), False
+        return recording, None, self._is_split and self._check.see(forms | set(recording.parts))
 
-    def _run_filler(self, layout: Layout, rows: range, work: Work) -> None:
-        """A pass that counts for nothing, since another rank has more micro-batches."""
-        module = self._run.module
-        saved = SavedState(Contents(module), [module], self.sizer.budget.device)
-        with self._recorder.record(layout.count, split=True) as recording:
-            work.run(layout.sample(rows).whole(), recording, counts=False)
-        saved.restore()
-
-    def _shrink(self, layout: Layout, shortage: _Shortage, tries: int) -> None:
+    def _shrink(self, layout: Layout, shortage: Shortage, tries: int) -> None:
         """Make the next attempt need less than the one that failed, or give up."""
         rows, check = len(shortage.rows), self._check
         may_split = self._may_split(layout) or (check.is_due(layout) and not check.is_inexact)
         if may_split and rows >= 2 * check.fewest_rows:
-            self.sizer.backoff.after_shortage(rows, layout.row_size)
+            self._sizer.backoff.after_shortage(rows, layout.row_size)
         elif shortage.is_refusal or tries >= _TRIES_AT_SMALLEST:
             raise self._does_not_fit(layout, shortage)
         elif (fitter := self._run.services.get(Fitter)) is not None:
             fitter.after_shortage(self._hook)
         self._report.after_shortage(rows)
 
-    def _does_not_fit(self, layout: Layout, shortage: _Shortage) -> MemoryLimitError:
+    def _does_not_fit(self, layout: Layout, shortage: Shortage) -> MemoryLimitError:
         is_smallest = self._may_split(layout) or (layout.count == 1 and not isinstance(layout, OpaqueLayout))
         what = f"A {self._report.name} step on {len(shortage.rows)} row(s)" if is_smallest else "The whole batch"
-        sizer = self.sizer
+        sizer = self._sizer
         text = shortage.message if shortage.is_refusal else str(sizer.budget.error(what, sizer.fixed, shortage.message))
         if is_smallest or self._check.communicates:
             return MemoryLimitError(text)
         if isinstance(layout, OpaqueLayout):
             return MemoryLimitError(f"The batch stays whole, since {layout.reason}.\n{text}")
         size = max(self._check.fewest_rows, min(sizer.rows(layout), layout.count // 2))
-        fix = f"give MicroBatching `size: {size}`, or " * self._trains + "give the strategy `allow: [inexact_split]`"
+        by_size = f"give MicroBatching `size: {size}`, or " if self._hook == TRAINING else ""
         return MemoryLimitError(
             f"The batch fits only in micro-batches, and its step cannot be split exactly: {self._check.doubt()}. To "
-            f"accept that, {fix}.\n{text}"
+            f"accept that, {by_size}give the strategy `allow: [inexact_split]`.\n{text}"
         )
 
-    def _settle_joins(self, layout: Layout, recording: Recording | None, step: StepFunction) -> None:
-        is_comparable = recording is not None and isinstance(layout, RowLayout)
-        pairs = self._check.rows_to_compare(recording.joinable()) if recording and is_comparable else []
+    def _settle_joins(self, layout: Layout, recording: Recording) -> None:
+        joins = self._check.joins
+        is_open = joins.undecided and self._is_split and isinstance(layout, RowLayout)
+        pairs = joins.rows_to_compare(recording.joinable()) if is_open else []
         with self._ranks.trials(bool(pairs)) as may_try:
             if may_try and pairs:
-                self._check.compare_rows(layout, self._replayer(layout, step), pairs)
+                self._check.compare_rows(layout, self._replayer(layout), pairs)

@@ -1,4 +1,7 @@
-"""This module holds the ways to join what micro-batches logged or returned into the whole batch's value."""
+"""This module holds the ways to join what micro-batches logged or returned into the whole batch's value.
+
+``join_rules`` finds out which way is right for each value.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_efficient.core.devices import Number, choose
-from lit_efficient.techniques.batching.weighting import Weighting
+from lit_efficient.core.devices import choose
+from lit_efficient.techniques.batching.weighting import Weighting, Weights
 
 # Widened copies of a whole table would break the memory limit.
 _COMPARED_AT_ONCE = 2**13
@@ -20,17 +23,16 @@ _COMPARED_AT_ONCE = 2**13
 
 @dataclass(frozen=True)
 class Part:
-    """One micro-batch's value, with what joining needs to know about the micro-batch."""
+    """A part is one micro-batch's value, with the rows and the weights of that micro-batch."""
 
     value: Any
     rows: Sequence[int]
-    weights: dict[Weighting | None, Number]
-    """The micro-batch's weight by several rules; ``None`` stands for the loss's."""
+    weights: Weights
 
 
 @dataclass(frozen=True)
 class Join:
-    """Takes the first micro-batch's value: right for whatever does not depend on the rows."""
+    """The base class takes the first micro-batch's value, which is right for whatever does not depend on the rows."""
 
     def __call__(self, parts: Sequence[Part]) -> Any:
         return parts[0].value
@@ -59,7 +61,7 @@ class Extreme(Join):
 
 @dataclass(frozen=True)
 class Mean(Join):
-    """A weighted mean of the values, of their squares (``power=2``, an RMSE) or logarithms (0, a perplexity)."""
+    """This is a weighted mean of the values, of their squares (``power=2``, an RMSE) or logarithms (0, perplexity)."""
 
     by: Weighting | None = None
     power: int = 1
@@ -91,7 +93,7 @@ class Mean(Join):
 
 @dataclass(frozen=True)
 class Chain(Join):
-    """One after the other: for one entry a row, or selections such as ``predictions[mask]``."""
+    """This concatenates values that have one entry a row, or are selections such as ``predictions[mask]``."""
 
     def __call__(self, parts: Sequence[Part]) -> Any:
         values = [part.value for part in parts]

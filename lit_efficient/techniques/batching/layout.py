@@ -1,8 +1,11 @@
-"""This module takes rows of a batch: by its structure, or through the module's ``efficient_split_batch``."""
+"""This module takes rows out of a batch: by its structure, or through the module's ``efficient_split_batch``.
+
+A ``Layout`` hides which of the two it is, so that the rest of ``MicroBatching`` deals only in numbers of rows.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
@@ -21,16 +24,14 @@ from lit_efficient.core.technique import module_hook
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Consecutive rows at the batch's full width, in the batch's own structure."""
+    """A micro-batch holds consecutive rows at the batch's full width, in the batch's own structure."""
 
     batch: Any
     rows: range
-    origins: dict[int, Any] = field(default_factory=dict)
-    """The whole batch's part for the ``id`` of each part of this one."""
 
 
 class Layout(ABC):
-    """A batch of ``count`` rows."""
+    """A layout holds a batch of ``count`` rows, and knows how to copy some of them."""
 
     batch: Any
     count: int
@@ -87,7 +88,7 @@ class Layout(ABC):
 
 
 class RowLayout(Layout):
-    """A batch whose parts are split along their first axis."""
+    """This layout splits the tensors, arrays and lists of a batch along their first axis."""
 
     def __init__(self, rows: Rows, device: torch.device) -> None:
         self.rows, self.device = rows, device
@@ -123,10 +124,7 @@ class RowLayout(Layout):
         return super().lengths() if guess is None else sum(axis.row_lengths(self.profile) for axis in guess.axes)  # type: ignore[return-value]
 
     def micro_batches(self, groups: Sequence[range]) -> Iterator[MicroBatch]:
-        for group in groups:
-            sample = self.sample(group)
-            origins = {id(part): self.rows.parts[path] for path, part in sample.rows.parts.items()}
-            yield MicroBatch(sample.batch, group, origins)
+        return (MicroBatch(self.sample(group).batch, group) for group in groups)
 
     def sample(self, rows: Sequence[int]) -> "RowLayout":
         index = torch.tensor(list(rows)).to(self.device, non_blocking=True)
@@ -135,7 +133,7 @@ class RowLayout(Layout):
 
 
 class HookLayout(Layout):
-    """A batch that the module splits itself, into consecutive runs of at most ``size`` rows."""
+    """This layout has the module split its batch itself, into consecutive runs of at most ``size`` rows."""
 
     def __init__(self, batch: Any, split: Callable[[Any, int], Any]) -> None:
         self.batch = batch
@@ -167,7 +165,7 @@ class HookLayout(Layout):
 
 
 class OpaqueLayout(Layout):
-    """A batch that cannot be split; ``reason`` says why."""
+    """This layout holds a batch that cannot be split, and ``reason`` says why."""
 
     def __init__(self, batch: Any, reason: str) -> None:
         self.batch, self.count, self.reason = batch, 1, reason
@@ -180,7 +178,7 @@ class OpaqueLayout(Layout):
 
 
 class LayoutReader:
-    """Gives each batch of one loader its layout."""
+    """A reader gives each batch of one loader its layout."""
 
     def __init__(self, trainer: Trainer, module: LightningModule) -> None:
         self._split_hook = module_hook(module, "efficient_split_batch")

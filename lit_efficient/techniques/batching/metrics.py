@@ -1,31 +1,30 @@
-"""This module lets a torchmetrics object see one batch whole while that batch runs in micro-batches."""
+"""This module keeps empty copies of a module's torchmetrics, for ``recording``.
+
+A metric's ``forward`` returns the value of that one call. While the real metric waits for the whole batch, a copy gives
+that value.
+"""
 
 from typing import Any
 
 from lightning.pytorch import LightningModule
-from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
 from lit_efficient.compat import private
-from lit_efficient.core import tree
 
 AnyMetric = Metric | MetricCollection
 
-# An update with up to this much for the whole batch is held back, and made once. That is exact for any metric.
-_MOST_HELD_BYTES = 2**20
-
 
 class Metrics:
-    """Keeps empty copies, in which one batch can be seen alone."""
+    """This finds the metrics of ``module`` by name, and lends empty copies of them."""
 
     def __init__(self, module: LightningModule) -> None:
-        self._module = module
+        self.module = module
         self._blanks: dict[str, tuple[AnyMetric, AnyMetric, dict[int, AnyMetric]]] = {}
 
-    def find(self, *, only_talking: bool) -> dict[str, AnyMetric]:
-        """``only_talking``: those that would talk to other ranks in a step."""
-        found = {name: each for name, each in self._module.named_modules() if isinstance(each, AnyMetric)}
-        found = {name: each for name, each in found.items() if not only_talking or is_talking(each)}
+    def find(self, *, only_synced: bool) -> dict[str, AnyMetric]:
+        """With ``only_synced``, those that would exchange data with other ranks in a step."""
+        found = {name: each for name, each in self.module.named_modules() if isinstance(each, AnyMetric)}
+        found = {name: each for name, each in found.items() if not only_synced or _is_synced(each)}
         for name, metric in found.items():
             if name not in self._blanks or self._blanks[name][0] is not metric:
                 blank = metric.clone()
@@ -39,7 +38,7 @@ class Metrics:
     def spare(self, name: str, call: int) -> AnyMetric:
         metric, blank, spares = self._blanks[name]
         if call not in spares:
-            spares[call] = blank.clone().to(self._module.device)
+            spares[call] = blank.clone().to(self.module.device)
         for own, twin in _pairs(metric, spares[call]):
             # The step may have set something on it.
             settings = {key: value for key, value in vars(own).items() if key[0] != "_" and not callable(value)}
@@ -56,12 +55,8 @@ class Metrics:
         return fed.compute()
 
 
-def is_talking(metric: AnyMetric) -> bool:
+def _is_synced(metric: AnyMetric) -> bool:
     return any(getattr(each, "dist_sync_on_step", False) for each in metric.modules())
-
-
-def is_held(given: dict[tree.Path, Any], share_of_rows: float) -> bool:
-    return sum(each.nbytes for each in given.values() if isinstance(each, Tensor)) <= _MOST_HELD_BYTES * share_of_rows
 
 
 def adds_up(metric: AnyMetric) -> bool:

@@ -1,4 +1,7 @@
-"""This module runs a few rows in trials with randomness off, whole and split, so that the two can be compared."""
+"""This module runs a few rows in trials, whole and split, so that ``comparison`` can compare the two.
+
+Randomness is off in these trials, and 16-bit weights are widened, so that only rounding should tell them apart.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -9,13 +12,11 @@ from numbers import Real
 from typing import Any, TypeVar
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lit_efficient.compat.attach import Attachments
 from lit_efficient.core import tree
-from lit_efficient.core.devices import Number
 from lit_efficient.core.generators import generator_states, states_outside_torch
 from lit_efficient.core.gradients import Sketch, distances, is_coarser, length, relative_error, sketch, take_gradients
 from lit_efficient.core.randomness import NoRandomness
@@ -23,12 +24,12 @@ from lit_efficient.core.steps import loss_of
 from lit_efficient.core.tables import SMALL_TENSOR
 from lit_efficient.core.tf32 import without_tf32
 from lit_efficient.techniques.batching.denominators import LossReading, read_loss
-from lit_efficient.techniques.batching.evaluation import evaluate
 from lit_efficient.techniques.batching.layout import Layout, MicroBatch, RowLayout
-from lit_efficient.techniques.batching.recording import Recorder, Recording
+from lit_efficient.techniques.batching.metrics import Metrics
+from lit_efficient.techniques.batching.recording import Recording, evaluate, record
 from lit_efficient.techniques.batching.row_mixing import watching_rows
 from lit_efficient.techniques.batching.trial import Failure, StepFunction, StoppingMeter, attempt, backward, trial
-from lit_efficient.techniques.batching.weighting import Weighting
+from lit_efficient.techniques.batching.weighting import Weighting, Weights
 
 Result = TypeVar("Result")
 
@@ -39,19 +40,20 @@ ROUNDING = 2e-5
 _NEGLIGIBLE = 1e-7
 _NOISE_ALLOWANCE, _MOST_NOISE = 5, 0.05
 _FP16_SCALE = 128
+_NEWEST_ITEMS = 8
 _FLIPPED_AT_ONCE = 2**16
 
 
 @dataclass
 class Call:
-    """One call of the step in a trial."""
+    """This is what one call of the step gave in a trial."""
 
     micro_batch: MicroBatch
     loss: Tensor | None = None
     """``None`` if the step skipped these rows."""
     reading: LossReading = field(default_factory=LossReading)
     gradient: Sketch = field(default_factory=dict)
-    weights: dict[Weighting | None, Number] = field(default_factory=dict)
+    weights: Weights = field(default_factory=dict)
     """Filled in later; the recorded values refer to it."""
 
     def weight(self, rule: Weighting) -> float:
@@ -60,11 +62,13 @@ class Call:
 
 @dataclass
 class Replay:
+    """This is what one trial gave, with a call for the whole ``sample`` or for each of its micro-batches."""
+
     sample: Layout
     calls: list[Call]
     recording: Recording
     state: dict[str, Any]
-    """The small tensors and the numbers that the layers held afterwards."""
+    """The small tensors, numbers and lists that the layers held afterwards."""
     has_drawn: bool
     has_drawn_outside_torch: bool
     noise: Sketch | None = None
@@ -85,12 +89,15 @@ class Replay:
 
 
 class Replayer:
-    """It works in full precision where the model has the kernels for that. Trials above ``room`` bytes are stopped."""
+    """A replayer runs the trials on rows of one batch, in full precision where the model has the kernels for that.
 
-    def __init__(self, trainer: Trainer, recorder: Recorder, step: StepFunction, room: float, *, trains: bool) -> None:
-        self._trainer, self._recorder, self._step, self._room = trainer, recorder, step, room
-        self.module, self.trains = recorder.module, trains
-        self._is_16_bits = "16" in str(trainer.precision)
+    ``batch_rows`` is the size of that batch. Trials that take more than ``room`` bytes are stopped.
+    """
+
+    def __init__(self, metrics: Metrics, step: StepFunction, batch_rows: int, room: float, *, trains: bool) -> None:
+        self._metrics, self._step, self._batch_rows, self._room = metrics, step, batch_rows, room
+        self.module, self._trainer, self.trains = metrics.module, metrics.module.trainer, trains
+        self._is_16_bits = "16" in str(self._trainer.precision)
         self.full_precision = trains or not self._is_16_bits
 
     @property
@@ -171,20 +178,20 @@ class Replayer:
 
     def _run(self, sample: Layout, groups: Sequence[range], scale: float) -> Replay:
         generators, outside_torch = generator_states(), states_outside_torch()
-        with self._recorder.record(sample.count, split=True) as recording:
+        with record(self._metrics, self._batch_rows, split=True) as recording:
             calls = [self._call(each, recording, scale) for each in sample.micro_batches(groups)]
         has_drawn = generator_states() != generators, states_outside_torch() != outside_torch
         return Replay(sample, calls, recording, _state_of(self.module), *has_drawn)
 
     def _call(self, micro_batch: MicroBatch, recording: Recording, scale: float) -> Call:
         call = Call(micro_batch := replace(micro_batch, batch=self._widened(micro_batch.batch)))
-        recording.begin_micro_batch(micro_batch)
+        recording.begin_micro_batch(micro_batch.rows)
         with NoRandomness():
             if not self.trains:
                 call.weights.update(evaluate(self._step, micro_batch, recording))
             else:
                 loss = loss_of(output := self._step(micro_batch.batch))
-                recording.hold_output(micro_batch, output)
+                recording.hold_output(output)
                 if loss is not None and loss.requires_grad:
                     call.loss, call.reading = loss.detach(), read_loss(loss)
                     backward(loss, scale)
@@ -192,7 +199,7 @@ class Replayer:
             gradients = sketch({name: weight.grad for name, weight in self.module.named_parameters()})
             call.gradient = {name: values / scale for name, values in gradients.items()}
             take_gradients(self.module.parameters())
-        recording.end_micro_batch(micro_batch, call.weights)
+        recording.end_micro_batch(call.weights)
         return call
 
     def _widened(self, batch: Any) -> Any:
@@ -201,7 +208,7 @@ class Replayer:
 
 
 class _Caller(nn.Module):
-    """Lets ``functional_call`` swap a module's tensors around any function, backward included."""
+    """This module lets ``functional_call`` swap a module's tensors around any function, backward included."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -218,8 +225,10 @@ def _state_of(module: nn.Module) -> dict[str, Any]:
         for name, value in held:
             if type(value) is Tensor and value.numel() <= SMALL_TENSOR and not value.is_nested:
                 state[f"{prefix}.{name}".lstrip(".")] = value.detach().clone()
-            elif isinstance(value, Real):
-                state[f"{prefix}.{name}".lstrip(".")] = value
+            elif isinstance(value, Real):  # as text, a counter is compared exactly, however large it has grown
+                state[f"{prefix}.{name}".lstrip(".")] = str(value) if isinstance(value, int) else value
+            elif type(value) is list and layer is module:  # as in `self.outputs.append(loss)`
+                state[name] = [str(len(value)), *value[-_NEWEST_ITEMS:]]
     return state
 
 

@@ -5,15 +5,13 @@ shows a term or a logged name that it has not seen.
 """
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 from lightning.pytorch import LightningModule
 
 from lit_efficient.techniques.batching.comparison import Comparer, Comparison, Verdict
 from lit_efficient.techniques.batching.denominators import COMPILED
 from lit_efficient.techniques.batching.join_rules import JoinRules
-from lit_efficient.techniques.batching.joining import Part
 from lit_efficient.techniques.batching.layout import Layout, OpaqueLayout
 from lit_efficient.techniques.batching.ranks import Ranks
 from lit_efficient.techniques.batching.replay import Replay, Replayer
@@ -33,7 +31,7 @@ _MOST_CHECKS = 16
 
 
 class SplitCheck:
-    """All ranks hold the same ``verdict`` and ``rule``. Each learns its own ``joins``."""
+    """This decides when to check a step, and holds the outcome. Ranks share ``verdict`` and ``rule``, not ``joins``."""
 
     def __init__(self, module: LightningModule, ranks: Ranks, weight_by: str) -> None:
         self._module, self._ranks = module, ranks
@@ -104,7 +102,8 @@ class SplitCheck:
             self._learn_joins(whole, split, replayer, next(iter(verdict.passed), verdict.guess))
             if verdict.passed and not verdict.cause:
                 obstacle = obstacle_in(self._module) if replayer.trains else None
-                verdict.cause = obstacle or split.recording.doubt(self.joins, len(split.calls)) or ""
+                unjoinable = self.joins.doubt(split.recording.joinable(), len(split.calls))
+                verdict.cause = obstacle or split.recording.doubt or unjoinable or ""
         if self.asked.hook is not None:  # a bound method would take the module along to the other ranks
             verdict.failed, verdict.guess, verdict.passed = set(), None, [BySamples()] * bool(verdict.passed)
         self._judge(self._ranks.gather(verdict))
@@ -112,9 +111,6 @@ class SplitCheck:
         is_settled = whole is not None and whole.calls[0].reading.terms < 2 and isinstance(self.rule, ByDenominator)
         needs_no_more = is_settled or not replayer.trains
         self._differences = None if needs_no_more else differences(layout) | (self._differences or set())
-
-    def rows_to_compare(self, values: Mapping[Any, Sequence[Part]]) -> list[tuple[Sequence[int], Sequence[int]]]:
-        return self.joins.rows_to_compare(values) if self.joins.undecided else []
 
     def compare_rows(
         self, layout: Layout, replayer: Replayer, pairs: list[tuple[Sequence[int], Sequence[int]]]

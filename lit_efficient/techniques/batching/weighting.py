@@ -1,6 +1,7 @@
-"""This module holds the rules that may give a micro-batch its share of the loss.
+"""This module holds the rules that may give a batch or a micro-batch its share of the loss.
 
-The check in ``split_check`` finds out which one is right.
+``MicroBatching`` tries them all in its check, to find out which one is right. ``AveragedAccumulation`` uses one only if
+the user has named it.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,10 +25,14 @@ WEIGHT_BY = ("auto", "samples", "tokens", "sum")
 
 @dataclass(frozen=True)
 class Weighting:
-    """Gives the denominator of a micro-batch's loss. The batch's loss is the micro-batches' mean with these weights."""
+    """A rule gives the denominator of a micro-batch's loss. The batch's loss is the mean with these weights."""
 
     def __call__(self, micro_batch: MicroBatch, loss: Tensor, reading: LossReading) -> Number:
         raise NotImplementedError
+
+
+Weights = dict[Weighting | None, Number]
+"""A micro-batch's weight by several rules. ``None`` stands for the rule of the loss."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class BySamples(Weighting):
 
 @dataclass(frozen=True)
 class ByDenominator(Weighting):
-    """One of the denominators in the loss's own graph."""
+    """The weight is one of the denominators in the loss's own graph."""
 
     position: int
     clamped: bool = True
@@ -69,7 +74,7 @@ class ByDenominator(Weighting):
 
 @dataclass(frozen=True)
 class ByLabels(Weighting):
-    """The entries of one tensor that differ from ``ignored``: for losses whose graph is hidden, as when compiled."""
+    """This counts a tensor's entries that differ from ``ignored``, for a loss whose graph is hidden by compiling."""
 
     path: tree.Path
     ignored: int
@@ -136,7 +141,7 @@ def denominators(readings: Sequence[LossReading], rows: Sequence[int]) -> list[W
 
 
 class AskedWeighting:
-    """What the user has said of the loss's denominator, by ``weight_by`` or the module's ``efficient_loss_weight``."""
+    """This holds what the user has said of the loss's denominator, by ``weight_by`` or ``efficient_loss_weight``."""
 
     def __init__(self, module: LightningModule, weight_by: str) -> None:
         hook = module_hook(module, "efficient_loss_weight")

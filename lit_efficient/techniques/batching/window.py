@@ -17,7 +17,7 @@ _NO_CODE = 2**40
 
 
 class WeightedMean:
-    """A mean whose total weight is known only at its end.
+    """This keeps the books of a mean whose total weight is known only at its end.
 
     Until then its terms are divided by a guess, which keeps gradients near their final size, as 16-bit floats need.
     """
@@ -49,10 +49,10 @@ class WeightedMean:
 
 
 class Window:
-    """The batches between two updates. Its factors go on top of Lightning's ``1 / accumulate_grad_batches``.
+    """An accumulation window holds the batches between two updates, and gives each a factor for its loss.
 
-    Batches are weighted against each other only while all of them, on all ranks, have weights that compare. The first
-    that has not gets Lightning's share, and so does every batch after it.
+    The factors go on top of Lightning's ``1 / accumulate_grad_batches``. Batches are weighted against each other only
+    while all of them, on all ranks, have weights that compare. From the first that has not, all get Lightning's share.
     """
 
     def __init__(self, trainer: Trainer, ranks: Ranks, *, adds_up: bool) -> None:
@@ -120,6 +120,12 @@ class Window:
         is_mean = False if self._is_even else self._has_varied if self._may_be_constant else True
         return choose(is_mean, float(self._trainer.accumulate_grad_batches), self._batches) * self._mean.correction
 
+    def describe(self, rows: int) -> str:
+        """For the report. ``rows`` are those of one batch on all ranks, or 0 if they are not known."""
+        batches, ranks = self._trainer.accumulate_grad_batches, self._trainer.world_size
+        total = f" of {rows * batches} rows" * (rows > 0)
+        return f"{batches} batch(es) on each of {ranks} rank(s), weighted as one batch{total}"
+
     def _as_the_average(self, share: float) -> Number:
         has_counted = self._batches > 0
         average = share * choose(has_counted, self._mean.total, 1.0) / choose(has_counted, self._batches, 1.0)
@@ -138,7 +144,7 @@ class Window:
 
 
 class ShortEpochWarning:
-    """Warns once if an epoch ends before its first window is full."""
+    """This warns once if an epoch ends before its first window is full."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._rows, self._is_settled = trainer, 0, False
@@ -156,13 +162,6 @@ class ShortEpochWarning:
                 f"effective batch is {self._rows * trainer.world_size} samples. Lower it to {batches}, or use more "
                 "data."
             )
-
-
-def describe(trainer: Trainer, rows: int) -> str:
-    """For the report. ``rows`` are those of one batch on all ranks, or 0 if they are not known."""
-    batches = trainer.accumulate_grad_batches
-    total = f" of {rows * batches} rows" * (rows > 0)
-    return f"{batches} batch(es) on each of {trainer.world_size} rank(s), weighted as one batch{total}"
 
 
 def stepped_weights(trainer: Trainer) -> list[Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_efficient.compat.attach import Attachments
+from lit_efficient.core import optimizer_memory
 from lit_efficient.core.aside import aside
 from lit_efficient.core.sharding import is_shard
 
@@ -29,6 +30,8 @@ def fuse(optimizer: Optimizer, attachments: Attachments) -> str:
     attachments.callback(optimizer.register_step_pre_hook(fusion.before_step).remove)
     attachments.callback(optimizer.register_step_post_hook(fusion.after_step).remove)
     attachments.callback(fusion.after_step)
+    optimizer_memory.fused.add(optimizer)
+    attachments.callback(optimizer_memory.fused.discard, optimizer)
     return "fused"
 
 

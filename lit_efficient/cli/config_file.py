@@ -56,7 +56,7 @@ def _decode(content: bytes) -> str:
 
 def _check_spaces(text: str) -> None:
     """Text pasted from a web page has no-break spaces, which YAML takes for part of a key."""
-    if found := re.search(r"^ *(?:- *|[\w+.]+:)?\xa0", text, re.MULTILINE):
+    if found := re.search(r"^ *(?:- *)?(?:(?:[^#'\"\n]*[{,] *)?[\w+.]+:)?\xa0", text, re.MULTILINE):
         line = text.count("\n", 0, found.start()) + 1
         raise SettingsError(f"line {line}: a no-break space (U+00A0). Replace it with a plain space.")
 
@@ -74,8 +74,10 @@ def _describe(error: yaml.YAMLError, text: str) -> str:
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         return f"not valid YAML: {str(error).splitlines()[0]}."
     number = error.problem_mark.line
-    if re.match(r" *\t", [*text.split("\n"), ""][number]):
+    if re.match(r" *\t", line := [*text.split("\n"), ""][number]):
         return f"line {number + 1}: indented with a tab. YAML allows only spaces."
+    if line.startswith("```"):
+        return f"line {number + 1}: a Markdown fence. Keep only the lines between the two fences."
     context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
     return f"line {number + 1}: not valid YAML: {error.problem}{context}."
 

@@ -66,7 +66,9 @@ class Recorder(Callback):
         for callback in callbacks:
             if packages.is_a(callback, ModelCheckpoint):
                 callback.dirpath = self._folder / "checkpoints"
-            if packages.is_a(callback, ModelCheckpoint, EarlyStopping) and callback.monitor:
+            if (
+                packages.is_a(callback, ModelCheckpoint) or packages.is_a(callback, EarlyStopping)
+            ) and callback.monitor:
                 self._outcome.watched.setdefault(callback.monitor, callback.mode)
         self._outcome.price_per_hour = _monitor(trainer).price_per_hour
         self._save(trainer)

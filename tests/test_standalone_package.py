@@ -122,3 +122,8 @@ def test_the_other_package_does_not_hold_back_debug_messages(caplog, monkeypatch
     with caplog.at_level(logging.DEBUG, logger=rank_zero.log.name):
         rank_zero.rank_zero_debug("asked for")
     assert "asked for" in caplog.messages
+
+
+def test_zero_refuses_the_packages_own_weight_averaging():
+    with pytest.raises(MisconfigurationException, match="averages whole weights"):
+        trained(Standalone(), tables(1), strategy=ZeroStrategy(), callbacks=[StochasticWeightAveraging(0.1)])

@@ -3,6 +3,7 @@
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
+from lit_efficient.compat import packages
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.core.sharding import Lockstep
 from lit_efficient.core.technique import callbacks_of
@@ -51,7 +52,7 @@ def _unsupported_callback(trainer: Trainer, engine: Engine) -> str | None:
     callbacks = callbacks_of(trainer)
     for callback in callbacks:
         for kind, reason in _ONLY_WITH_WHOLE_WEIGHTS.items():
-            if isinstance(callback, kind):
+            if packages.is_a(callback, kind):
                 return f"{type(callback).__name__} {reason}"
     lean = next((each for each in reversed(callbacks) if isinstance(each, LeanOptimizer)), None)  # the last one wins
     if lean is not None and lean.name != FUSED:

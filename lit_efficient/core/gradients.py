@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 Sketch = dict[str, Tensor]
 """Small linear images of named tensors. Sums of sketches are sketches of sums, and lengths are kept on average."""
@@ -86,6 +87,20 @@ def distances(found: Sketch, expected: Sketch) -> dict[str, float]:
         is_alike = own.shape == known.shape or not (own.ndim and known.ndim)
         gaps[name] = float((own.double() - known).norm().nan_to_num(math.inf, math.inf)) if is_alike else math.inf
     return gaps
+
+
+def inputs_of(node: Node) -> list[Node]:
+    return [source for source, _ in node.next_functions if source is not None]
+
+
+def nodes_below(start: Node | None) -> Iterator[Node]:
+    """Each node of the autograd graph that ``start`` depends on, once, and the nearest first."""
+    nodes, seen = [] if start is None else [start], set()
+    for node in nodes:
+        if node not in seen:
+            seen.add(node)
+            nodes += inputs_of(node)
+            yield node
 
 
 def with_dense_gradients(module: nn.Module) -> list[nn.Parameter]:

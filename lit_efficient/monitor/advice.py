@@ -14,6 +14,7 @@ from lit_efficient.core.sizes import show
 from lit_efficient.core.snippets import entry, trainer_yaml
 from lit_efficient.core.technique import Run, is_served, logging_interval
 from lit_efficient.monitor.summary import Summary
+from lit_efficient.planner.optimizers import is_plain_adamw
 from lit_efficient.planner.permissions import WORKERS
 from lit_efficient.planner.speed import SECONDS_TO_COMPILE, Timings
 from lit_efficient.planner.switches import SWITCHED
@@ -165,9 +166,8 @@ class _Adviser:
 
     def _could_have_8_bits(self) -> bool:
         trainer = self._trainer
-        return (
-            is_served(trainer.strategy) and trainer.precision != "64-true" and all(map(_is_adamw, trainer.optimizers))
-        )
+        are_plain = all(map(is_plain_adamw, trainer.optimizers))
+        return are_plain and is_served(trainer.strategy) and trainer.precision != "64-true"
 
     def _has_unfused_adam(self) -> bool:
         adams = [each for each in self._trainer.optimizers if type(each) in (torch.optim.Adam, torch.optim.AdamW)]
@@ -181,13 +181,6 @@ class _Adviser:
         if isinstance(interval, int) and (epochs is None or 2 * interval <= trainer.num_training_batches):
             return {"val_check_interval": 2 * interval}
         return {"check_val_every_n_epoch": 2 * epochs} if epochs and 2 * epochs <= trainer.current_epoch else {}
-
-
-def _is_adamw(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether this is a plain AdamW, or an Adam that makes the same updates."""
-    variants = ["amsgrad", "maximize", *["weight_decay"] * (type(optimizer) is torch.optim.Adam)]
-    is_plain = not any(group.get(name) for group in optimizer.param_groups for name in variants)
-    return is_plain and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
 
 
 def _callback(kind: str, evidence: str, gain: float, **arguments: Any) -> Advice:

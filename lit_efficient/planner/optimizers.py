@@ -12,13 +12,18 @@ from lit_efficient.core.technique import Run
 from lit_efficient.techniques.optim import swap
 
 
+def is_plain_adamw(optimizer: torch.optim.Optimizer) -> bool:
+    """Or an Adam that makes the same updates."""
+    is_special = any(group.get(key) for group in optimizer.param_groups for key in swap.NOT_KEPT)
+    return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not (
+        is_special or swap.has_coupled_decay(optimizer)
+    )
+
+
 def lean_choices(run: Run) -> list[str]:
     """The mildest first. Only for a plain AdamW that has not stepped: its settings carry over, and nothing is lost."""
-    (optimizer, *others), groups = run.trainer.optimizers, run.trainer.optimizers[0].param_groups
-    if others or type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or optimizer.state:
-        return []
-    is_special = any(group.get(key) for group in groups for key in swap.NOT_KEPT)
-    if is_special or swap.has_coupled_decay(optimizer) or swap.has_sparse_gradients(optimizer, run.module):
+    optimizer, *others = run.trainer.optimizers
+    if others or optimizer.state or not is_plain_adamw(optimizer) or swap.has_sparse_gradients(optimizer, run.module):
         return []
     if any(weight.dtype not in (torch.float32, torch.bfloat16) for weight in trained_weights(optimizer)):
         return []

@@ -4,7 +4,7 @@ from operator import attrgetter
 from pkgutil import resolve_name
 from typing import Any
 
-_FITTING = "ActivationCheckpointing GradientCaching MicroBatching BatchScaling Fitting Retry Planner"
+_FITTING = "ActivationCheckpointing GradientCaching Offloading MicroBatching BatchScaling Fitting Retry Planner"
 _IN_LAYERS = f"{_FITTING} SequencePacking ChunkedLoss FlashAttention ChannelsLast Compile EfficiencyMonitor"
 # By techniques, and then by where the names are: in a module, in one of its objects, or in the run's trainer.
 _NEEDS = {

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lit_efficient.compat import private
-from lit_efficient.core import ambient, log
+from lit_efficient.core import log
 from lit_efficient.core.attention.choice import Chooser, Outcome
 from lit_efficient.core.attention.kernels import FLASH_ATTN
 from lit_efficient.core.errors import one_of
@@ -110,7 +110,7 @@ class Routing:
         self.router = routing
         self.hand_written: dict[str, nn.Module] = {}
         self._module = run.module
-        self._graphs_to_search = {"trial", "real"}
+        self._has_searched = False
 
     def switch(self, is_on: bool) -> None:
         router.active[:] = [each for each in router.active if each is not self.router] + [self.router] * is_on
@@ -124,16 +124,10 @@ class Routing:
         finally:
             journal.is_in_step = False
         journal.raise_if_refused()
-        if in_training and self._graphs_to_search:
-            self._search(output.get("loss") if isinstance(output, Mapping) else output)
-        return output
-
-    def _search(self, loss: object) -> None:
-        # A trial's graph also shows what is hidden inside compiled blocks in a real step.
-        kind = "trial" if ambient.trials else "real"
-        if kind in self._graphs_to_search and isinstance(loss, Tensor):
-            self._graphs_to_search.remove(kind)
-            found = layers_with_softmax_attention(loss, self._module)
-            self.hand_written |= {
-                name: layer for name, layer in found.items() if not isinstance(layer, nn.MultiheadAttention)
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if in_training and not self._has_searched and isinstance(loss, Tensor):
+            self._has_searched, found = True, layers_with_softmax_attention(loss, self._module)
+            self.hand_written = {
+                name: each for name, each in found.items() if not isinstance(each, nn.MultiheadAttention)
             }
+        return output

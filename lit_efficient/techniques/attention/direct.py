@@ -56,7 +56,12 @@ def _routed(
     may_group: bool,
 ) -> Tensor | None:
     if router.packed and (row := router.packed[-1]) is not None:
-        return _in_packed_row(row, query, key, value, mask, dropout, causal, scale)
+        if not (has_heads := query.ndim > 3):
+            query, key, value = query.unsqueeze(1), key.unsqueeze(1), value.unsqueeze(1)
+            mask = mask.unsqueeze(1) if mask is not None and mask.ndim == 3 else mask
+        masks = () if mask is None else (Mask(mask[(None,) * (4 - mask.ndim)]),)
+        attended = row.attend(Call(autocast(query), autocast(key), autocast(value), masks, dropout, causal, scale))
+        return attended if has_heads else attended.squeeze(1)
     if not is_ordinary(query, key, value, mask):
         router.note_untouched()
         return _for_subclasses(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=may_group)
@@ -75,25 +80,6 @@ def _routed(
         before = sdpa.fused_kernel(query, key, value, mask, dropout, causal, may_group) if query.ndim == 4 else None
     output = router.attend(call._replace(dropout=dropout, causal=causal, scale=scale, was_quadratic=before is None))
     return None if output is None else _laid_out(output, query, before).view(shape)
-
-
-def _in_packed_row(
-    row: router.PackedRow,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout: float,
-    causal: bool,
-    scale: float | None,
-) -> Tensor:
-    has_heads = query.ndim > 3
-    if not has_heads:
-        query, key, value = query.unsqueeze(1), key.unsqueeze(1), value.unsqueeze(1)
-        mask = mask.unsqueeze(1) if mask is not None and mask.ndim == 3 else mask
-    masks = () if mask is None else (Mask(mask[(None,) * (4 - mask.ndim)]),)
-    output = row.attend(Call(autocast(query), autocast(key), autocast(value), masks, dropout, causal, scale))
-    return output if has_heads else output.squeeze(1)
 
 
 def _laid_out(output: Tensor, query: Tensor, kernel: str | None) -> Tensor:

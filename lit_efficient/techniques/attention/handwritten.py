@@ -1,10 +1,12 @@
 """Finds attention that a model writes out as a product, a softmax and a product, in the autograd graph of its loss."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+
+from lit_efficient.core.gradients import inputs_of, nodes_below
 
 # Scaling, masking, casts, views and dropout lie between the softmax and the two products.
 _MOST_STEPS_TO_A_PRODUCT = 12
@@ -14,16 +16,16 @@ _LAYER_PRODUCTS = ("Mm", "Addmm", "Linear", "Convolution")
 def layers_with_softmax_attention(loss: Tensor, module: nn.Module) -> dict[str, nn.Module]:
     """By name. Each is the layer around the projection that is nearest to the scores."""
     users: dict[Node, list[Node]] = defaultdict(list)
-    nodes = list(_reached(loss.grad_fn, _inputs))
+    nodes = list(nodes_below(loss.grad_fn))
     for node in nodes:
-        for source in _inputs(node):
+        for source in inputs_of(node):
             users[source].append(node)
     names = {weight: name for name, weight in module.named_parameters()}
     found = {}
     for node in reversed(nodes):
-        scores = _nearest_product(node, _inputs) if _kind(node) == "Softmax" else None
+        scores = _nearest_product(node, inputs_of) if _kind(node) == "Softmax" else None
         if scores is not None and _nearest_product(node, users.__getitem__) is not None:
-            weights = (getattr(each, "variable", None) for each in _reached(scores, _inputs))
+            weights = (getattr(each, "variable", None) for each in nodes_below(scores))
             name = next((names[weight] for weight in weights if weight in names), "")
             owner = _attention_layer(module, name.rpartition(".")[0])
             found[owner] = module.get_submodule(owner)
@@ -49,23 +51,6 @@ def _nearest_product(start: Node, neighbours: Callable[[Node], Iterable[Node]]) 
             if _kind(node) in ("Bmm", "Baddbmm"):
                 return node
     return None
-
-
-def _reached(start: Node | None, neighbours: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
-    """The nearest first."""
-    pending = deque([start] if start is not None else [])
-    seen = set(pending)
-    while pending:
-        node = pending.popleft()
-        yield node
-        for each in neighbours(node):
-            if each not in seen:
-                seen.add(each)
-                pending.append(each)
-
-
-def _inputs(node: Node) -> list[Node]:
-    return [source for source, _ in node.next_functions if source is not None]
 
 
 def _kind(node: Node) -> str:

@@ -1,13 +1,12 @@
 """Whether mixed precision saves memory or costs it, read off the graph of a real loss."""
 
 from collections import Counter
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
 from lit_efficient.compat import private
-from lit_efficient.core.gradients import is_coarser
+from lit_efficient.core.gradients import is_coarser, nodes_below
 from lit_efficient.core.sizes import show
 
 
@@ -15,7 +14,9 @@ def cost_of_copies(loss: Tensor, module: nn.Module) -> str | None:
     """Return a warning if the 16-bit copies of weights take more than 16-bit activations save."""
     unmatched = Counter(_sizes(each) for each in module.parameters() if each.dtype == torch.float32 and each.ndim > 1)
     copies = saved = 0
-    for tensor in {each.untyped_storage().data_ptr(): each for each in _kept_in_16_bits(loss)}.values():
+    kept = (each for node in nodes_below(loss.grad_fn) for each in private.kept_for_backward(node))
+    halves = (each for each in kept if type(each) is Tensor and is_coarser(each) and each.layout == torch.strided)
+    for tensor in {each.untyped_storage().data_ptr(): each for each in halves}.values():
         if unmatched[_sizes(tensor)]:
             unmatched[_sizes(tensor)] -= 1
             copies += tensor.nbytes
@@ -31,16 +32,3 @@ def cost_of_copies(loss: Tensor, module: nn.Module) -> str | None:
 
 def _sizes(tensor: Tensor) -> tuple[int, ...]:
     return tuple(sorted(tensor.shape))  # a linear layer keeps its copy transposed
-
-
-def _kept_in_16_bits(loss: Tensor) -> Iterator[Tensor]:
-    waiting, seen = [loss.grad_fn], set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-            kept = private.kept_for_backward(node)
-            yield from (
-                each for each in kept if type(each) is Tensor and is_coarser(each) and each.layout == torch.strided
-            )

@@ -12,7 +12,7 @@ from lit_efficient.core import limits
 from lit_efficient.core.errors import SettingsError
 from tests.support import models
 from tests.support.memory import MIB, Untrained, peak_of_fit
-from tests.support.models import GPT, adamw, class_loss, ragged, table_batches, text_batch, token_loss, wide_mlp
+from tests.support.models import GPT, adamw, class_loss, ragged, table_batches, token_loss, wide_mlp
 from tests.support.training import Task, assert_same_gradients, fit, sgd
 
 
@@ -69,23 +69,6 @@ def test_the_limit_holds_for_larger_images_and_for_a_transformers_model():
 def test_gradients_under_a_limit():
     module, batches = language_model(optimizer=sgd), growing_batches()
     assert_same_gradients(fit(module, batches, MicroBatching(memory_limit="4MiB")), fit(module, batches))
-
-
-@pytest.mark.parametrize(
-    ("build", "batches", "limit"),
-    [
-        (lambda: language_model(0.1), lambda: [ragged(64, 0)] * 2, "8MiB"),
-        (language_model, lambda: [text_batch([64] * 48, vocabulary=500)] * 2, "16MiB"),
-        (wide_mlp, lambda: table_batches(rows=512), "8MiB"),
-        (image_model, image_batches, "8MiB"),
-    ],
-    ids=["ragged", "even", "mlp", "images"],
-)
-def test_the_reported_peak_is_within_a_tenth_of_the_measured(build, batches, limit, caplog):
-    # The search's own trials may be larger than the size that it then chooses.
-    measured = peak_of_fit(build(), batches(), MicroBatching(size=10**6, memory_limit=limit))
-    predicted = float(re.search(r"peak ([\d.]+) MiB", caplog.text)[1]) * MIB
-    assert predicted == pytest.approx(measured, rel=0.1)
 
 
 def test_free_memory_and_the_containers_limit_bound_the_micro_batches(tmp_path, monkeypatch):

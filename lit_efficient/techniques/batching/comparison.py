@@ -1,4 +1,7 @@
-"""This module compares weighted micro-batches with the same rows together, and finds the rules that make them equal."""
+"""This module compares weighted micro-batches with the same rows together, and finds the rules that make them equal.
+
+It makes one comparison, on one rank, from the trials of ``replay``. ``split_check`` decides when, and keeps the result.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -19,8 +22,8 @@ _UNLIKE_TERMS = "the loss has terms with different denominators"
 
 
 @dataclass
-class Verdict:
-    """What one comparison showed. Ranks exchange these."""
+class Finding:
+    """A finding is what one comparison showed. Ranks exchange these, so they hold no tensors."""
 
     cause: str = ""
     """Why a split is not exact, or why nothing could be compared."""
@@ -38,15 +41,17 @@ class Verdict:
 
 @dataclass
 class Comparison:
-    """A verdict with the trials behind it."""
+    """This is a finding with the trials behind it."""
 
-    verdict: Verdict
+    finding: Finding
     whole: Replay | None = None
     split: Replay | None = None
 
 
 @dataclass(frozen=True)
 class Comparer:
+    """A comparer picks rows of a batch, runs them whole and split, and looks for the cause if the two differ."""
+
     replayer: Replayer
     asked: AskedWeighting
     reads_graph: bool
@@ -64,12 +69,12 @@ class Comparer:
             if isinstance(outcome, Comparison):
                 return outcome
             if outcome is not None and not outcome.out_of_memory:
-                return Comparison(Verdict(f"the step fails on a few rows ({outcome.summary})", math.inf))
+                return Comparison(Finding(f"the step fails on a few rows ({outcome.summary})", math.inf))
             if outcome is not None:
                 batch_norm = batch_norm_in(self.replayer.module)
-                no_room = Verdict("two rows do not fit in memory together")
-                return Comparison(no_room if batch_norm is None else Verdict(batch_norm, math.inf))
-        return Comparison(Verdict("the rows tried gave no gradient"))
+                no_room = Finding("two rows do not fit in memory together")
+                return Comparison(no_room if batch_norm is None else Finding(batch_norm, math.inf))
+        return Comparison(Finding("the rows tried gave no gradient"))
 
     def _on_what_fits(self, layout: Layout, rows: list[int], fewest: int, most: int) -> Comparison | Failure | None:
         outcome: Comparison | Failure | None = Failure("no sample fits", out_of_memory=True)
@@ -77,7 +82,7 @@ class Comparer:
             outcome = self._compare(sample, fewest)
             if isinstance(outcome, Comparison):
                 columns = f" of {sample.width} columns" * (sample.width != layout.width)
-                outcome.verdict.sample, outcome.verdict.fewest_rows = f"{sample.count} rows{columns}", fewest
+                outcome.finding.sample, outcome.finding.fewest_rows = f"{sample.count} rows{columns}", fewest
             if not isinstance(outcome, Failure) or not outcome.out_of_memory:
                 break
         return outcome
@@ -92,16 +97,16 @@ class Comparer:
             return None
         if isinstance(split := replayer.split(sample, groups), Failure):
             return split
-        verdict = self._of_gradients(whole, split) if replayer.trains else Verdict(error=0.0, passed=[BySamples()])
-        verdict.full_precision = replayer.full_precision
-        if verdict.passed:
+        finding = self._of_gradients(whole, split) if replayer.trains else Finding(error=0.0, passed=[BySamples()])
+        finding.full_precision = replayer.full_precision
+        if finding.passed:
             mixing = replayer.mixing(sample, may_divide=self.asked.hook is not None)
             # A term whose factor is still zero shows in no gradient.
             has_unlike_terms = whole.calls[0].reading.terms > 1 and not _count_alike(split)
-            verdict.cause = mixing or self._side_effect(whole, split) or _UNLIKE_TERMS * has_unlike_terms
-        return Comparison(verdict, whole, split)
+            finding.cause = mixing or self._side_effect(whole, split) or _UNLIKE_TERMS * has_unlike_terms
+        return Comparison(finding, whole, split)
 
-    def _of_gradients(self, whole: Replay, split: Replay) -> Verdict:
+    def _of_gradients(self, whole: Replay, split: Replay) -> Finding:
         ran = [*whole.calls, *(call for call in split.calls if call.loss is not None)]
         read = weighting.denominators([call.reading for call in ran], [len(call.micro_batch.rows) for call in ran])
         read = read if self.reads_graph else []
@@ -122,7 +127,7 @@ class Comparer:
         for call in split.calls:
             call.weights.update({rule: call.weight(rule) for rule in (BySamples(), *read, *labels)})
         error = errors.get(passed[0] if passed else guess, best)
-        return Verdict(cause, error, passed=passed, failed=set(asked) - set(exact), guess=guess)
+        return Finding(cause, error, passed=passed, failed=set(asked) - set(exact), guess=guess)
 
     def _side_effect(self, whole: Replay, split: Replay) -> str | None:
         for name, value in whole.state.items():

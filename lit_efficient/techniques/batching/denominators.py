@@ -29,7 +29,7 @@ _MOST_DENOMINATORS = _MOST_TERMS = 8
 
 
 class Weight(NamedTuple):
-    """What a batch's loss is averaged over. Two counts compare only if their forms and units are equal, or are 0."""
+    """A weight is what a batch's loss is averaged over. Two compare only if their forms and units are equal, or 0."""
 
     count: Number  # type: ignore[assignment]
     form: int = 0
@@ -42,7 +42,7 @@ class Weight(NamedTuple):
 
 @dataclass
 class LossReading:
-    """The scalar arithmetic at the end of a loss."""
+    """This describes the scalar arithmetic at the end of a loss."""
 
     denominators: list[Number] = field(default_factory=list)
     """Counts and divisors, the outermost and leftmost first. Constants are among them."""

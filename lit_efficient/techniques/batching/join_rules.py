@@ -28,7 +28,7 @@ _BY_REDUCTION: dict[str, Join] = {"sum": Total(), "max": Extreme(largest=True), 
 
 
 class JoinRules:
-    """The way to join each value, by its key."""
+    """This holds the way to join each value that the check has seen, and guesses by type for any other."""
 
     def __init__(self) -> None:
         self._chosen: dict[Hashable, Join] = {}

@@ -10,7 +10,7 @@ from lit_efficient.techniques.batching.split_check import SplitCheck
 
 
 class StepReport:
-    """It says each thing once."""
+    """This reports on one step for one loader, and says each thing once."""
 
     def __init__(self, run: Run, owner: Technique, hook: str, sizer: Sizer, check: SplitCheck) -> None:
         self._run, self._owner, self._sizer, self._check = run, owner, sizer, check
@@ -38,7 +38,8 @@ class StepReport:
             if self._is_first((subject, outcome.partition("gradient error")[0])) and not is_in_report:
                 self._tell(f"{subject}: {outcome}")
         if is_in_report:
-            self._note_first_batch(layout, groups)
+            row = "first batch", _describe(layout, groups)
+            self._rows.insert(0, Applied(*row) if len(groups) > 1 else row)
         if len(groups) > 1:
             if self._is_first("split") and not is_in_report:
                 self._tell(f"a {self.name} batch runs as {_describe(layout, groups)}.")
@@ -47,16 +48,9 @@ class StepReport:
         elif (reason := self._why_no_effect(layout, is_first=is_in_report)) and self._is_first("no effect"):
             self._owner._warn_no_effect(reason)
 
-    def _note_first_batch(self, layout: Layout, groups: list[range]) -> None:
-        row = "first batch", _describe(layout, groups)
-        self._rows.insert(0, Applied(*row) if len(groups) > 1 else row)
-        need, limit = self._sizer.need(layout, len(groups[0])), self._sizer.budget.limit
-        if need is not None and need.total <= limit.most:
-            self._rows.append(("memory", f"peak {need} of {limit}, estimated from measured rows"))
-
     def _findings(self) -> list[tuple[str, str]]:
         check, subject = self._check, "loss" if self._trains else f"{self.name} step"
-        if (verdict := check.verdict) is None:
+        if (finding := check.finding) is None:
             return []
         if not check.is_exact:
             outcome = "cannot be split exactly" if check.is_inexact else "not checked"
@@ -64,14 +58,14 @@ class StepReport:
             return [GivenUp(subject, f"{outcome}: {check.doubt()}{cost * (not self._sizer.settings.splits_any_step)}")]
         if not self._trains:
             return []
-        precision = "" if verdict.full_precision else f", within the noise of {self._run.trainer.precision}"
-        return [Checked(subject, f"{check.rule}; gradient error {verdict.error:.1e} on {verdict.sample}{precision}")]
+        precision = "" if finding.full_precision else f", within the noise of {self._run.trainer.precision}"
+        return [Checked(subject, f"{check.rule}; gradient error {finding.error:.1e} on {finding.sample}{precision}")]
 
     def _warn_of_split(self) -> None:
         check = self._check
         if not check.is_inexact:
             trouble = "could not check that"
-        elif self._trains and not (check.verdict and check.verdict.passed):
+        elif self._trains and not (check.finding and check.finding.passed):
             trouble = "they do not give the whole batch's gradient"
         else:
             trouble = "they may not do what one call would"

@@ -1,4 +1,4 @@
-"""This module follows the axis of a batch's rows through operators, by shapes and strides alone."""
+"""This module follows the axis of a batch's rows through operators, by shapes and strides, for ``row_mixing``."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ class RowAxis(NamedTuple):
 
 
 class RowAxes(private.DispatchMode):
-    """Where it does not know an operator, it loses the axis and claims nothing."""
+    """This mode notes the axis of rows in each result. At an operator that it does not know, it loses the axis."""
 
     def __init__(self, seeds: Iterable[tuple[Tensor, int]]) -> None:
         super().__init__()

@@ -19,7 +19,7 @@ from lit_efficient.techniques.batching.row_axes import STATISTIC, RowAxes, RowAx
 
 
 class RowMixing(TorchFunctionMode):
-    """Judges the user's code. Libraries also mix rows only to part them again, as in routing or packing."""
+    """This mode judges only the user's code, since libraries mix rows to part them again, as in routing or packing."""
 
     def __init__(self, axes: RowAxes, may_divide: bool) -> None:
         super().__init__()

@@ -1,18 +1,17 @@
 """This module decides how many rows a micro-batch has: no more than the user allows, and no more than fit.
 
 An accelerator's allocator stops a call that is too large, so there the real steps teach the size. A CPU's does not, and
-an engine that shards cannot start a batch again, so there trials grow from one row until the size is known.
+sharded ranks cannot start a batch again, so there trials grow from one row until the size is known.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from lit_efficient.compat import private
 from lit_efficient.core import aligned_sizes
 from lit_efficient.core.budget import budget_of
-from lit_efficient.core.footprint import Footprint
 from lit_efficient.core.meter import bytes_of
 from lit_efficient.core.sharding import lockstep_of
 from lit_efficient.core.steps import TRAINING
@@ -37,6 +36,8 @@ _FIRST_PATIENCE, _MOST_PATIENCE = 2, 4096
 
 @dataclass(frozen=True)
 class SizeSettings:
+    """These are the user's bounds on a micro-batch."""
+
     size: int | None = None
     max_tokens: int | None = None
     allows_inexact: bool = False
@@ -55,7 +56,7 @@ class SizeSettings:
 
 
 class _Known(NamedTuple):
-    """The memory of one call."""
+    """This is the memory that one call of the step has taken."""
 
     rows: int
     row_size: int
@@ -65,17 +66,13 @@ class _Known(NamedTuple):
     def values(self) -> int:
         return self.rows * self.row_size
 
-    @property
-    def need(self) -> float:
-        return max(self.found.peak, self.found.reserved)
-
     def bytes_for_a_row(self, row_size: int) -> float:
         """At most, in a call that is no smaller. Attention grows with the square of a row's length."""
-        return self.need / self.values * row_size * max(1, row_size / self.row_size)
+        return max(self.found.peak, self.found.reserved) / self.values * row_size * max(1, row_size / self.row_size)
 
 
 class Backoff:
-    """A bound on the values in a micro-batch, set by running out of memory.
+    """This bounds the values in a micro-batch after it has run out of memory.
 
     It doubles back after a while, and waits longer each time that fails.
     """
@@ -98,7 +95,7 @@ class Backoff:
 
 
 class Sizer:
-    """Serves one step on the batches of one loader."""
+    """A sizer learns how much memory one step takes for a row, on the batches of one loader."""
 
     def __init__(self, run: Run, hook: str, settings: SizeSettings) -> None:
         self._run, self._hook, self.settings = run, hook, settings
@@ -158,14 +155,6 @@ class Sizer:
         if (self._known or self._settled) and self.is_at_risk(layout):
             most = min(most, self._predicted_rows(layout))
         return max(1, int(min(most, layout.count)))
-
-    def need(self, layout: Layout, rows: int) -> Footprint | None:
-        """By the nearest measurement, if there is any."""
-        if not self._known:
-            return None
-        nearest = min(self._known, key=lambda each: abs(each.values - rows * layout.row_size))
-        activations = rows * nearest.bytes_for_a_row(layout.row_size) * nearest.found.peak / nearest.need
-        return replace(self.fixed, activations=activations, other=self.fixed.other + self._batch_bytes)
 
     def wants_trials(self, layout: Layout) -> bool:
         if not (self.uses_trials and self._trials_left > 0 and layout.count > 1) or self._is_lazy:

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 
 from lightning.pytorch import LightningModule
 
-from lit_efficient.techniques.batching.comparison import Comparer, Comparison, Verdict
+from lit_efficient.techniques.batching.comparison import Comparer, Comparison, Finding
 from lit_efficient.techniques.batching.denominators import COMPILED
 from lit_efficient.techniques.batching.join_rules import JoinRules
 from lit_efficient.techniques.batching.layout import Layout, OpaqueLayout
@@ -31,12 +31,12 @@ _MOST_CHECKS = 16
 
 
 class SplitCheck:
-    """This decides when to check a step, and holds the outcome. Ranks share ``verdict`` and ``rule``, not ``joins``."""
+    """This decides when to check a step, and holds the outcome. Ranks share ``finding`` and ``rule``, not ``joins``."""
 
     def __init__(self, module: LightningModule, ranks: Ranks, weight_by: str) -> None:
         self._module, self._ranks = module, ranks
         self.asked, self.joins = AskedWeighting(module, weight_by), JoinRules()
-        self.verdict: Verdict | None = None
+        self.finding: Finding | None = None
         self.rule: Weighting | None = None
         """The one that passed, or else the best guess."""
         self._refuted: set[Weighting] = set()
@@ -48,29 +48,29 @@ class SplitCheck:
 
     @property
     def is_exact(self) -> bool:
-        return self.verdict is not None and bool(self.verdict.passed) and not self.verdict.cause
+        return self.finding is not None and bool(self.finding.passed) and not self.finding.cause
 
     @property
     def is_inexact(self) -> bool:
         """Shown to be wrong, as opposed to not checked."""
-        return self.verdict is not None and self.verdict.error is not None and not self.is_exact
+        return self.finding is not None and self.finding.error is not None and not self.is_exact
 
     @property
     def communicates(self) -> bool:
-        return self.verdict is not None and self.verdict.communicates
+        return self.finding is not None and self.finding.communicates
 
     @property
     def fewest_rows(self) -> int:
-        return 1 if self.verdict is None else self.verdict.fewest_rows
+        return 1 if self.finding is None else self.finding.fewest_rows
 
     def doubt(self) -> str:
         """Why a split is not known to be exact."""
-        if (verdict := self.verdict) is None:
+        if (finding := self.finding) is None:
             return "it has not been checked"
-        if verdict.passed or verdict.error is None or not math.isfinite(verdict.error):
-            return verdict.cause
-        error = f"{100 * verdict.error:.2g}%" if verdict.error < 0.1 else f"{verdict.error:.0%}"
-        return f"gradient error {error} on {verdict.sample}; likely cause: {verdict.cause}"
+        if finding.passed or finding.error is None or not math.isfinite(finding.error):
+            return finding.cause
+        error = f"{100 * finding.error:.2g}%" if finding.error < 0.1 else f"{finding.error:.0%}"
+        return f"gradient error {error} on {finding.sample}; likely cause: {finding.cause}"
 
     def is_due(self, layout: Layout) -> bool:
         if self._checks >= _MOST_CHECKS or isinstance(layout, OpaqueLayout):
@@ -84,7 +84,7 @@ class SplitCheck:
     def see(self, traits: set[Hashable]) -> bool:
         """Takes the forms of loss and the names of values of a batch that was split. True if they need a check."""
         is_new, was_compiled = not traits <= self._traits, COMPILED in self._traits
-        if is_new and self._checks < _MOST_CHECKS and self.verdict is not None and self.verdict.error is not None:
+        if is_new and self._checks < _MOST_CHECKS and self.finding is not None and self.finding.error is not None:
             self._traits |= traits
             self._has_news = self.is_exact or (COMPILED in traits and not was_compiled)
         return self._has_news
@@ -96,17 +96,17 @@ class SplitCheck:
         """On this batch's rows. All ranks call this together."""
         self._checks, self._next_try, self._has_news = self._checks + 1, self._batches + 2**self._checks, False
         comparison = self._compare(layout, replayer, rows_that_fit)
-        verdict, whole, split = comparison.verdict, comparison.whole, comparison.split
+        finding, whole, split = comparison.finding, comparison.whole, comparison.split
         if whole is not None and split is not None:
             self._traits |= whole.traits | split.traits
-            self._learn_joins(whole, split, replayer, next(iter(verdict.passed), verdict.guess))
-            if verdict.passed and not verdict.cause:
+            self._learn_joins(whole, split, replayer, next(iter(finding.passed), finding.guess))
+            if finding.passed and not finding.cause:
                 obstacle = obstacle_in(self._module) if replayer.trains else None
                 unjoinable = self.joins.doubt(split.recording.joinable(), len(split.calls))
-                verdict.cause = obstacle or split.recording.doubt or unjoinable or ""
+                finding.cause = obstacle or split.recording.doubt or unjoinable or ""
         if self.asked.hook is not None:  # a bound method would take the module along to the other ranks
-            verdict.failed, verdict.guess, verdict.passed = set(), None, [BySamples()] * bool(verdict.passed)
-        self._judge(self._ranks.gather(verdict))
+            finding.failed, finding.guess, finding.passed = set(), None, [BySamples()] * bool(finding.passed)
+        self._judge(self._ranks.gather(finding))
         # A lone mean in the graph holds for any rows. Other rules may have passed only because these rows were alike.
         is_settled = whole is not None and whole.calls[0].reading.terms < 2 and isinstance(self.rule, ByDenominator)
         needs_no_more = is_settled or not replayer.trains
@@ -125,35 +125,35 @@ class SplitCheck:
                     call.weights.update({rule: call.weight(rule) for rule in self.joins.weightings})
                 self._learn_joins(whole, split, replayer, self.rule)
         self.joins.give_up_on_undecided()
-        if self.verdict is not None and self.is_exact and self.joins.inexact:
+        if self.finding is not None and self.is_exact and self.joins.inexact:
             key = min(map(str, self.joins.inexact))
-            self.verdict.cause = f"micro-batches do not give the whole batch's value of {key}"
+            self.finding.cause = f"micro-batches do not give the whole batch's value of {key}"
 
     def _compare(self, layout: Layout, replayer: Replayer, rows_that_fit: int) -> Comparison:
         if isinstance(layout, OpaqueLayout):
-            return Comparison(Verdict(layout.reason))
+            return Comparison(Finding(layout.reason))
         if has_lazy_weights(self._module):
-            return Comparison(Verdict("lazy layers get their shapes in the first step"))
+            return Comparison(Finding("lazy layers get their shapes in the first step"))
         try:
             comparison = Comparer(replayer, self.asked, COMPILED not in self._traits).run(layout, rows_that_fit)
         except CommunicatesError:
-            return Comparison(Verdict("the step exchanges data with other ranks", math.inf, communicates=True))
-        if layout.has_other_rows and not comparison.verdict.cause:
-            comparison.verdict.cause = "the parts of the batch have different numbers of rows"
+            return Comparison(Finding("the step exchanges data with other ranks", math.inf, communicates=True))
+        if layout.has_other_rows and not comparison.finding.cause:
+            comparison.finding.cause = "the parts of the batch have different numbers of rows"
         return comparison
 
-    def _judge(self, verdicts: list[Verdict]) -> None:
-        compared = [verdict for verdict in verdicts if verdict.error is not None]
+    def _judge(self, findings: list[Finding]) -> None:
+        compared = [finding for finding in findings if finding.error is not None]
         if not compared:
-            self.verdict = self.verdict if self.is_exact or self.is_inexact else verdicts[0]
+            self.finding = self.finding if self.is_exact or self.is_inexact else findings[0]
             return
-        self._refuted.update(*(verdict.failed for verdict in compared))
+        self._refuted.update(*(finding.failed for finding in compared))
         worst = max(compared, key=lambda each: (each.communicates, not each.passed, bool(each.cause), each.error))
-        worst.fewest_rows = max(self.fewest_rows, *(verdict.fewest_rows for verdict in compared))
-        left = [rule for verdict in compared for rule in verdict.passed if rule not in self._refuted]
+        worst.fewest_rows = max(self.fewest_rows, *(finding.fewest_rows for finding in compared))
+        left = [rule for finding in compared for rule in finding.passed if rule not in self._refuted]
         if worst.passed and not left:
             worst.passed, worst.cause = [], "the loss is averaged differently from one batch to another"
-        self.verdict = worst
+        self.finding = worst
         self.rule = self.asked.hook or (left[0] if worst.passed else worst.guess)
 
     def _learn_joins(self, whole: Replay, split: Replay, replayer: Replayer, rule: Weighting | None) -> None:

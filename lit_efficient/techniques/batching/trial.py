@@ -51,14 +51,14 @@ class OverLimitError(MemoryError):
 
 @dataclass(frozen=True)
 class Failure:
-    """A call that raised. It holds no traceback, which would keep the call's activations alive."""
+    """A failure stands for a call that raised. It holds no traceback, which would keep the call's activations alive."""
 
     summary: str
     out_of_memory: bool = False
 
 
 class StoppingMeter(MemoryMeter):
-    """Ends a trial that takes more than ``most`` bytes, which a CPU's allocator would let it."""
+    """This meter ends a trial that takes more than ``most`` bytes, which a CPU's allocator would let it."""
 
     def __init__(self, device: torch.device, most: float) -> None:
         super().__init__(device)
@@ -85,7 +85,7 @@ def attempt(work: Callable[[], Result]) -> Result | Failure:
 
 
 class StepState(SavedState):
-    """Covers every layer, the optimizers' settings, and the user's callbacks and data module."""
+    """This saved state covers every layer, the optimizers' settings, and the user's callbacks and data module."""
 
     def __init__(self, trainer: Trainer, contents: Contents) -> None:
         around = (*callbacks_of(trainer), getattr(trainer, "datamodule", None))
@@ -149,7 +149,7 @@ def _silence(trainer: Trainer, module: LightningModule, attachments: Attachments
 
 
 class _SilentLogger(DummyLogger):
-    """Logs nothing, and tells a step where the real logger keeps its files."""
+    """This logger logs nothing, and tells a step where the real logger keeps its files."""
 
     def __init__(self, real: Logger) -> None:
         super().__init__()
@@ -173,7 +173,7 @@ def _isolate(contents: Contents, attachments: Attachments, *, pretends: bool) ->
 
 
 class _NoCollectives(TorchFunctionMode):
-    """Catches those that the step has imported by name."""
+    """This mode refuses the collectives that the step has imported by name."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (getattr(func, "__module__", None) or "").startswith("torch.distributed."):

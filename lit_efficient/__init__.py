@@ -15,6 +15,7 @@ from lit_efficient.techniques.data.callback import DataPreloading
 from lit_efficient.techniques.experts.callback import MixtureOfExperts
 from lit_efficient.techniques.lora.callback import LoRA
 from lit_efficient.techniques.loss.callback import ChunkedLoss
+from lit_efficient.techniques.offloading.callback import Offloading
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.packing.callback import SequencePacking
 from lit_efficient.techniques.precision.auto import AutoPrecision
@@ -44,6 +45,7 @@ __all__ = [
     "MicroBatching",
     "MixtureOfExperts",
     "NoEffectWarning",
+    "Offloading",
     "SequencePacking",
     "SettingsError",
     "ZeroStrategy",

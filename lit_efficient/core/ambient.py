@@ -21,6 +21,9 @@ trials: list[None] = []
 checks: list[None] = []
 """Has an entry while a block is checked alone. No technique acts on the layers inside it then."""
 
+offloaded: set[int] = set()
+"""The identities of the weights that lie on the host. Layers work on copies of those, and so cannot write to them."""
+
 
 @dataclass(frozen=True, eq=False)
 class Slice:

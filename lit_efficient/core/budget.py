@@ -158,6 +158,8 @@ class Budget:
         in_16_bits = "16" in str(self._trainer.precision)
         batch = 0.9 * need.other * (need.other > 0.1 * need.total) + 0.5 * activations * (not trains)
         is_excluded = trains and "ActivationCheckpointing" in getattr(self._trainer.strategy, "exclude", ())
+        may_offload = self.device.type == "cuda" and self._trainer.world_size == 1 and "Offloading" not in in_use
+        offloadable = (need.weights + need.gradients + need.optimizer) * may_offload
 
         def saved_by_adapters(*, quantized: bool) -> float:
             if not trains or not (need.gradients or quantized) or ("LoRA" in in_use and not quantized):
@@ -174,6 +176,7 @@ class Budget:
             "loss": ("`ChunkedLoss`", 0.4 * activations * has_logits),
             "rows": ("rows half as long, or images of half the area", 0.5 * activations),
             "precision": (precision[0], precision[1] * (not in_16_bits)),
+            "offloading": ("`Offloading`, which keeps layers in host memory", 0.9 * offloadable),
             "optimizer": ("`LeanOptimizer` with `name: adamw_8bit`", 0.74 * need.optimizer),
             "adapters": ("`LoRA`, which trains only adapters", saved_by_adapters(quantized=False)),
             "quantized": ("QLoRA, which is `LoRA` with `quantize: nf4`", saved_by_adapters(quantized=True)),

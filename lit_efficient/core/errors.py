@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from difflib import get_close_matches
-from typing import Literal
+from typing import Any, Literal
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from pytorch_lightning.utilities import exceptions
@@ -44,6 +44,12 @@ def positive_int(setting: str, given: object, *, otherwise: str) -> int:
     """Return ``given`` if it is a whole number above zero; ``otherwise`` names the setting's other legal value."""
     if isinstance(given, bool) or not isinstance(given, int) or given < 1:
         raise SettingsError(f"{setting} must be a whole number of at least 1, or {otherwise}, not {given!r}.")
+    return given
+
+
+def share_or_auto(setting: str, given: Any) -> float | Literal["auto"]:
+    if given != "auto" and (isinstance(given, bool) or not isinstance(given, int | float) or not 0 <= given <= 1):
+        raise SettingsError(f"{setting} must be from 0 to 1, such as 0.5 for half, or 'auto', not {given!r}.")
     return given
 
 

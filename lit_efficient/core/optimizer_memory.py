@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,9 @@ SMALLEST_IN_8_BITS = 4096
 # Tensors the size of its weights that a kind of optimizer keeps, by a part of its name, in the order of looking.
 _COPIES = {"adafactor": 0.01, "lion": 1, "adagrad": 1, "adam": 2, "adadelta": 2, "rprop": 2, "lamb": 2}
 _COPIES |= {"rmsprop": 1, "asgd": 1, "muon": 1}
+
+fused: WeakSet[Optimizer] = WeakSet()
+"""Those whose groups say `fused` only during their updates."""
 
 
 def trained_weights(optimizer: Optimizer) -> list[Tensor]:
@@ -56,7 +60,7 @@ def update_bytes(optimizer: Optimizer, device: torch.device) -> float:
     if kind == "sgd":
         return max(sizes) * any(group.get("weight_decay") or group.get("nesterov") for group in groups)
     is_foreach = any(group.get("foreach", False) or (group.get("foreach", False) is None) for group in groups)
-    return sum(sizes) if is_foreach and device.type == "cuda" else 2 * max(sizes)
+    return sum(sizes) if is_foreach and device.type == "cuda" and optimizer not in fused else 2 * max(sizes)
 
 
 def _tensors_in(node: Any) -> Iterator[Tensor]:

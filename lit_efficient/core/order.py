@@ -2,8 +2,8 @@
 
 Each step needs the one before it:
 
-    MoE → attention, loss and packing → quantization or float8 → LoRA → layout → recomputation → compile →
-    device, DDP or sharding → optimizer → restored state → batching → plan
+    MoE → attention, loss and packing → quantization or float8 → LoRA → layout → recomputation → offloading →
+    compile → device, DDP or sharding → optimizer → restored state → batching → plan
 
 Patches match the original classes; adapters sit on quantized layers; a recomputation runs the compiled graph on packed
 tokens; the optimizer needs the final parameters; and its state counts toward memory.
@@ -24,11 +24,14 @@ class Stage(IntEnum):
     """These three are places in front of a layer. The callback of slices comes at ``CACHING``."""
     EXPERTS = auto()
     ATTENTION = auto()
+    OFFLOADED_HEAD = auto()
+    """A place in front of a layer, so that the chunked loss finds the head's weight on the device."""
     LOSS = auto()
     PACKING = auto()
     ADAPTERS = auto()
     LAYOUT = auto()
     CHECKPOINTING = auto()
+    OFFLOADING = auto()
     COMPILE = auto()
     CONVOLUTION = auto()
     CASTING = auto()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lit_efficient.compat import private
-from lit_efficient.core import tree
+from lit_efficient.core import ambient, tree
 
 _PROBED_VALUES = 8
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -19,7 +19,8 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def checksum(tensors: Iterable[Any]) -> Tensor:
     """Integers to compare with later ones. They stay on the device that the first tensor is on."""
-    plain = _on_one_device(tensors)
+    plain = _probed(each for each in tensors if id(each) not in ambient.offloaded)
+    plain = [each for each in plain if each.device == plain[0].device]
     with private.unseen_by_modes(), torch.no_grad():
         # A sum for each would take a launch for each.
         if plain and plain[0].is_cuda and (floats := [each for each in plain if each.is_floating_point()]):
@@ -35,29 +36,29 @@ def differs(earlier: Tensor, now: Tensor) -> Tensor:
 
 
 class Probe:
-    """Takes a few values of each tensor, on the device that the first is on."""
+    """Takes a few values of each tensor."""
 
     def __init__(self, tensors: Iterable[Any]) -> None:
-        self._tensors = _on_one_device(tensors)
+        self._tensors = _probed(tensors)
         self._addresses: list[int] = []
 
     def read(self) -> Tensor:
-        """In one kernel launch."""
+        """In one kernel launch, and one copy if some of the tensors are offloaded."""
         if not self._tensors:
             return torch.zeros(0)
-        with private.unseen_by_modes(), torch.autocast(self._tensors[0].device.type, enabled=False):
-            if (addresses := list(map(Tensor.data_ptr, self._tensors))) != self._addresses:
-                self._addresses, self._views = addresses, list(map(_few_values, self._tensors))
-            return torch.cat(self._views)
+        if (addresses := list(map(Tensor.data_ptr, self._tensors))) != self._addresses:
+            with private.unseen_by_modes():
+                self._addresses, views = addresses, list(map(_few_values, self._tensors))
+            self._on_host, self._views = [each for each in views if each.is_cpu], [v for v in views if not v.is_cpu]
+        return private.joined_on_device(self._views, self._on_host)
 
     def differs(self, earlier: Tensor) -> Tensor:
         return differs(earlier, self.read())
 
 
-def _on_one_device(tensors: Iterable[Any]) -> list[Tensor]:
+def _probed(tensors: Iterable[Any]) -> list[Tensor]:
     """Without masks and quantized weights, which have a byte for each value and are never trained."""
-    plain = [each for each in tensors if tree.is_plain(each) and each.numel() and each.itemsize > 1]
-    return [each for each in plain if each.device == plain[0].device]
+    return [each for each in tensors if tree.is_plain(each) and each.numel() and each.itemsize > 1]
 
 
 def _few_values(tensor: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from lit_efficient.planner.permissions import WORKERS, Permissions
 from lit_efficient.planner.switches import Switches
 from lit_efficient.techniques.batching.callbacks import AveragedAccumulation, MicroBatching
 from lit_efficient.techniques.data.callback import DataPreloading, why_left_alone
+from lit_efficient.techniques.offloading.callback import Offloading
+from lit_efficient.techniques.offloading.placement import Placement
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.optim.recipes import FUSED
 from lit_efficient.techniques.packing.callback import SequencePacking
@@ -67,6 +69,8 @@ def _entries(
     )
     if "GradientCaching" in permissions.exclude and run.find(GradientCaching) is None:
         yield GradientCaching, {"targets": []}  # else a batch that does not fit would be sliced
+    if permissions.is_free(Offloading) and Placement in run.services and run.services[Placement].on_host:
+        yield Offloading, {}
     loaders = tree.leaves(run.trainer.train_dataloader).values()
     if permissions.is_free(DataPreloading) and not any(map(why_left_alone, loaders)):
         yield DataPreloading, {} if permissions.allows(WORKERS) else {"num_workers": 0}

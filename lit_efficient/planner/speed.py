@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lit_efficient.compat import packages
 from lit_efficient.compat.attach import Attachments
-from lit_efficient.core import log, tree
+from lit_efficient.core import ambient, log, tree
 from lit_efficient.core.blocks import find_blocks, kind_of
 from lit_efficient.core.interception import Forward, intercept
 from lit_efficient.core.order import Stage
@@ -189,7 +189,7 @@ class Search:
         return None if name == "Compile" else self._why_no_graphs()
 
     def _why_no_graphs(self) -> str | None:
-        if self._run.memory_limits:
+        if self._run.memory_limits or ambient.offloaded:
             return "their memory would not count toward the limit"
         packed = [each for each in self._seen if each.is_packed]
         shapes = {each.shapes for each in self._seen if not each.is_packed}

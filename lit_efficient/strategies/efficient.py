@@ -22,12 +22,13 @@ from lit_efficient.techniques.batching.callbacks import AveragedAccumulation, Mi
 from lit_efficient.techniques.batching.retry import Retry
 from lit_efficient.techniques.data.callback import DataPreloading
 from lit_efficient.techniques.loss.callback import ChunkedLoss
+from lit_efficient.techniques.offloading.callback import Offloading
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.packing.callback import SequencePacking
 from lit_efficient.techniques.recomputation.caching import GradientCaching
 from lit_efficient.techniques.recomputation.fitting import Fitting
 
-_DEFAULTS: tuple[type[Technique], ...] = (ChunkedLoss, SequencePacking, LeanOptimizer, AveragedAccumulation)
+_DEFAULTS: tuple[type[Technique], ...] = (ChunkedLoss, SequencePacking, LeanOptimizer, AveragedAccumulation, Offloading)
 _OTHERS = (*SWITCHED, GradientCaching, MicroBatching, DataPreloading)
 _EXCLUDABLE = [kind.__name__ for kind in dict.fromkeys([*_DEFAULTS, *_OTHERS])]
 

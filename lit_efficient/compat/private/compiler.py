@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from lit_efficient.compat.private.names import find
+from lit_efficient.compat.private.tensors import function_modes, set_function_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -43,6 +44,9 @@ def compiler_is_off() -> bool:
 def compiler_settings() -> Iterator[None]:
     """Sets the compiler up for training blocks. It is entered for each call, for which ``config.patch`` is too slow."""
     undo = [change() for change in _changes_of_settings()]
+    if modes := function_modes():  # some of torch's functions cannot be traced under a mode
+        undo.append(partial(set_function_modes, modes))
+        set_function_modes([each for each in modes if not hasattr(each, "is_for_eager_code")])
     try:
         yield
     finally:

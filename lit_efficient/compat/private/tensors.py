@@ -167,12 +167,13 @@ def after_backward(action: Callable[[], None]) -> None:
 
 def scale_all(tensors: list[Tensor], factor: float | Tensor) -> None:
     """Multiply tensors in place with few kernel launches."""
-    dense = [tensor for tensor in tensors if not tensor.is_sparse]
-    if dense:
-        torch._foreach_mul_(dense, factor)
-    for tensor in tensors:
-        if tensor.is_sparse:
-            tensor.mul_(factor)
+    for device in {tensor.device for tensor in tensors}:
+        own = factor.to(device) if isinstance(factor, Tensor) and factor.is_cuda else factor
+        here = [tensor for tensor in tensors if tensor.device == device]
+        if dense := [tensor for tensor in here if not tensor.is_sparse]:
+            torch._foreach_mul_(dense, own)
+        for tensor in (each for each in here if each.is_sparse):
+            tensor.mul_(own)
 
 
 def copies_of(tensors: list[Tensor]) -> Sequence[Tensor]:
@@ -321,11 +322,21 @@ def flash_attention(*args: Any) -> Tensor:
     return torch.ops.aten._flash_attention_forward.default(*given, False, **options)[0]
 
 
-def efficient_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any) -> Tensor:
+def efficient_attention(*args: Any) -> tuple[Tensor, Tensor]:
     """SDPA's memory-efficient kernel on (1, tokens, heads, size). After the bounds come causality and the scale."""
-    *bounds, is_causal, scale = args
+    query, key, value, *bounds, is_causal, scale = args
     operator = torch.ops.aten._efficient_attention_forward.default
-    return operator(query, key, value, None, *bounds, 0.0, int(is_causal), torch.is_grad_enabled(), scale=scale)[0]
+    return operator(query, key, value, None, *bounds, 0.0, int(is_causal), True, scale=scale)[:2]
+
+
+def efficient_attention_backward(tensors: list[Tensor], longest: list[int], is_causal: bool, scale: float) -> Any:
+    """``tensors`` are the gradient, the three inputs, the output, the two bounds, and the log-sum-exp."""
+    seed, operator = (
+        torch.zeros((), dtype=torch.long, device="cpu"),
+        torch.ops.aten._efficient_attention_backward.default,
+    )
+    given = *tensors[:4], None, *tensors[4:7], *longest, tensors[7], 0.0, seed, seed, int(is_causal), False
+    return operator(*given, scale=scale)[:3]
 
 
 def only_changes_form(operator: Any) -> bool:

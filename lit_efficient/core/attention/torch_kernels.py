@@ -51,8 +51,32 @@ class TorchEfficient(_BuiltIn):
         self, tensors: list[Tensor], queries: Side, keys: Side, window: Window, scale: float, dropout: float
     ) -> Tensor:
         query, key, value = _ungrouped(*tensors)
-        bounds = queries.bounds, keys.bounds, queries.longest, keys.longest
-        return private.efficient_attention(query[None], key[None], value[None], *bounds, window == CAUSAL, scale)[0]
+        # A view, since the compiler refuses to pass one tensor to an autograd function twice.
+        bounds = queries.bounds, keys.bounds.view(-1), queries.longest, keys.longest
+        return _Efficient.apply(query[None], key[None], value[None], *bounds, window == CAUSAL, scale)[0]
+
+
+class _Efficient(torch.autograd.Function):
+    """torch's own derivative of this kernel cannot be compiled, as its shape function has an outdated signature."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        output, logsumexp = private.efficient_attention(*args)
+        ctx.save_for_backward(*args[:3], output, *args[3:5], logsumexp)
+        ctx.settings = list(args[5:7]), *args[7:]
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return *_efficient_backward([gradients[0].contiguous(), *ctx.saved_tensors], *ctx.settings), *[None] * 6
+
+
+@torch.library.custom_op("lit_efficient::efficient_attention_backward", mutates_args=())
+def _efficient_backward(tensors: list[Tensor], longest: list[int], is_causal: bool, scale: float) -> list[Tensor]:
+    return [each.contiguous() for each in private.efficient_attention_backward(tensors, longest, is_causal, scale)]
+
+
+_efficient_backward.register_fake(lambda tensors, *_: [each.new_empty(each.shape) for each in tensors[1:4]])
 
 
 class PaddedSdpa(_BuiltIn):

@@ -56,8 +56,8 @@ class Compiler:
             return Shapes.COMPILED
         return Shapes.RECORDED if self.captures else Shapes.FREE
 
-    def stop_capturing(self, error: BaseException) -> None:
-        self.captures, self.why_not_captured, self._families = False, log.summary(error), {}
+    def stop_capturing(self, reason: str) -> None:
+        self.captures, self.why_not_captured, self._families = False, reason, {}
         self._mode = cuda_graphs.MODES.get(self._mode or "", self._mode)
         self.failure = self.why_not_captured if self._backend == cuda_graphs.BACKEND else self.failure
         log.info(f"Compile goes on without CUDA graphs ({self.why_not_captured}).")

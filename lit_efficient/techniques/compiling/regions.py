@@ -157,7 +157,7 @@ class Region:
         except RuntimeError as error:
             if not self._compiler.captures or is_out_of_memory(error) or private.in_backward():
                 raise
-            self._compiler.stop_capturing(error)  # if the fault is the block's own, it comes again without them
+            self._compiler.stop_capturing(log.summary(error))  # a fault of the block's own comes again without them
             return self._run(forward, args, kwargs)
         for stand_in in stand_ins.values():
             caches.finish(stand_in)
@@ -231,6 +231,8 @@ class Regions:
             return call()
         # Else a recomputation could run a newer graph than its forward did, which saves other tensors.
         private.try_newest_graph_first(False)
+        if self.compiler.captures and ambient.offloaded:
+            self.compiler.stop_capturing("the copies of offloaded weights lie at new addresses in each call")
         if self.compiler.captures:
             torch.compiler.cudagraph_mark_step_begin()
         elif self._has_graphs:  # only now, when the failed step's tensors are gone

@@ -30,11 +30,12 @@ class Adapted(StandIn):
     @override
     def weight(self) -> Tensor:
         base = self.base_layer.weight
-        return (base + self.get_delta_weight(_NAME)).to(base.dtype)
+        return (base + self.get_delta_weight(_NAME).to(base.device)).to(base.dtype)
 
     @override
     def unrounded_weight(self) -> Tensor:
-        return self.base_layer.weight + self.get_delta_weight(_NAME)
+        base = self.base_layer.weight  # it may be offloaded
+        return base + self.get_delta_weight(_NAME).to(base.device)
 
     @property
     @override

@@ -75,7 +75,13 @@ class Head:
             index = Index(np.arange(len(hidden)).reshape(*like.shape[:-1], 1), device)
         dtype = torch.get_autocast_dtype(device.type) if autocasts else weight.dtype
         term = Linear(
-            _InStep(self, step), hidden, held.tensor, None if own_bias is None else own_bias.tensor, held, dtype, dtype
+            _InStep(self, step, weight),
+            hidden,
+            held.tensor,
+            None if own_bias is None else own_bias.tensor,
+            held,
+            dtype,
+            dtype,
         )
         shape = private.meta_tensor((*like.shape[:-1], len(weight)), None, dtype)
         return deferred(term, index, -1, Recipe(Call(F.linear, ((operand, held, own_bias), {}), device), shape), device)
@@ -87,10 +93,12 @@ class _InStep:
 
     head: Head
     step: steps.Step
+    weight: Tensor
+    """The one that the call has had, which is a copy if the head is offloaded."""
 
     def chunk_tokens(self, *, recomputes: bool) -> int:
         """It also makes room for the chunk, and for the gradient of the weight."""
-        head, room, weight = self.head, self.step.room, self.head.layer.weight
+        head, room, weight = self.head, self.step.room, self.weight
         gradient, token = self._bytes()
         taken = max(0, gradient - room.freed_for_backward * recomputes)
         share = min(_CHUNKS_SHARE_OF_ROOM * (room.total - taken), _CHUNKS_SHARE_OF_SPARE * (room.free - taken))
@@ -103,7 +111,7 @@ class _InStep:
 
     def _bytes(self) -> tuple[int, int]:
         """Of the weight's gradient, and of one token in a chunk. On a CPU a chunk in 32 bits is worked on in place."""
-        weight = self.head.layer.weight
+        weight = self.weight
         copies = 1 if weight.is_cpu and not torch.is_autocast_enabled("cpu") else 3
         return 4 * weight.numel() * (weight.requires_grad and torch.is_grad_enabled()), 4 * len(weight) * copies
 

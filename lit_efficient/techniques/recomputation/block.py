@@ -77,6 +77,8 @@ class RecomputedBlock:
         self._parents, self._family, self._store = parents_of(run.module, name), family, store
         self.policy: str | None = None
         self.parks = False
+        self.spares_deferred = False
+        """Whether a call on deferred tensors is left as it is. Recomputing it would need their padding."""
         self.tiles = Tiles(run, name)
         self.sizes = (0, 0)
         """The bytes that a call saved for backward, and those that were kept instead."""
@@ -151,6 +153,8 @@ class RecomputedBlock:
             return "the model checkpoints it by itself"
         if private.is_transformed():
             return _TRANSFORM
+        if self.spares_deferred and tree.found_in((args, kwargs), Deferred):
+            return "it works on the real tokens alone"
         if private.parametrizations_are_cached() and any(map(parametrize.is_parametrized, layers)):
             return "it runs under `parametrize.cached()`"
         weights = private.weights_in(layers)
@@ -205,6 +209,8 @@ class RecomputedBlock:
             room.hold(call, self.sizes[0], is_block=True, at_once=at_once)
         else:
             call.drop()
+            if room is not None:
+                room.may_park(group)
         if self.parks or (at_once and room is not None):
             group.park()
         return output

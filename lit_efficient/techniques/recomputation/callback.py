@@ -9,7 +9,7 @@ from typing_extensions import override
 
 from lit_efficient.core import layers, log
 from lit_efficient.core.blocks import NONE_FOUND, Layers, describe, find_blocks
-from lit_efficient.core.errors import NoEffectWarning, SettingsError, one_of
+from lit_efficient.core.errors import NoEffectWarning, SettingsError, one_of, share_or_auto
 from lit_efficient.core.order import Stage
 from lit_efficient.core.report import Applied, GivenUp
 from lit_efficient.core.sizes import memory_amount
@@ -55,12 +55,7 @@ class ActivationCheckpointing(Technique):
         memory_limit: int | float | str | None = None,
     ) -> None:
         self.policy = one_of("ActivationCheckpointing's `policy`", policy, ("selective", "full", "tiled"))
-        is_share = not isinstance(fraction, bool) and isinstance(fraction, int | float) and 0 <= fraction <= 1
-        if not is_share and fraction != "auto":
-            raise SettingsError(
-                "ActivationCheckpointing's `fraction` must be from 0 to 1, such as 0.5 for half, or 'auto', "
-                f"not {fraction!r}."
-            )
+        share_or_auto("ActivationCheckpointing's `fraction`", fraction)
         if not isinstance(offload, bool):
             raise SettingsError(f"ActivationCheckpointing's `offload` must be true or false, not {offload!r}.")
         self._patterns = layers.patterns(_BLOCKS, blocks)

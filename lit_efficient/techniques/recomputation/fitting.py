@@ -87,6 +87,10 @@ class Fitter:
         self._work = 0.0
         self.relief = 0.0
         """The bytes that a leaner optimizer could still free, before the first update."""
+        self.movable = 0.0
+        """The bytes that offloading could still free, before the next batch."""
+        self.is_cramped = False
+        """Whether the last counted training step has needed slices."""
         self.least = Footprint()
         """The least that the last counted training step needs, if that is more than the limit leaves."""
         run.steps.add(run.attachments, Stage.FITTING, self._around_step)
@@ -112,6 +116,7 @@ class Fitter:
     def forget(self) -> None:
         """Another technique has changed what a step needs."""
         self._known.clear()
+        self.least, self.is_cramped = Footprint(), False
 
     def rows(self) -> list[tuple[str, str]]:
         need, limit = self.footprint(TRAINING), self.budget.limit
@@ -209,7 +214,7 @@ class Fitter:
 
     def _give_up(self, hook: str, known: _Experience, need: float) -> None:
         """With memory to spare the step goes on, so that the error can give its whole need."""
-        if need + known.fixed.total > self.budget.limit.most and limits.free_memory(self._device) < need:
+        if need + known.fixed.total - self.movable > self.budget.limit.most and limits.free_memory(self._device) < need:
             raise self._error(hook, replace(known.fixed, activations=need))
 
     def _error(self, hook: str, need: Footprint) -> Exception:
@@ -221,9 +226,10 @@ class Fitter:
         if step.hook == TRAINING:
             room.before_backward()
         least = replace(known.fixed, activations=room.least)
-        if least.total - self.relief > self.budget.limit.most:
+        if least.total - self.relief - self.movable > self.budget.limit.most:
             raise self._error(step.hook, least)
-        self.least = least if step.hook == TRAINING else self.least
+        if step.hook == TRAINING:
+            self.least, self.is_cramped = least, known.ladder.highest >= SLICES
         known.need, known.peak = room.peak + room.dropped_bytes, min(room.peak, max(room.total, room.least))
         if known.needs_every_means:
             known.ceiling, known.wait = max(room.peak, min(known.ceiling, known.need) / 2), known.patience

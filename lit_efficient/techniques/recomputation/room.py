@@ -103,6 +103,11 @@ class CountedRoom(Room):
         if at_once:
             self.drop_all()
 
+    def may_park(self, group: Group) -> None:
+        """A block has dropped all but these inputs. On CUDA they go to the host if room runs short."""
+        if self.meter is None:
+            self._to_park.append(weakref.ref(group))
+
     def start_again(self, least: float) -> None:
         """A layer's call was stopped, and what it held is gone."""
         self._held = deque(each for each in self._held if each.call() is not None)
@@ -164,7 +169,8 @@ class CountedRoom(Room):
                 self.dropped_bytes + held.size,
                 self.dropped_blocks + held.is_block,
             )
-            self._to_park += [weakref.ref(call.group)] if self.meter is None and held.is_block else []
+            if held.is_block:
+                self.may_park(call.group)
 
     def _park_oldest(self) -> None:
         if (group := self._to_park.popleft()()) is not None:

@@ -21,23 +21,29 @@ class Link:
     """Copies between a CUDA device and the host on a side stream, while the main stream computes."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._side = device, torch.cuda.Stream(device)
+        self.device, self._side = device, torch.cuda.Stream(device)
 
-    def to_host(self, source: Tensor) -> tuple[Tensor, Any]:
-        target = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True)
+    def to_host(self, source: Tensor, target: Tensor | None = None) -> tuple[Tensor, Any]:
+        """Gives the copy, which is ``target`` if there is one, and the event of its end."""
+        if target is None:
+            target = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True)
         return target, self._start(target, source)
 
     def to_device(self, source: Tensor) -> tuple[Tensor, Any]:
-        target = torch.empty(source.shape, dtype=source.dtype, device=self._device)
+        target = torch.empty_like(source, device=self.device)
         target.record_stream(self._side)  # it may be freed unused, while the copy still writes to it
         return target, self._start(target, source)
 
     def wait(self, done: Any) -> None:
         """Hold the main stream, not the host, until a copy is done."""
-        torch.cuda.current_stream(self._device).wait_event(done)
+        torch.cuda.current_stream(self.device).wait_event(done)
+
+    def wait_on_host(self, done: Any) -> None:
+        """Before host memory that a copy fills is used."""
+        done.synchronize()
 
     def _start(self, target: Tensor, source: Tensor) -> Any:
-        self._side.wait_stream(torch.cuda.current_stream(self._device))
+        self._side.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self._side):
             target.copy_(source, non_blocking=True)
         return self._side.record_event()
@@ -75,7 +81,8 @@ class Kept:
 
     def prefetch(self) -> None:
         if self._here is None and self._parked is not None and self._transfer is not None:
-            link = self._transfer[0]
+            link, parked = self._transfer
+            link.wait_on_host(parked)
             self._here, done = link.to_device(self._parked)
             self._transfer = (link, done)
 

@@ -34,6 +34,9 @@ class LateLink:
         target.view(torch.uint8).fill_(255)
         return target, [(target, source)]
 
+    def wait_on_host(self, done):
+        assert not done
+
     def wait(self, done):
         self.events.append("wait")
         while done:
@@ -62,7 +65,7 @@ def test_each_copy_has_a_block_to_hide_behind(link):
     fit(decoder(3, 32), [text_batch([128] * 4)], ActivationCheckpointing(policy="full", offload=True))
     forward, backward = link.events[:5], link.events[5:]
     assert forward == ["park", "park", "wait", "park", "wait"]
-    assert backward == ["wait", "fetch", "wait", "fetch", "wait"]
+    assert backward == ["fetch", "wait", "fetch", "wait", "wait"]
 
 
 def test_a_mask_that_all_blocks_get_is_parked_once(link):

@@ -15,7 +15,7 @@ from benchmarks.measuring.memory import peak_tensor_bytes, start_peak_again
 from benchmarks.reporting import markdown
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workloads.base import Workload
-from lit_efficient import GradientCaching, LeanOptimizer, LoRA, MicroBatching, SequencePacking
+from lit_efficient import GradientCaching, LeanOptimizer, LoRA, SequencePacking
 from lit_efficient.planner.estimate import SLICES, Estimated, Estimating, Means, Row
 from lit_efficient.planner.fake import FakeTensors
 from lit_efficient.techniques.precision.hardware import inspect_hardware
@@ -49,7 +49,7 @@ def estimates(workload: Workload, device: str, precision: str) -> Iterator[Row]:
             try:
                 fit(workload, "cpu", precision, [*callbacks, estimating])
             except Estimated as estimated:
-                return [each for each in estimated.rows if each.need and each.means.offloaded_stage is None]
+                return [each for each in estimated.rows if each.need and not each.host]
         return []
 
     yield from (own := rows(None))
@@ -62,7 +62,7 @@ def measure(workload: Workload, means: Means, device: str, precision: str) -> in
     switches = means.switches
     callbacks = [SecondStep(), *(kind(**arguments) for kind, arguments in switches.arguments().items())]
     callbacks += [LeanOptimizer(name=switches.optimizer or "fused")] * means.fused
-    callbacks += [SequencePacking()] * means.packed + [MicroBatching(size=1, trim_padding=False)] * means.split
+    callbacks += [SequencePacking()] * means.packed
     callbacks += [GradientCaching(size=max(1, workload.scale.batch_size // SLICES))] * switches.sliced
     callbacks += [] if means.adapters is None else [LoRA(**means.adapters)]
     return peak_tensor_bytes(

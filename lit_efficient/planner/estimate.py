@@ -27,13 +27,17 @@ from lit_efficient.planner.switches import Switches
 from lit_efficient.techniques.attention.callback import FlashAttention
 from lit_efficient.techniques.batching.callbacks import MicroBatching
 from lit_efficient.techniques.loss.callback import ChunkedLoss
+from lit_efficient.techniques.offloading.callback import Offloading
+from lit_efficient.techniques.offloading.candidates import all_offloaded
 from lit_efficient.techniques.optim.callback import LeanOptimizer
 from lit_efficient.techniques.optim.fused import fuse
 from lit_efficient.techniques.packing.callback import SequencePacking
+from lit_efficient.techniques.precision.hardware import inspect_hardware
 from lit_efficient.techniques.recomputation.caching import GradientCaching
 from lit_efficient.techniques.recomputation.callback import ActivationCheckpointing
 
 SLICES = 16
+_LEAN_NAMES = {"adamw_8bit": "8-bit state", "adafactor": "Adafactor"}
 _A_SAVING = 0.98
 # Tiles take long to run. Activations below this share of the weights decide nothing.
 _WORTH_TILES = 0.3
@@ -46,10 +50,11 @@ class Means:
     switches: Switches = field(default_factory=Switches)
     fused: bool = False
     packed: bool = False
-    split: bool = False
     adapters: dict[str, Any] | None = None
     """The arguments of ``LoRA``."""
-    offloaded_stage: int | None = None
+    offloaded: bool = False
+    zero_stage: int | None = None
+    """On several devices, ZeRO does the offloading."""
 
     @property
     def changes_numbers(self) -> bool:
@@ -65,6 +70,8 @@ class Row:
     """Also where the peak is the optimizer's, and so has none."""
     why_not: str | None = None
     """Why the rows below go without it."""
+    host: float = 0
+    """The bytes of host memory that offloading takes."""
 
 
 @dataclass
@@ -113,7 +120,7 @@ class Estimating(Technique):
             step = FakeStep(run, batch)
             with _naming_the_line():
                 estimator = _Estimator(run, self, step)
-            rows = estimator.rows() if self.row is None else [estimator.row(self.row.name, self.row.means)]
+            rows = estimator.rows() if self.row is None else estimator.rows_with_adapters(self.row)
         raise Estimated(rows, step.describe_batch())
 
 
@@ -146,23 +153,25 @@ class _Estimator:
         if has_blocks and step.width and self._is_free(SequencePacking) and (batching is None or batching.trim_padding):
             packed = self.row("packing", replace(self._means, packed=True))
             self._rows += [packed] * (packed.need is None or self._saves(packed))
-        may_split = step.count > 1 and not step.mixes_rows()
-        if may_split:
-            self._add("1 row at a time", replace(self._means, split=True))
         if has_blocks:
             self._switch("checkpointing", ActivationCheckpointing, fraction=1.0)
             if self._best.activations > _WORTH_TILES * first.need.weights:
                 self._switch("tiled checkpointing", ActivationCheckpointing, fraction=1.0, policy="tiled")
         else:
             self._rows.append(Row("checkpointing", self._means, why_not=NONE_FOUND))
-        unsliced = self._best
-        if step.count > 1 and not may_split:
+        unsliced = self._best  # slices would send the offloaded weights once for each
+        if step.count > 1:
             self._switch(f"caching in {min(SLICES, step.count)} slices", GradientCaching, sliced=True)
+        exact, offloaded = len(self._rows), list(self._offloaded("offloading", unsliced))
         if self._could_mix():
             self._switch("mixed precision", None, mixed=True)
-        if "adamw_8bit" in optimizers.lean_choices(run):
-            self._switch("8-bit state", LeanOptimizer, optimizer="adamw_8bit")
-        return self._rows + list(self._offloaded(unsliced))
+        for name in optimizers.lean_choices(run):
+            self._switch(_LEAN_NAMES[name], LeanOptimizer, optimizer=name)
+        return [*self._rows[:exact], *offloaded, *self._rows[exact:]]
+
+    def rows_with_adapters(self, wanted: Row) -> list[Row]:
+        row = self.row(wanted.name, wanted.means)
+        return [row, *(self._offloaded(f"offloaded {row.name}", row) if row.need and self._settings.for_gpu else ())]
 
     def row(self, name: str, means: Means) -> Row:
         try:
@@ -199,32 +208,38 @@ class _Estimator:
         trainer = self._run.trainer
         is_free = MIXED_PRECISION not in self._settings.exclude and not private.has_users_precision_plugin(trainer)
         is_in_32_bits = all(each.itemsize == 4 for each in self._run.module.parameters())
-        return is_free and is_in_32_bits and trainer.precision == "32-true"
+        has_hardware = self._settings.for_gpu or inspect_hardware(torch.device("cpu")).mode != "32-true"
+        return is_free and is_in_32_bits and has_hardware and trainer.precision == "32-true"
 
-    def _offloaded(self, row: Row) -> Iterator[Row]:
-        assert row.need is not None
-        for stage, name in ((2, "offloaded state"), (3, "offloaded weights too")):
-            if self._run.module.automatic_optimization:
-                need = sharded(row.need, self._run.module, stage, 0, self._copies_of_gradients(row.means))
-                why_not = None if self._settings.for_gpu else "GPU only"
-                yield Row(name, replace(row.means, offloaded_stage=stage), need, 0, why_not)
+    def _offloaded(self, name: str, row: Row) -> Iterator[Row]:
+        """With every layer on the host. A run offloads only as many as its limit needs."""
+        need, module, why_not = row.need, self._run.module, None if self._settings.for_gpu else "GPU only"
+        assert need is not None
+        if self._settings.for_ddp and module.automatic_optimization:
+            for stage in (2, 3):
+                left = sharded(need, module, stage, 0, self._copies_of_gradients())
+                host = need.weights + need.gradients + need.optimizer
+                yield Row(f"{name}, ZeRO {stage}", replace(row.means, zero_stage=stage), left, 0, why_not, host)
+        elif self._is_free(Offloading) and (candidates := Offloading()._candidates(self._run)):
+            left, host = all_offloaded(replace(need, activations=row.activations), module, candidates)
+            yield Row(name, replace(row.means, offloaded=True), left, 0, why_not, host)
 
     def _need(self, means: Means) -> tuple[Footprint, float]:
         self._set_optimizer(means)
-        key = replace(means.switches, optimizer=None), means.packed, means.split
+        key = replace(means.switches, optimizer=None), means.packed
         if key not in self._activations:
-            count = 1 if means.split else self._asked_rows()
-            keeps_gradients = count < self._step.count or (self._run.accumulates and not self._keeps_apart(means))
+            count = self._asked_rows()
+            keeps_gradients = count < self._step.count or (self._run.accumulates and not self._keeps_apart())
             with self._applied(means):
                 self._activations[key] = self._step.activations(count, keeps_gradients=keeps_gradients)
-        return self._step.need(self._activations[key], self._copies_of_gradients(means)), self._activations[key]
+        return self._step.need(self._activations[key], self._copies_of_gradients()), self._activations[key]
 
-    def _keeps_apart(self, means: Means) -> bool:
+    def _keeps_apart(self) -> bool:
         """``MicroBatching`` holds the gradients of earlier batches beside a batch's own, and Lightning does not."""
-        return self._run.accumulates and (means != Means() or self._settings.batching is not None)
+        return self._run.accumulates and self._settings.batching is not None
 
-    def _copies_of_gradients(self, means: Means) -> int:
-        return 1 + self._settings.for_ddp + self._keeps_apart(means)
+    def _copies_of_gradients(self) -> int:
+        return 1 + self._settings.for_ddp + self._keeps_apart()
 
     def _asked_rows(self) -> int:
         step, batching = self._step, self._settings.batching
@@ -242,7 +257,7 @@ class _Estimator:
             if means.switches.mixed:
                 autocast = partial(torch.autocast, "cpu", torch.bfloat16)
                 attachments.set(self._run.trainer.precision_plugin, "train_step_context", autocast)
-            # As `--output` lists them. Under `Run.applied` they would act only as far as the strategy's own do.
+            # Under `Run.applied` they would act only as far as the strategy's own do.
             attachments.set(self._run, "attachments", attachments)
             for technique in sorted(techniques, key=lambda each: each._stage):
                 technique._apply(self._run)

@@ -17,7 +17,6 @@ from torch.optim import Optimizer
 
 from lit_efficient.compat.attach import Attachments
 from lit_efficient.core import ambient, devices, tree
-from lit_efficient.core.blocks import batch_norm_in, router_in
 from lit_efficient.core.footprint import Footprint
 from lit_efficient.core.meter import MemoryMeter, bytes_of
 from lit_efficient.core.optimizer_memory import state_bytes, state_tensors, update_bytes
@@ -25,9 +24,6 @@ from lit_efficient.core.padding import Profile, guess_padding
 from lit_efficient.core.rows import RowFinder, select
 from lit_efficient.core.steps import index_arguments, loss_of
 from lit_efficient.core.technique import Run
-from lit_efficient.techniques.batching.row_mixing import watching_rows
-
-_ROWS_THAT_SHOW_MIXING = 3
 
 
 class _MeterWithoutChecks(MemoryMeter):
@@ -81,21 +77,6 @@ class FakeStep:
         if self._update > activations:
             return replace(fixed, optimizer=self._state + self._update)
         return replace(fixed, activations=activations)
-
-    def mixes_rows(self) -> bool:
-        """Whether micro-batches would give another gradient. A real run checks more before it splits a batch."""
-        module = self._run.module
-        if self._rows is None or not module.automatic_optimization or batch_norm_in(module) or router_in(module):
-            return True
-        if any(getattr(getattr(each, "config", None), "output_router_logits", False) for each in module.modules()):
-            return True
-        sample = self._longest(min(_ROWS_THAT_SHOW_MIXING, self.count))
-        with watching_rows((tree.get(sample, path), 0) for path in self._rows.tensors) as seen:
-            try:
-                self._forward(sample)
-            except Exception:  # it needs all its rows
-                return True
-        return seen.found is not None
 
     def _longest(self, count: int) -> Any:
         assert self._rows is not None

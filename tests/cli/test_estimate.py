@@ -36,6 +36,20 @@ class Manual(Deep):
         return torch.optim.Adam(self.parameters())
 
 
+class Heavy(Deep):
+    def __init__(self):
+        super().__init__()
+        nn = torch.nn
+        blocks = [nn.Sequential(nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 256)) for _ in range(16)]
+        self.net = nn.Sequential(nn.Embedding(50, 256), *blocks, nn.Linear(256, 50))
+
+    def training_step(self, tokens):
+        return super().training_step(tokens[:2, :8])
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
 class Selects(Deep):
     def training_step(self, tokens):
         logits = self.net(tokens)
@@ -104,25 +118,23 @@ def test_the_first_that_fits_is_written_and_keeps_the_limit(estimate):
     command, before = estimate("project.Deep"), set(Path().iterdir())
     out = command.succeeds("estimate", "--memory-limit", "2.6MiB", "--output", "fits.yaml").out
     assert {path.name for path in set(Path().iterdir()) - before} - {"__pycache__"} == {"fits.yaml"}
-    assert "The first that fits in 2.60 MiB: checkpointing. It gives the same gradients." in out, out
+    assert "The first that fits in 2.60 MiB: caching in 4 slices. It gives the same gradients." in out, out
     assert max(map(len, out.splitlines())) <= 100
     assert re.search(r"LoRA \*.*\n.*QLoRA \*", out)
     assert peak_bytes(lambda: command.succeeds("fit")) == pytest.approx(peaks(out)["plain training"][-1], rel=0.1)
     assert peak_bytes(lambda: command.succeeds("fit", "--config", "fits.yaml")) <= 2.6 * 2**20
 
 
-def test_a_loss_over_pairs_of_rows_gets_caching_and_no_micro_batches(estimate):
+def test_a_loss_over_pairs_of_rows_gets_caching(estimate):
     command = estimate("steps.Contrastive")
     rows = peaks(command.succeeds("estimate", "--memory-limit", "1.8MiB", "--output", "fits.yaml").out)
-    assert "1 row at a time" not in rows
     assert rows["caching in 4 slices"][-1] < 1.8 * 2**20 < rows["checkpointing"][-1]
     assert peak_bytes(lambda: command.succeeds("fit", "--config", "fits.yaml")) <= 1.8 * 2**20
 
 
-def test_manual_optimization_counts_its_optimizer_and_is_not_split(estimate):
+def test_manual_optimization_counts_its_optimizer(estimate):
     command = estimate("steps.Manual")
     rows = peaks(command.succeeds("estimate").out)
-    assert "1 row at a time" not in rows
     weights, gradients, state, _, peak = rows["plain training"]
     assert [gradients, state] == pytest.approx([weights, 2 * weights], rel=0.02)
     assert peak_bytes(lambda: command.succeeds("fit")) == pytest.approx(peak, rel=0.1)
@@ -161,7 +173,28 @@ def test_a_pretrained_model_needs_no_weights_no_memory_and_no_gpu(estimate):
     assert done.returncode == 0, done.stderr
     rows, weights = peaks(done.stdout), 2 * (4 * 16384**2 + 3 * 16384 * 65536) + 2 * 32_000 * 16384
     assert rows["fused optimizer"][:3] == pytest.approx([2 * weights, 2 * weights, 4 * weights], rel=0.01)
-    assert "The first that fits in 12.0 GiB: QLoRA. It changes the numbers." in done.stdout
+    assert "The first that fits in 12.0 GiB: QLoRA. It changes the numbers.\nAdapters need about ten" in done.stdout
+
+
+def test_on_a_gpu_offloading_comes_before_what_changes_the_numbers(estimate):
+    arguments = "estimate", "--trainer.accelerator", "gpu", "--output", "fits.yaml", "--memory-limit", "14MiB"
+    out = estimate("steps.Heavy").succeeds(*arguments).out
+    assert "The first that fits in 14.0 MiB: offloading. It gives the same gradients." in out, out
+    held = float(re.search(r"With offloading, the host holds up to ([\d.]+) MiB", out)[1]) * 2**20
+    assert held == pytest.approx(sum(peaks(out)["fused optimizer"][:3]), rel=0.02)
+    written = yaml.safe_load(Path("fits.yaml").read_text())["trainer"]
+    assert written == {
+        "strategy": {"class_path": "lit_efficient.EfficientStrategy", "init_args": {"memory_limit": "14MiB"}}
+    }
+
+
+def test_adafactor_trains_all_weights_where_it_fits_and_adapters_name_their_rate(estimate):
+    command, arguments = estimate("steps.Heavy"), ("estimate", "--output", "fits.yaml", "--force", "--memory-limit")
+    out = command.succeeds(*arguments, "19MiB").out
+    assert "The first that fits in 19.0 MiB: Adafactor." in out, out
+    assert peak_bytes(lambda: command.succeeds("fit", "--config", "fits.yaml")) <= 19 * 2**20
+    assert "The first that fits in 12.0 MiB: LoRA." in command.succeeds(*arguments, "12MiB").out
+    assert "ten times the learning rate" in Path("fits.yaml").read_text()
 
 
 def test_it_leaves_torch_as_it_was(estimate):

@@ -23,11 +23,10 @@ from lit_efficient.planner.fake import FakeTensors
 from lit_efficient.techniques.batching.callbacks import MicroBatching
 from lit_efficient.techniques.lora.callback import LoRA
 from lit_efficient.techniques.optim.callback import LeanOptimizer
-from lit_efficient.techniques.optim.recipes import FUSED
 from lit_efficient.techniques.precision.plugin import WatchfulPrecision
 
 _DESCRIPTION = "Say how much memory training takes, plain and with each means, without a GPU and without the weights."
-_NEED_A_REAL_RUN = (Stage.COMPILE, Stage.SCALING, Stage.BATCHING, Stage.DATA)
+_NEED_A_REAL_RUN = (Stage.OFFLOADING, Stage.COMPILE, Stage.SCALING, Stage.BATCHING, Stage.DATA)
 _ADAPTERS: dict[str, dict[str, Any]] = {"LoRA": {}, "QLoRA": {"quantize": "nf4"}}
 
 
@@ -44,15 +43,14 @@ def run(program: str, subcommand: str, arguments: list[str]) -> None:
         if options.output is not None and limit is None:
             raise SettingsError("--output writes the first choice that fits, so it needs a --memory-limit.")
         estimate = command.run_until(Estimated)
-        own = [row for row in estimate.rows if row.means.offloaded_stage is None]
-        rows = [*own, *_with_adapters(program, settings, fakes, command, own), *estimate.rows[len(own) :]]
-    fitting = (row for row in rows if limit and row.need and not row.why_not and row.need.total <= limit.usable)
-    chosen = next(fitting, None)
-    print(display.describe(rows, chosen, limit, estimate.batch, list(fakes.guessed), for_gpu=command.for_gpu))
+        rows = [*estimate.rows, *_with_adapters(program, settings, fakes, command, estimate.rows)]
+    fitting = [row for row in rows if limit and row.need and not row.why_not and row.need.total <= limit.usable]
+    print(display.describe(rows, fitting, limit, estimate.batch, list(fakes.guessed), for_gpu=command.for_gpu))
     if options.output is not None:
-        if chosen is None:
+        if not fitting:
             raise SettingsError(f"nothing fits, so {options.output} was not written.")
-        text = overlay.as_yaml(_overlay(chosen.means, given, command.adapters))
+        text = overlay.as_yaml(_overlay(fitting[0].means, given, command))
+        text += f"# {display.RATE_OF_ADAPTERS}\n" * (fitting[0].means.adapters is not None and command.adapters is None)
         one_batch.write_overlay(text, options.output, program, settings, force=options.force)
 
 
@@ -74,6 +72,7 @@ class _EstimatingCommand(one_batch.OneBatchCommand):
         if self._row is not None:
             listed = [each for each in listed if each is not own]
             listed.append(LoRA(**(self.adapters or {}) | (self._row.means.adapters or {})))
+        self.permissions = {name: list(own) for name in ("allow", "exclude") if (own := getattr(strategy, name, ()))}
         exclude, for_ddp = getattr(strategy, "exclude", ()), one_batch.is_ddp(settings)
         listed.append(Estimating(self._fakes, exclude, self._row, batching, self.for_gpu, for_ddp))
         plugins = settings["plugins"] if isinstance(settings["plugins"], list) else [settings["plugins"]]
@@ -86,7 +85,8 @@ def _with_adapters(
     program: str, settings: list[str], fakes: FakeTensors, first: _EstimatingCommand, rows: list[Row]
 ) -> list[Row]:
     """Their small state is not worth rounding to 8 bits."""
-    means = next(row.means for row in reversed(rows) if not (row.why_not or row.means.switches.optimizer))
+    usable = (row.means for row in reversed(rows) if not (row.why_not or row.host))
+    means = next(each for each in usable if not each.switches.optimizer)
     found, fused = [], any(row.means.fused for row in rows)
     for name, arguments in _ADAPTERS.items():
         if first.adapters is not None and (first.adapters["quantize"] or not arguments):
@@ -114,21 +114,20 @@ def _limit(given: object, *, for_gpu: bool) -> limits.Limit | None:
     return limits.asked_limit(amount.bytes_of(limits.total_memory(device) if amount.is_share else 0), device)
 
 
-def _overlay(means: Means, limit: object, adapters: dict[str, Any] | None) -> dict[str, Any]:
+def _overlay(means: Means, limit: object, command: _EstimatingCommand) -> dict[str, Any]:
+    """The strategy finds the exact means by itself, so only what changes the numbers is listed."""
     if means == Means():
         return {}
-    switches, settings = means.switches, dict[str, Any]()
-    entries: dict[type[Technique], dict[str, Any]] = switches.arguments()
+    switches, entries = means.switches, dict[type[Technique], dict[str, Any]]()
+    settings: dict[str, Any] = {"strategy": entry("EfficientStrategy", {"memory_limit": limit} | command.permissions)}
+    if means.zero_stage is not None:
+        settings["strategy"] = entry("ZeroStrategy", {"stage": means.zero_stage, "offload": True})
+        entries = switches.arguments() | {MicroBatching: {"memory_limit": limit}}
     if means.adapters is not None:
-        entries[LoRA] = (adapters or {}) | means.adapters
-    if switches.optimizer or (means.fused and means.offloaded_stage is None):
-        entries[LeanOptimizer] = {"name": switches.optimizer or FUSED}
-    if switches.mixed:
-        settings["precision"] = "bf16-mixed"
-    if means.offloaded_stage is not None:
-        settings["strategy"] = entry("ZeroStrategy", {"stage": means.offloaded_stage, "offload": True})
-    entries[MicroBatching] = {"memory_limit": limit}
-    return settings | overlay.callbacks(entries)
+        entries[LoRA] = (command.adapters or {}) | means.adapters
+    if switches.optimizer:
+        entries[LeanOptimizer] = {"name": switches.optimizer}
+    return settings | ({"precision": "bf16-mixed"} if switches.mixed else {}) | overlay.callbacks(entries)
 
 
 def _silence(attachments: Attachments) -> None:

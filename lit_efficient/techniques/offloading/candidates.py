@@ -5,13 +5,14 @@ It is arithmetic on shapes, so a run and ``lightning estimate`` share it.
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 
 from torch import nn
 
 from lit_efficient.compat import private
 from lit_efficient.core import tree
 from lit_efficient.core.blocks import Layers, find_blocks, has_forward
+from lit_efficient.core.footprint import Footprint
 
 _GOLDEN_RATIO = 0.618
 
@@ -61,6 +62,18 @@ def find_candidates(module: nn.Module, targets: Sequence[str] | None, heads: Col
             found.append(Candidate(name, layer, weights, layer in blocks, layer in heads))
     places = {each: at * _GOLDEN_RATIO % 1 if each.is_block else -each.bytes for at, each in enumerate(found[::-1])}
     return sorted(found, key=lambda each: (2 * each.trained_bytes > each.bytes, not each.is_block, places[each]))
+
+
+def all_offloaded(need: Footprint, module: nn.Module, candidates: list[Candidate]) -> tuple[Footprint, float]:
+    """What is left of ``need`` on the device, and the bytes that the host holds."""
+    weights = {weight for each in candidates for weight in each.weights}
+    trained = [each for each in module.parameters() if each.requires_grad]
+    share = sum(each.nbytes for each in trained if each in weights) / max(1, sum(each.nbytes for each in trained))
+    moved = Footprint(sum(each.nbytes for each in weights), share * need.gradients, share * need.optimizer)
+    left = Footprint(*(own - gone for own, gone in zip(astuple(need), astuple(moved), strict=True)))
+    return replace(
+        left, weights=left.weights + max(each.working_bytes(trains=True) for each in candidates)
+    ), moved.total
 
 
 def tied_weights(candidates: Collection[Candidate]) -> set[nn.Parameter]:

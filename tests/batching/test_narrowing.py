@@ -3,8 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 
 from lit_efficient import MicroBatching
+from lit_efficient.core.rows import RowFinder
+from lit_efficient.techniques.batching.layout import RowLayout
+from lit_efficient.techniques.batching.sampling import may_point_past, narrowed
 from tests.support.models import encoded, text_batch, token_loss
 from tests.support.stacks import decoder, llama
 from tests.support.training import assert_same_gradients, fit
@@ -53,12 +58,27 @@ def test_rows_that_interact_are_noticed_on_a_few_columns():
 
 def test_columns_in_which_the_rows_are_alike_prove_nothing(caplog):
     batch = text_batch([512] * 4)
-    batch[1][0, 205:210] = -100
+    batch[1][0, 200:300] = -100
     fit(decoder(4, 32), [batch], MicroBatching(size=1, memory_limit="6.5MiB"))
     assert "not checked: two rows do not fit" in caplog.text
 
 
-def test_a_batch_that_may_hold_numbers_of_columns_is_not_narrowed(caplog):
-    module = decoder(4, 32, step=lambda task, batch: token_loss(task, batch[:2]))
-    fit(module, [(*text_batch(LONG), torch.tensor(LONG))], MicroBatching(size=1, memory_limit="6.5MiB"))
-    assert "not checked: two rows do not fit" in caplog.text
+def layout_of(batch):
+    return RowLayout(RowFinder().find(batch), torch.device("cpu"))
+
+
+@given(st.lists(st.integers(1, 198), min_size=1, max_size=3), st.booleans())
+def test_the_columns_hold_the_end_of_the_shortest_row(lengths, left):
+    lengths = [200, *lengths]
+    batch = encoded(lengths, left=left) | {"lengths": torch.tensor(lengths)}
+    narrow = narrowed(layout_of(batch), 44).batch
+    real = narrow["attention_mask"].sum(1)
+    assert narrow["input_ids"].shape == (len(lengths), 44)
+    assert 0 < real.min() < real.max() == 44
+    assert torch.equal(narrow["lengths"], real)
+
+
+def test_numbers_of_columns_are_told_from_other_integers():
+    batch = {"input_ids": torch.full((2, 200), 5000), "position_ids": torch.arange(200).repeat(2, 1)}
+    assert not may_point_past(layout_of(batch | {"labels": torch.tensor([0, 2])}).rows, 44, 200)
+    assert may_point_past(layout_of(batch | {"start": torch.tensor([3, 150])}).rows, 44, 200)

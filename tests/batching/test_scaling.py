@@ -3,7 +3,6 @@
 import gc
 import itertools
 import weakref
-from functools import partial
 
 import pytest
 import torch
@@ -28,22 +27,14 @@ def size_of(record):
     return record.trainer.train_dataloader.batch_sampler.batch_size
 
 
-def numbered(length=None):
-    return ((torch.full((6,), float(row)), row % 4) for row in itertools.islice(itertools.count(), length))
-
-
 class Stream(IterableDataset):
-    """Each pass reads what ``start`` gives."""
+    """Can be read only once."""
 
-    def __init__(self, start):
-        self.start = start
+    def __init__(self, length=None):
+        self.rows = ((torch.full((6,), float(row)), row % 4) for row in itertools.islice(itertools.count(), length))
 
     def __iter__(self):
-        return iter(self.start())
-
-
-def numbers_in(record):
-    return [int(row[0]) for (batch,) in record.micro_batches for row in batch[0]]
+        return self.rows
 
 
 class Scheduled(Task):
@@ -79,9 +70,11 @@ def test_it_stops_at_the_dataset_and_at_max_size(rows, max_size, expected):
 
 
 def test_an_endless_stream_stops_at_a_stated_cap_and_loses_no_sample(caplog):
-    record = fit(mlp(), DataLoader(Stream(numbered), 2), BatchScaling(), max_steps=2)
+    record = fit(mlp(), DataLoader(Stream(), 2), BatchScaling(), max_steps=2)
     assert "8192 rows, was 2: the cap for a stream" in caplog.text
-    assert numbers_in(record) == list(range(2 * 8192))
+    assert torch.cat([micro_batches[0][0][:, 0] for micro_batches in record.micro_batches]).tolist() == list(
+        range(2 * 8192)
+    )
 
 
 @pytest.mark.parametrize(("options", "size"), [({"val_check_interval": 10}, 100), ({"limit_train_batches": 0.25}, 250)])
@@ -89,28 +82,20 @@ def test_settings_that_count_batches_stay_valid(options, size):
     assert size_of(fit(mlp(), loader(), BatchScaling(), **options)) == size
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+class Rows(IterableDataset):
+    def __iter__(self):
+        return zip(*table_batch(20), strict=True)
+
+
 @pytest.mark.parametrize("drop_last", [False, True])
-def test_a_short_stream_bounds_the_size(drop_last, workers):
-    short = DataLoader(Stream(partial(numbered, 20)), 2, num_workers=workers, drop_last=drop_last)
-    record = fit(mlp(), short, BatchScaling())
+def test_a_short_stream_read_by_a_worker(drop_last):
+    record = fit(mlp(), DataLoader(Rows(), 2, num_workers=1, drop_last=drop_last), BatchScaling())
     assert size_of(record) == len(record.micro_batches[0][0][0]) == 16
 
 
-def test_a_stream_that_draws_random_numbers_gives_what_it_would_have():
-    module, noisy = mlp(), Stream(lambda: ((torch.rand(6), 0) for _ in range(24)))
-    scaled = fit(module, DataLoader(noisy, 2), BatchScaling(max_size=8))
-    assert torch.equal(scaled.weights, fit(module, DataLoader(noisy, 8)).weights)
-
-
-@pytest.mark.parametrize(("is_held", "first", "reason"), [(True, 0, "an iterator"), (False, 2, "may have lost")])
-def test_a_stream_that_can_be_read_only_once_keeps_its_batch(is_held, first, reason):
-    rows = numbered(16)
-    stream = Stream(lambda: rows)
-    stream.source = rows if is_held else None
-    record = fit(mlp(), DataLoader(stream, 2), BatchScaling())
-    assert numbers_in(record) == list(range(first, 16))
-    assert reason in record.no_effect[0]
+def test_a_short_stream_bounds_the_size():
+    record = fit(mlp(), DataLoader(Stream(50), 2, drop_last=True), BatchScaling())
+    assert [micro_batches[0][0][:, 0].tolist() for micro_batches in record.micro_batches] == [list(range(50))]
 
 
 @pytest.mark.parametrize("strategy", ["auto", "efficient"])
@@ -269,7 +254,7 @@ def test_batch_scaling_leaves_a_queue_that_workers_read():
             return ((torch.full((6,), 1.0 * each), 0) for each in iter(self.source.get, None))
 
     record = fit(mlp(), DataLoader(Stream(), 4, num_workers=1), BatchScaling())
-    assert numbers_in(record) == list(range(16))
+    assert [int(row[0]) for (batch,) in record.micro_batches for row in batch[0]] == list(range(16))
     assert "queue" in record.no_effect[0]
 
 

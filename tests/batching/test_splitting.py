@@ -3,7 +3,6 @@
 import copy
 import random
 import re
-from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -20,7 +19,7 @@ from tests.support import models
 from tests.support.memory import Tight, out_of_memory
 from tests.support.models import LENGTHS, class_loss, gpt, mlp, table_batches, text_batch, text_batches, token_loss
 from tests.support.positions import Positions
-from tests.support.training import Task, assert_same_gradients, error, fit, flat
+from tests.support.training import Notes, Task, assert_same_gradients, error, fit, flat
 
 
 def in_batch_negatives(task, batch):
@@ -270,9 +269,7 @@ def test_lazy_layers_are_initialised_by_the_real_step():
 
 
 class Restless(Task):
-    """Changes all that a trial puts back, and runs out of memory once for each entry of ``shortages``."""
-
-    shortages: ClassVar[list] = []
+    """Changes all that a trial puts back."""
 
     def __init__(self):
         super().__init__(mlp(middle=nn.Dropout(0.2)).net, None)
@@ -286,8 +283,10 @@ class Restless(Task):
         self.history.append((random.random(), np.random.rand()))
         self.net[3].training = not self.net[3].training
         self.optimizers().param_groups[0]["lr"] *= 0.7
-        if self.shortages:
-            raise self.shortages.pop()
+        if len(batch[0]) == 10:
+            self.shortages.append(None)
+            if len(self.shortages) == 1:
+                raise out_of_memory()
         self.logger.log_metrics({"direct": 1.0})
         self.log("rows", float(len(batch[0])), on_epoch=True, reduce_fx="sum")
         return class_loss(self, batch)
@@ -298,7 +297,7 @@ def test_the_check_leaves_no_trace(caplog):
     module, runs = Restless(), []
     for callbacks in ([], [MicroBatching()]):
         random.seed(0), np.random.seed(0)
-        Restless.shortages[:] = [out_of_memory()] * len(callbacks)
+        module.shortages = Notes([] if callbacks else [None])
         runs.append(fit(module, table_batches(3), *callbacks))
     plain, checked = runs
     assert "cannot be split exactly" in caplog.text

@@ -1,4 +1,4 @@
-"""A saved state is put back, so that trials of a step leave no trace."""
+"""A saved state is put back, so that trials of a step and looks at a loader leave no trace."""
 
 import copy
 import random
@@ -6,12 +6,15 @@ from collections import defaultdict
 
 import pytest
 import torch
+from lightning.pytorch import seed_everything
 from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchmetrics import SumMetric
 
 from lit_efficient import EfficientStrategy, MemoryLimitError, MicroBatching
 from lit_efficient.core.meter import MemoryMeter
 from lit_efficient.core.saved_state import SMALL_TENSOR, Contents, SavedState
+from lit_efficient.techniques.batching.peek import Peek
 from tests.support.memory import At, Tight, peak_of_fit
 from tests.support.models import class_loss, mlp, table_batches
 from tests.support.training import Task, error, fit, sgd
@@ -65,6 +68,17 @@ def test_trials_need_no_second_copy_of_the_model():
     layers = [nn.Linear(6, 512), *(nn.Linear(512, 512) for _ in range(12)), nn.Linear(512, 4)]
     module = Task(nn.Sequential(*layers), class_loss, sgd)
     assert peak_of_fit(module, table_batches(), MicroBatching()) < 1.2 * peak_of_fit(module, table_batches())
+
+
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_peeking_leaves_the_order(own_generator):
+    def order(*, peeks):
+        generator = torch.manual_seed(0) and (torch.Generator().manual_seed(1) if own_generator else None)
+        loader = DataLoader(TensorDataset(torch.arange(20)), 4, shuffle=True, generator=generator)
+        assert not peeks or len(Peek(loader).first_batch()[0]) == 4
+        return [batch[0].tolist() for batch in loader]
+
+    assert order(peeks=True) == order(peeks=False)
 
 
 class Lookahead(torch.optim.Optimizer):
@@ -144,6 +158,33 @@ def test_a_batch_that_is_run_again_counts_each_row_once_or_ends_the_run(writes_a
         found = fit(module, table_batches(3), *callbacks).module
         assert tight.failures
         assert len(found.ids) == found.rows.compute() == found.counts[0] == 30
+
+
+class Draws(IterableDataset):
+    def __iter__(self):
+        return (torch.rand(()) + random.random() for _ in range(24))
+
+
+class DrawsOnce(Draws):
+    def __init__(self):
+        self.source = (row + torch.rand(()) for row in range(24))
+
+    def __iter__(self):
+        yield from self.source
+
+
+def test_a_stream_that_draws_random_numbers_gives_what_it_would_have():
+    def samples(stream, *, peeks):
+        seed_everything(0, verbose=False)
+        loader = DataLoader(stream, 8)
+        if peeks:
+            peek = Peek(loader)
+            assert len(peek.first_batch()) == 8
+            peek.give_back(loader)
+        return torch.cat(list(loader)).tolist()
+
+    assert samples(Draws(), peeks=True) == samples(Draws(), peeks=False)
+    assert list(map(int, samples(DrawsOnce(), peeks=True))) == list(range(24))
 
 
 def test_trials_print_nothing(capsys):

@@ -38,7 +38,7 @@ def _let_gloo_finish() -> None:
 
 
 class Ranks:
-    """This stands for all ranks of a run. Unless they decide ``together``, each acts as if it were the only one."""
+    """Unless ``together``, each rank decides for itself."""
 
     def __init__(self, trainer: Trainer, module: LightningModule, *, together: bool = True) -> None:
         self._strategy, self._module = trainer.strategy, module
@@ -138,7 +138,7 @@ class Ranks:
 
 
 class _Touch(torch.autograd.Function):
-    """This reaches parameters in backward, which is what DDP waits for, and adds nothing to their gradients."""
+    """Reaches parameters in backward, which is what DDP waits for, and adds nothing to their gradients."""
 
     @staticmethod
     def forward(ctx: Any, *parameters: Tensor) -> Tensor:

@@ -1,14 +1,13 @@
-"""This module chooses the few rows that the check of ``MicroBatching`` runs on.
-
-They have to differ, in their lengths for example, or wrong weights would pass. And they have to fit in memory together.
-"""
+"""This module chooses the few rows that a check runs on: unlike enough to tell, and small enough to fit."""
 
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from lit_efficient.core import tree
+from lit_efficient.core.rows import Rows
 from lit_efficient.techniques.batching.layout import Layout, RowLayout
 
 MOST_SAMPLE_ROWS = 7
@@ -31,8 +30,8 @@ def shrinking(layout: Layout, rows: list[int], fewest: int, most: int) -> Iterat
         yield layout.sample(_spread(rows, count))
         count = max(fewest, count * 2 // 3) if count > fewest else 0
     sample = layout.sample(_spread(rows, min(len(rows), max(3, fewest))))
-    for width in _NARROW_WIDTHS:
-        narrow = _narrowed(sample, width)
+    for width in _NARROW_WIDTHS if isinstance(sample, RowLayout) else ():
+        narrow = narrowed(sample, width)
         if narrow is not None and differences(sample) <= differences(narrow):
             yield narrow
 
@@ -66,18 +65,37 @@ def unlike_rows(layout: Layout, count: int, reach: float) -> list[int]:
     return chosen if len(chosen) > 1 else chosen * 2  # one row, doubled, still tells a sum from a mean
 
 
-def _narrowed(sample: Layout, width: int) -> RowLayout | None:
-    """So many evenly spaced columns of its sequences, or ``None`` if it has none that can be narrowed."""
-    if not isinstance(sample, RowLayout) or (full := sample.width or 0) <= 2 * width:
+def narrowed(sample: Layout, width: int) -> RowLayout | None:
+    """``width`` columns around the end of the shortest row, where rows still differ; ``None`` if there are none."""
+    if not isinstance(sample, RowLayout) or sample.width is None or sample.width <= 2 * width:
         return None
-    parts, columns = dict(sample.rows.parts), np.linspace(0, full - 1, width).round().astype(int).tolist()
-    for path, tensor in sample.rows.tensors.items():
-        # A length or an answer's start would point past the columns. A model may clamp that, or end a GPU's process.
-        is_integer = tensor.numel() and not (tensor.is_floating_point() or tensor.is_complex())
-        may_be_column = is_integer and not tree.name_of(path).endswith(("position_ids", "input_ids"))
-        if may_be_column and (full not in tensor.shape[1:] or not tensor.is_cpu) and width <= tensor.max() <= full:
-            return None
-        for dim, size in enumerate(tensor.shape[1:], 1):
-            if size in (full, full - 1):  # labels may be a column shorter than inputs
-                parts[path] = parts[path][(slice(None),) * dim + (columns[: width + size - full],)]
+    lengths = {path for axis in (sample.profile.guess.axes if sample.profile.guess else ()) for path in axis.lengths}
+    others = replace(sample.rows, parts={path: part for path, part in sample.rows.parts.items() if path not in lengths})
+    if may_point_past(others, width, sample.width, with_sequences=sample.device.type != "cpu"):
+        return None
+    parts = dict(sample.rows.parts)
+    if sample.profile.guess is None:
+        wide = {path: each for path, each in sample.rows.tensors.items() if each.shape[1:2] == (sample.width,)}
+        parts |= {path: each[:, :width].contiguous() for path, each in wide.items()}
+    for axis in sample.profile.guess.axes if sample.profile.guess else ():
+        full = axis.width(sample.rows)
+        end = min(full, max(int(axis.row_lengths(sample.profile).min()) + width // 2, width))
+        start = max(end - width, 0)
+        for path, dim, offset in axis.members:
+            parts[path] = parts[path].narrow(dim, full - end if axis.left else start, end - start + offset).contiguous()
+        parts |= {path: (parts[path].clamp(max=end) - start).clamp(min=0) for path in axis.lengths}
     return RowLayout(sample.rows.with_parts(sample.count, parts), sample.device)
+
+
+def may_point_past(rows: Rows, width: int, full_width: int, *, with_sequences: bool = True) -> bool:
+    """Whether a part could hold numbers of columns, such as an answer's start, that lie beyond ``width``.
+
+    A model may clamp those, and so change its loss. A sequence of them only makes it fail, which ends a GPU's process.
+    """
+    return any(
+        width <= int(tensor.max()) <= full_width
+        for path, tensor in rows.tensors.items()
+        if tensor.numel() and not (tensor.is_floating_point() or tensor.is_complex())
+        if not tree.name_of(path).endswith(("position_ids", "input_ids"))
+        if with_sequences or full_width not in tensor.shape[1:]
+    )

@@ -22,6 +22,7 @@ from lit_efficient.core.tables import ATOMS, OF_EVERY_LAYER, SHORT_CONTAINER, pl
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _MAPPINGS = frozenset({dict, OrderedDict, defaultdict, Counter})
+_FLAT = _MAPPINGS | {set}
 _OF_A_CALL = private.TABLES_OF_A_CALL | set(private.CALL_HOOKS)
 _OUTSIDE_A_CALL = OF_EVERY_LAYER - _OF_A_CALL - {"_non_persistent_buffers_set"}
 
@@ -62,7 +63,7 @@ class Copier:
         copied = attributes.copy()
         for key, item in attributes.items():
             if key not in _OUTSIDE_A_CALL and type(item) not in ATOMS:
-                is_flat = key in OF_EVERY_LAYER and (not item or key == "_modules")
+                is_flat = key in OF_EVERY_LAYER and type(item) in _FLAT and (not item or key == "_modules")
                 copied[key] = item.copy() if is_flat else self.copy(item, depth)
         return copied
 

@@ -4,8 +4,11 @@ import io
 import logging
 import shutil
 import sys
+import threading
+import time
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch.utilities.rank_zero import rank_zero_only
@@ -16,7 +19,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 _NARROWEST, _WIDTH, _UNWRAPPED_WIDTH = 40, 100, 1000
+_SECONDS_BETWEEN_SIGNS = 10
 _warned: dict[Any, Any] = {}
+_waits: list[threading.Event] = []
 
 
 class _FallbackHandler(logging.Handler):
@@ -62,6 +67,25 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 def warn_on_every_rank(message: str, category: type[Warning] = UserWarning) -> None:
     # With a file's name in it, Python would print a line of this module below the message.
     warnings.warn_explicit(printable(message), category, "lit_efficient", 0, __name__, _warned)
+
+
+@contextmanager
+def progress(what: str) -> Iterator[None]:
+    """Says now and then that the work inside is still going on. Of nested ones, only the innermost speaks."""
+    start, done = time.time(), threading.Event()
+
+    def tell() -> None:
+        while not done.wait(_SECONDS_BETWEEN_SIGNS):
+            if _waits[-1:] == [done]:
+                info(f"lit_efficient: {time.time() - start:.0f} s into {what}.")
+
+    _waits.append(done)
+    threading.Thread(target=tell, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+        _waits.remove(done)
 
 
 def width() -> int:

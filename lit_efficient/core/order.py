@@ -33,6 +33,7 @@ class Stage(IntEnum):
     CHECKPOINTING = auto()
     OFFLOADING = auto()
     COMPILE = auto()
+    NORMS = auto()
     CONVOLUTION = auto()
     CASTING = auto()
     """Two places in front of a layer, for the layout and for the precision plugin."""

@@ -82,7 +82,8 @@ def _measure(tensor: Tensor, with_floats: bool) -> dict[str, Tensor]:
     elif tensor.ndim == 2:
         for side, inward in (("left", tensor), ("right", tensor.flip(1))):
             measures[f"{side} value"] = inward[:, 0]
-            measures[f"{side} run"] = inward.eq(inward[:, :1]).cumprod(1).sum(1)
+            ends, column = inward.ne(inward[:, :1]).max(1)  # the first that differs
+            measures[f"{side} run"] = column.where(ends, tensor.shape[1])
     return measures
 
 

@@ -23,7 +23,7 @@ class Row(NamedTuple):
 
 
 class Gain(Row):
-    """The first line: how it is known, and what it is. The last technique that gives one has the most to say."""
+    """A part of the first line: how it is known, and what it is. That of the last technique comes first."""
 
 
 class Applied(Row): ...
@@ -84,7 +84,8 @@ def _screen(rows: Rows, file: str | None) -> str:
         found = (row for _, row in rows if type(row) is kind)
         return list(dict.fromkeys(f"{subject}: {outcome}" if subject else outcome for subject, outcome in found))
 
-    gain = next((row for _, row in reversed(rows) if isinstance(row, Gain)), Gain("", "what this run uses"))
+    gains = [row for _, row in reversed(rows) if isinstance(row, Gain)] or [Gain("", "what this run uses")]
+    gain = Gain(gains[0].subject, "; ".join(each.outcome for each in gains))
     sections = {
         "basis": [gain.subject] * bool(gain.subject),
         "applied": list({f"{type(own).__name__}: {row.outcome}": 0 for own, row in rows if isinstance(row, Applied)}),

@@ -153,7 +153,9 @@ class Run:
         self.techniques = sorted(filter(self._can_work, last_of_each.values()), key=lambda technique: technique._stage)
         self._repeated = {type(technique) for technique in listed if technique not in self.techniques}
         self._reports: dict[Technique, Report] = {}
-        self.has_reported = False
+        self.has_reported = self.report_waits = False
+        self.is_plain_step = False
+        """Whether the strategy's own techniques stand aside, so that this batch can be timed without them."""
         self.restored: dict[str, Any] = {}
         """The choices in the checkpoint that this run resumes from."""
         self.stored: dict[str, Any] = {}
@@ -256,8 +258,8 @@ class Run:
             self._reports[technique] = technique._apply(self)
 
     def report(self) -> None:
-        """The first time only."""
-        if self.has_reported:
+        """Once, after the first batch, or later if it waits for a timing."""
+        if self.has_reported or self.report_waits:
             return
         self.has_reported = True
         strategy, plugin = self.trainer.strategy, self.trainer.precision_plugin

@@ -82,7 +82,9 @@ class Watch:
     def _run_batch(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         batch, size, updates = self._batch, self._size, private.optimizer_steps_now(self._trainer)
         self._batch, self._size, self._loss = None, Size(), None
-        is_probed, step = self._probe.is_due(self._step, size, updates=updates), partial(run, *args, **kwargs)
+        is_timed_plainly = self.run.report_waits and self._step > 3  # such steps say nothing of the others
+        is_probed = not is_timed_plainly and self._probe.is_due(self._step, size, updates=updates)
+        step = partial(run, *args, **kwargs)
         self._is_in_batch = True
         try:
             result = self._probe.run_training(step, batch, self._work(size), self._is_in_model) if is_probed else step()

@@ -35,6 +35,9 @@ class Planner(Technique):
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._planned_run is not None and self._planned_run.report_waits:
+            self._planned_run.report_waits = False
+            self._planned_run.report()
         compiling = self._planned_run and self._planned_run.find(Compile)
         if compiling and compiling._origin == "strategy":
             compiling.on_train_end(trainer, pl_module)

@@ -5,7 +5,9 @@ Memory is no part of it, since each step keeps to the limit by itself.
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from lit_efficient.compat import private
 from lit_efficient.core import limits, log, timer, tree
 from lit_efficient.core.generators import generator_states
 from lit_efficient.core.order import Stage
-from lit_efficient.core.report import GivenUp, NextStep, Row, folder_of
+from lit_efficient.core.report import Gain, GivenUp, NextStep, Row, folder_of
 from lit_efficient.core.rows import RowFinder
 from lit_efficient.core.saving import free_name
 from lit_efficient.core.steps import TRAINING, Step, takes_batches
@@ -26,6 +28,7 @@ from lit_efficient.planner.lean import LeanChoice
 from lit_efficient.planner.overlay import as_yaml, overlay
 from lit_efficient.planner.permissions import MIXED_PRECISION, Permissions
 from lit_efficient.planner.speed import MOST_FIXED_SHAPES, Candidate, Measurement, RunLength, Search, Timings, Turns
+from lit_efficient.planner.speed_up import BYTES_OF_A_LOGIT, SpeedUp
 from lit_efficient.planner.switches import Switches
 from lit_efficient.planner.switching import Switching
 from lit_efficient.techniques.attention import eager
@@ -41,8 +44,8 @@ from lit_efficient.techniques.precision.auto import AutoPrecision
 from lit_efficient.techniques.recomputation.fitting import Fitter
 
 _STORED_AS = "plan"
-# The bytes that a plain loss needs for each logit, and the share of the memory that those may take in a timed step.
-_BYTES_OF_A_LOGIT, _SHARE_FOR_LOGITS = 16, 0.25
+# Of the memory, what the logits of a plain loss may take in a timed step.
+_SHARE_FOR_LOGITS = 0.25
 
 
 @dataclass
@@ -72,6 +75,7 @@ class Plan:
             run.attachments.set(run.trainer.strategy, "precision_plugin", plugin := AutoPrecision())
             run.attachments.callback(plugin.teardown)
         self._switching = Switching(run, plugin)
+        self._speed_up = SpeedUp(run, self._switching)
         # The checkpoint's state is that optimizer's, on any hardware.
         self._resumed_lean = self._stored.get("setup", {}).get("optimizer") if permissions.may_swap_optimizer else None
         if self._resumed_lean is not None:
@@ -99,7 +103,7 @@ class Plan:
         permissions, setup = self._permissions, self.setup
         if not self._has_begun:
             return [GivenUp("plan", "nothing is timed: `training_step` takes `dataloader_iter`")]
-        rows: list[tuple[str, str]] = [("plan", f"{setup}: {self._how}")]
+        rows: list[tuple[str, str]] = [("plan", f"{setup}: {self._how}"), self._speed_up.row()]
         rows += [
             (GivenUp if why.startswith("not used") else Row)(name, why) for name, why in self._timings.notes.items()
         ]
@@ -120,19 +124,23 @@ class Plan:
 
     def _around_batch(self, call: Callable[..., Any], *args: Any) -> Any:
         """Lightning's last argument has those of the step, the batch first."""
-        if self._has_begun and self._turns is None and not self._switching.setup.cudnn_benchmark:
+        is_idle = self._turns is None and not (self._speed_up.is_open or self._switching.setup.cudnn_benchmark)
+        if self._has_begun and is_idle:
             return call(*args)
         batch, is_first = next(iter(args[-1].values())), not self._has_begun
+        if self._speed_up.is_open:
+            return self._speed_up.run_batch(partial(call, *args), batch, lambda: self._share)
         if is_first:
             self._begin(batch)
         if self._only_plans:
             self._tune(call, args, batch)
-        if self._turns is None:
-            self._drop_benchmark_if_shapes_vary(batch)
-            output = call(*args)
-        else:
-            output = self._take_turn(call, args, batch)
+        with log.progress("the first batch and the checks of its blocks") if is_first else nullcontext():
+            if self._turns is None:
+                self._drop_benchmark_if_shapes_vary(batch)
+            output = call(*args) if self._turns is None else self._take_turn(call, args, batch)
         if is_first:
+            steps = 0 if torch.are_deterministic_algorithms_enabled() else self._length.all_steps
+            self._speed_up.begin(batch, self._share, self._logits, steps)
             self._save()
         return output
 
@@ -144,6 +152,7 @@ class Plan:
         )
         self._setting, is_deterministic = self._describe_setting(), torch.are_deterministic_algorithms_enabled()
         is_timed = self._only_plans or not (self._length.is_too_short or is_deterministic)
+        run.steps.add(run.attachments, Stage.PLANNING, self._note_share)
         # These are nearly always faster, so they start on. Fused attention also saves memory.
         is_worth_a_check = self._only_plans or not self._length.is_too_short
         fuses = bool(run.memory_limits) or (is_worth_a_check and self._device.type == "cuda")
@@ -172,12 +181,12 @@ class Plan:
                 )
                 self._turns = self._search.turns()
                 next(self._turns)
-                run.steps.add(run.attachments, Stage.PLANNING, self._note_share)
         self._switching.use(first)
 
     def _note_share(self, step: Step, call: Callable[[], Any]) -> Any:
         output = call()
-        self._share = step.real_share() if self._turns is not None and step.hook == TRAINING else self._share
+        if step.hook == TRAINING and (self._turns is not None or not self._run.has_reported):
+            self._share = step.real_share()
         return output
 
     def _take_turn(self, call: Callable[..., Any], args: tuple[Any, ...], batch: Any) -> Any:
@@ -190,7 +199,7 @@ class Plan:
         timer.wait_for(self._device)
         seconds, need = time.perf_counter() - start, self._fitter.footprint(TRAINING)
         steps_alone = run.trainer.accumulate_grad_batches > 1 and private.optimizer_steps_now(run.trainer)
-        has_room = 0 < _BYTES_OF_A_LOGIT * self._logits < _SHARE_FOR_LOGITS * self._fitter.budget.limit.usable
+        has_room = 0 < BYTES_OF_A_LOGIT * self._logits < _SHARE_FOR_LOGITS * self._fitter.budget.limit.usable
         ways = run.services[Packer].ways.values() if Packer in run.services else ()
         measurement = Measurement(
             seconds,
@@ -220,7 +229,10 @@ class Plan:
         if not self._only_plans:
             self._save()
             timed = "; ".join(f"{name}: {self._timings.notes[name]}" for name in self._timings.speeds)
-            log.info(f"lit_efficient: {timed}.") if timed else None
+            first, *_ = (candidates := self._timings.candidates).values()
+            total = self._speed_up.row(first.seconds / candidates[best].seconds)
+            in_all = f" In all: {total[1]}." * (isinstance(total, Gain) and best != first.setup)
+            log.info(f"lit_efficient: {timed}.{in_all}") if timed else None
             log.detail("\n".join(f"{name}: {note}" for name, note in self._timings.notes.items()))
 
     def _tune(self, call: Callable[..., Any], args: tuple[Any, ...], batch: Any) -> None:
@@ -229,7 +241,8 @@ class Plan:
         log.info("Timing the candidates on the first batch.")
         while self._turns is not None:
             self._take_turn(call, (*args[:-1], type(args[-1])(args[-1] | {name: tree.fresh(batch)})), batch)
-        rows = [*self.rows(), *(row for row in self._fitter.rows() if row[0] and row[0] != "gain")]
+        rows = [*self.rows(), *(row for row in self._fitter.rows() if row[0])]
+        rows.remove(self._speed_up.row())
         idle: dict[str, Any] = {} if self._logits else {"chunked": False}  # no head has had its loss in chunks
         candidates = [replace(each, setup=replace(each.setup, **idle)) for each in self._timings.candidates.values()]
         raise PlannedError(rows, candidates, replace(self._switching.setup, **idle), self._rows, self._overlay())

@@ -95,8 +95,12 @@ class RunLength:
         batches = (steps - trainer.global_step) * trainer.accumulate_grad_batches if steps >= 0 else math.inf
         # A stream may end at any moment, so it is taken to be short.
         self.batches = batches if self.is_known else _BATCHES_OF_A_STREAM
+        self.all_steps = steps if 0 <= steps < math.inf else _BATCHES_OF_A_STREAM / trainer.accumulate_grad_batches
+        """With those before a resume."""
         self.is_too_short = self.batches < _FEWEST_BATCHES
-        self.is_long = self.batches >= _BATCHES_OF_A_LONG_RUN
+        self.is_long = self.is_known and (
+            steps < 0 or steps * trainer.accumulate_grad_batches >= _BATCHES_OF_A_LONG_RUN
+        )
         """Long enough for CUDA graphs, by a rule that no clock has a say in."""
 
     def covers(self, cost: float, step_seconds: float) -> bool:

@@ -21,6 +21,7 @@ from lit_efficient.strategies.adaptable import Adaptable, register
 from lit_efficient.techniques.batching.callbacks import AveragedAccumulation, MicroBatching
 from lit_efficient.techniques.batching.retry import Retry
 from lit_efficient.techniques.data.callback import DataPreloading
+from lit_efficient.techniques.fused_norms import FusedNorms
 from lit_efficient.techniques.loss.callback import ChunkedLoss
 from lit_efficient.techniques.offloading.callback import Offloading
 from lit_efficient.techniques.optim.callback import LeanOptimizer
@@ -28,7 +29,14 @@ from lit_efficient.techniques.packing.callback import SequencePacking
 from lit_efficient.techniques.recomputation.caching import GradientCaching
 from lit_efficient.techniques.recomputation.fitting import Fitting
 
-_DEFAULTS: tuple[type[Technique], ...] = (ChunkedLoss, SequencePacking, LeanOptimizer, AveragedAccumulation, Offloading)
+_DEFAULTS: tuple[type[Technique], ...] = (
+    ChunkedLoss,
+    SequencePacking,
+    LeanOptimizer,
+    AveragedAccumulation,
+    Offloading,
+    FusedNorms,
+)
 _OTHERS = (*SWITCHED, GradientCaching, MicroBatching, DataPreloading)
 _EXCLUDABLE = [kind.__name__ for kind in dict.fromkeys([*_DEFAULTS, *_OTHERS])]
 

@@ -66,8 +66,8 @@ class StopAfter(Callback):
 
 
 def turns(batch, count=24):
-    """Enough steps for a few comparisons."""
-    return [batch] * count
+    """Enough steps for a few comparisons, after those that time plain steps for the report."""
+    return [batch] * (12 + count)
 
 
 def planned(module, batches, *callbacks, steps=None, memory_limit=None, allow=(), exclude=(), **options):

@@ -89,7 +89,7 @@ def test_cuda_graphs_are_a_candidate_with_and_without_compiling(compiling_gains,
         return (1 if outcome == "faster" else 8) if ambient.graphs[-1].are_captured else 2 if compiling_gains else 4
 
     monkeypatch.setattr("lit_efficient.compat.private.compiler_backend", backend)
-    module, batches = decoder(step=Slow(seconds)), turns(text_batch([16] * 4), 44)
+    module, batches = decoder(step=Slow(seconds)), turns(text_batch([16] * 4), 64)
     record = planned(module, batches, steps=20_000, exclude=["FlashAttention", "ChunkedLoss"], accelerator="cuda")
     assert (setup_of(record).compiled, setup_of(record).graphs) == (compiling_gains, outcome == "faster")
     assert ("goes on without CUDA graphs" in caplog.text) == (outcome == "fails")

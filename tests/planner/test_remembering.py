@@ -26,7 +26,7 @@ class Start:
         step = Slow(lambda *_: seen.append(bool(router.active)) or 2.0 - seen[-1])
         self.module, self.batches = Task(GPT(**settings or {}), step), turns(text_batch([16] * 4), 9)
         self.record = planned(self.module, self.batches, **{"steps": 1000, "exclude": "Compile"} | options)
-        self.has_timed, self.setup = len(set(seen)) > 1, setup_of(self.record)
+        self.has_timed, self.setup = len(set(seen[12:])) > 1, setup_of(self.record)
 
 
 def test_a_second_start_times_nothing(folder, caplog):

@@ -2,13 +2,26 @@
 
 import logging
 import re
+import time
 
 import pytest
+import torch
+import torch.nn.functional as F
 from lightning.pytorch.loggers import CSVLogger
 
-from lit_efficient import ActivationCheckpointing, AutoPrecision, ChannelsLast, FlashAttention, LoRA, MemoryLimitError
-from tests.planner.planning import deep, planned, rows_of, tables, with_batch_norm
-from tests.support.models import text_batch
+from lit_efficient import (
+    ActivationCheckpointing,
+    AutoPrecision,
+    ChannelsLast,
+    EfficiencyMonitor,
+    FlashAttention,
+    LoRA,
+    MemoryLimitError,
+)
+from tests.planner.planning import Clock, deep, planned, rows_of, tables, with_batch_norm
+from tests.support.models import text_batch, token_loss
+from tests.support.stacks import decoder
+from tests.support.training import Notes, assert_same_gradients, fit
 
 
 def screen(caplog):
@@ -31,6 +44,66 @@ def test_it_opens_with_the_memory_and_leaves_details_to_a_file(caplog, tmp_path)
     assert str(file) in shown
     assert "pinned memory" in file.read_text()
     assert "pinned memory" not in shown
+
+
+def padded_or_packed(padded, packed, dropout=0.0):
+    """A step's time goes by the positions that its blocks compute. Gives the module, and which steps ran padded."""
+    seen = Notes()
+
+    def step(task, batch):
+        seen.append(type(hidden := task.net[:2](batch[0])) is torch.Tensor)
+        Clock.sleep(padded * batch[0].numel() if seen[-1] else packed * int(batch[0].count_nonzero()))
+        return F.cross_entropy(task.net[2:](hidden).flatten(0, 1), batch[1].flatten())
+
+    return decoder(2, 16, dropout=dropout, step=step), seen
+
+
+def ragged(count=14):
+    """Half of each is padding."""
+    return [text_batch([length * (4 + seed % 3) for length in (6, 2, 2, 2)], seed) for seed in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("packed", "said"),
+    [(1, "2.0× as fast as plain Lightning basis real steps"), (2, "nothing is gained in speed on this model (1.00×")],
+)
+def test_the_speed_up_is_that_of_real_steps_timed_both_ways(packed, said, caplog, tmp_path):
+    module, seen = padded_or_packed(1, packed)
+    record = planned(module, ragged(), EfficiencyMonitor(), steps=1000, default_root_dir=tmp_path)
+    assert screen(caplog).startswith(f"lit_efficient: {said}")
+    assert [at for at, is_padded in enumerate(seen) if is_padded] == [5, 7, 9, 11]
+    assert_same_gradients(record, fit(module, ragged()), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"steps": 30}, "spends no steps on timing"), ({"steps": 1000, "memory_limit": "0.6MiB"}, "might not fit")],
+)
+def test_a_short_run_or_a_tight_limit_gets_no_ratio_and_no_plain_step(options, reason, caplog):
+    module, seen = padded_or_packed(1, 1)
+    planned(module, ragged(), **options)
+    assert "×" not in screen(caplog)
+    assert "50% of the positions" in screen(caplog)
+    assert reason in caplog.text
+    assert not any(seen)
+
+
+def test_a_run_that_stops_before_the_timing_ends_is_still_reported(caplog):
+    planned(padded_or_packed(1, 1)[0], ragged(6), steps=1000)
+    assert "×" not in screen(caplog)
+
+
+def test_plain_steps_draw_alike_whatever_an_earlier_run_has_timed(tmp_path, monkeypatch):
+    monkeypatch.setenv("LIT_EFFICIENT_CACHE", str(tmp_path))
+    module, _ = padded_or_packed(1, 1, dropout=0.2)
+    first, second = (planned(module, ragged(20), steps=1000).weights for _ in range(2))
+    assert torch.equal(first, second)
+
+
+def test_a_long_wait_shows_that_it_goes_on(caplog, monkeypatch):
+    monkeypatch.setattr("lit_efficient.core.log._SECONDS_BETWEEN_SIGNS", 0.02)
+    planned(deep(lambda task, batch: time.sleep(0.2) or token_loss(task, batch)), rows_of(32, 1))
+    assert re.search(r"\d+ s into the first batch", caplog.text)
 
 
 def test_it_says_what_fitting_costs_and_what_to_do(caplog):

@@ -142,7 +142,7 @@ class Stream(IterableDataset):
 )
 def test_a_stream_or_a_run_by_the_clock_is_not_taken_for_endless(length, reason, caplog, tmp_path):
     loader, logger = DataLoader(Stream(), batch_size=None), CSVLogger(tmp_path, name="", version="")
-    planned(stack(), loader, StopAfter(6), logger=logger, **length)
+    planned(stack(), loader, StopAfter(18), logger=logger, **length)
     assert re.search(f"Compile: not tried: .*{reason}", caplog.text)
     assert "DataPreloading" not in (tmp_path / "plan.yaml").read_text()  # it would warn that it has no effect
 

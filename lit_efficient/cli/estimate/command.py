@@ -72,7 +72,7 @@ class _EstimatingCommand(one_batch.OneBatchCommand):
         if self._row is not None:
             listed = [each for each in listed if each is not own]
             listed.append(LoRA(**(self.adapters or {}) | (self._row.means.adapters or {})))
-        self.permissions = {name: list(own) for name in ("allow", "exclude") if (own := getattr(strategy, name, ()))}
+        self.permissions = {key: list(each) for key in ("allow", "exclude") if (each := getattr(strategy, key, ()))}
         exclude, for_ddp = getattr(strategy, "exclude", ()), one_batch.is_ddp(settings)
         listed.append(Estimating(self._fakes, exclude, self._row, batching, self.for_gpu, for_ddp))
         plugins = settings["plugins"] if isinstance(settings["plugins"], list) else [settings["plugins"]]

@@ -44,6 +44,11 @@ def batch_index(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop.batch_idx
 
 
+def total_batch_index(trainer: Trainer) -> int:
+    """Over all epochs, also those before a resume."""
+    return trainer.fit_loop.epoch_loop.total_batch_idx
+
+
 def optimizer_steps_now(trainer: Trainer) -> bool:
     """Whether the running batch is the last of its accumulation window."""
     return not trainer.fit_loop._should_accumulate()

@@ -119,7 +119,8 @@ class Compiler:
             log.warn("Compile leaves code that assigns to a tensor's `.data` eager, as its gradients could change.")
             return graph.forward
         try:
-            compiled = private.compiler_backend(self._backend, self._mode)(graph, inputs)
+            with log.progress(f"compiling graph {self.graphs + 1}"):
+                compiled = private.compiler_backend(self._backend, self._mode)(graph, inputs)
         except Exception as error:
             if private.is_compiler_signal(error):
                 raise

@@ -20,7 +20,7 @@ def are_asked(backend: object, mode: str | None) -> bool:
 
 def copied_out(output: Any, given: Iterable[Any]) -> Any:
     """The step may keep what a block returns."""
-    inputs, leaves = set(map(id, given)), tree.leaves(output)
+    inputs, leaves = set(map(id, given)), {(): output} if type(output) is Tensor else tree.leaves(output)
     made = {path: each for path, each in leaves.items() if isinstance(each, Tensor) and id(each) not in inputs}
     return tree.replace(output, {path: each.clone() for path, each in made.items()})
 

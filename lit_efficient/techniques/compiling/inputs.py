@@ -4,25 +4,43 @@ A graph is tied to whether an input is a view, and of what. A slice in one call 
 each get their own, and so would a checkpointed block's forward and its recomputation, which must share one.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 
 from lit_efficient.compat import private
-from lit_efficient.core import tree
+from lit_efficient.core.interception import Arguments
 from lit_efficient.core.tree import is_plain
 from lit_efficient.techniques.recomputation.store import Kept
 
 
+def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Only those in tuples: the block may add to a list or a dictionary that its caller reads afterwards."""
+    found = []
+    for each in (*args, *kwargs.values()):
+        found += [each] if isinstance(each, Tensor) else tensors_in(each, {}) if type(each) is tuple else []
+    return found
+
+
+def with_tensors(args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Iterable[Tensor]) -> Arguments:
+    """The arguments with these in the place of those that ``tensors_in`` finds."""
+    given = iter(tensors)
+    values = [
+        next(given) if isinstance(each, Tensor) else with_tensors(each, {}, given)[0] if type(each) is tuple else each
+        for each in (*args, *kwargs.values())
+    ]
+    return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
+
+
 @contextmanager
-def standing_alone(leaves: Mapping[tree.Path, Any]) -> Iterator[dict[tree.Path, Tensor]]:
-    """Replacements for the tensors among ``leaves`` that are views. What is written to them reaches the originals."""
-    tensors = {id(leaf): leaf for leaf in leaves.values() if type(leaf) is Tensor and is_plain(leaf)}
+def standing_alone(given: list[Tensor]) -> Iterator[list[Tensor]]:
+    """The tensors, with replacements for those that are views. What is written to these reaches the originals."""
+    tensors = {id(each): each for each in given if type(each) is Tensor and is_plain(each)}
     twins = {key: twin for key, tensor in tensors.items() if (twin := _alone(tensor)) is not tensor}
     copies = {key: private.version(twin) for key, twin in twins.items() if twin.data_ptr() != tensors[key].data_ptr()}
-    yield {path: twins[id(leaf)] for path, leaf in leaves.items() if id(leaf) in twins}
+    yield [twins.get(id(each), each) for each in given]
     for key, version in copies.items():
         if private.version(twins[key]) != version:
             tensors[key].copy_(twins[key])

@@ -21,9 +21,9 @@ from lit_efficient.core.interception import (
     OWN_CHECKPOINT,
     Arguments,
     Forward,
+    caches_in,
     checkpoints_in_forward,
     intercept,
-    is_cache,
     no_checkpoint,
 )
 from lit_efficient.core.order import Stage
@@ -34,7 +34,7 @@ from lit_efficient.deferred.tensor import Deferred, plain
 from lit_efficient.techniques.attention import router
 from lit_efficient.techniques.compiling import caches, cuda_graphs
 from lit_efficient.techniques.compiling.compiler import Compiler
-from lit_efficient.techniques.compiling.inputs import standing_alone
+from lit_efficient.techniques.compiling.inputs import standing_alone, tensors_in, with_tensors
 
 
 def largest_parts(module: nn.Module, intercepted: set[nn.Module]) -> Layers:
@@ -63,7 +63,7 @@ class Region:
         self._kind, self._settings = kind_of(layer), repr(layer)
         self._cache_indices = caches.indices_in(layer)
         self._has_images = any(isinstance(each, nn.Conv2d | nn.Conv3d) for each in layer.modules())
-        self._first_shapes: Hashable = None
+        self._first_shapes: list[torch.Size] = []
         self._binding: Attachments | None = None
         self._is_lazy = True
         self.inner: list[Region] = []
@@ -138,21 +138,16 @@ class Region:
         return Verdict("there is no room to check it")
 
     def _run(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # Only tuples can be rebuilt: the block may add to a list or a dictionary that its caller reads afterwards.
-        leaves = tree.leaves((args, kwargs), lambda node: node is not kwargs and type(node) is not tuple)
-        stand_ins = {
-            path: caches.deferred(leaf, self._cache_indices) for path, leaf in leaves.items() if is_cache(leaf)
-        }
-        if any(each is None for each in stand_ins.values()):
+        stand_ins = {at: caches.deferred(each, self._cache_indices) for at, each in caches_in(args, kwargs).items()}
+        if None in stand_ins.values():
             self._note_cache()
             return forward(*args, **kwargs)
-        self.why_eager = None
-        dynamic = self._dynamic(
-            tuple(leaf.shape for leaf in leaves.values() if isinstance(leaf, Tensor) and not leaf.is_nested)
-        )
+        self.why_eager, tensors = None, tensors_in(args, kwargs)
+        dynamic = self._dynamic(tensors)
         try:
-            with standing_alone(leaves) as tensors:
-                given = tree.replace((args, kwargs), stand_ins | tensors)
+            with standing_alone(tensors) as alone:
+                given = with_tensors(args, kwargs, alone)
+                given = tree.replace(given, stand_ins) if stand_ins else given
                 output = self._compiler.run(self.name or "the model", self._kind, dynamic, forward, *given)
         except RuntimeError as error:
             if not self._compiler.captures or is_out_of_memory(error) or private.in_backward():
@@ -161,11 +156,9 @@ class Region:
             return self._run(forward, args, kwargs)
         for stand_in in stand_ins.values():
             caches.finish(stand_in)
-        return (
-            cuda_graphs.copied_out(output, [*leaves.values(), *tensors.values()]) if self._compiler.captures else output
-        )
+        return cuda_graphs.copied_out(output, [*tensors, *alone]) if self._compiler.captures else output
 
-    def _dynamic(self, shapes: Hashable) -> bool | None:
+    def _dynamic(self, tensors: list[Tensor]) -> bool | None:
         """Depends only on the shapes, so that a recomputation gets the graph that its forward got."""
         if self._compiler.dynamic is not None:
             return self._compiler.dynamic
@@ -174,9 +167,11 @@ class Region:
         # `None` starts with fixed sizes and frees those that vary, one recompile each.
         if self._has_images:
             return None  # convolutions are slow with a free height and width
-        if self._first_shapes is None:
-            self._first_shapes = shapes
-        return True if self._compiler.shapes_vary or shapes != self._first_shapes else None
+        if self._compiler.shapes_vary:
+            return True
+        shapes = [each.shape for each in tensors if not each.is_nested]
+        self._first_shapes = self._first_shapes or shapes
+        return True if shapes != self._first_shapes else None
 
     def _note_cache(self) -> None:
         if self.why_eager is not None and torch.is_grad_enabled() and not ambient.checks:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 
-from torch import nn
+from torch import Tensor, nn
 
 from lit_efficient.compat import private
 from lit_efficient.core import tree
@@ -23,7 +23,7 @@ class Candidate:
 
     name: str
     layer: nn.Module
-    weights: list[nn.Parameter]
+    weights: Sequence[Tensor]
     is_block: bool
     is_head: bool
     """Whether the chunked loss may read its weight."""
@@ -76,7 +76,7 @@ def all_offloaded(need: Footprint, module: nn.Module, candidates: list[Candidate
     ), moved.total
 
 
-def tied_weights(candidates: Collection[Candidate]) -> set[nn.Parameter]:
+def tied_weights(candidates: Collection[Candidate]) -> set[Tensor]:
     return {weight for weight, count in Counter(w for each in candidates for w in each.weights).items() if count > 1}
 
 

@@ -142,9 +142,10 @@ class Placement:
         self._require_host_memory(weights)
         unpinned = [each for each in weights if not (each.is_cpu and each.is_pinned())]
         trained = [each for each in weights if each.requires_grad and run.fitting]
-        slots = slots_for([*unpinned, *trained])
-        for weight, slot in zip(unpinned, slots, strict=False):
-            self._move(weight, slot.take().copy_(weight.detach()))  # type: ignore[union-attr]
+        with log.progress("pinning the offloaded weights"):
+            slots = slots_for([*unpinned, *trained])
+            for weight, slot in zip(unpinned, slots, strict=False):
+                self._move(weight, slot.take().copy_(weight.detach()))  # type: ignore[union-attr]
         self.on_host |= dict.fromkeys(weights) | dict(zip(trained, slots[len(unpinned) :], strict=True))
         ambient.offloaded.update(map(id, weights))
         run.lasting.callback(ambient.offloaded.difference_update, list(map(id, weights)))

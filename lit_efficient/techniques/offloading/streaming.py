@@ -44,7 +44,7 @@ class Streamer:
         self.bound: list[Candidate] = []
         self._next: dict[Candidate, Candidate] = {}
         self._previous: dict[Candidate, Candidate] = {}
-        self._tied: set[nn.Parameter] = set()
+        self._tied: set[Tensor] = set()
         self._uploads: dict[Candidate, _Upload] = {}
         self._handles: dict[Tensor, Tensor] = {}
         self._last: Candidate | None = None

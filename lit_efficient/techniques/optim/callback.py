@@ -72,7 +72,8 @@ class LeanOptimizer(Technique):
             self._warn_no_effect(f"{kind} gets sparse gradients, which {self.name!r} cannot take")
             return [(kind, "unchanged: it gets sparse gradients")]
         if self.name == FUSED:
-            outcome = fuse(sharding.updater_of(run.trainer, optimizer), run.attachments)
+            updater = sharding.updater_of(run.trainer, optimizer)
+            outcome = fuse(updater, run.attachments, lambda: run.is_plain_step and self._origin == "strategy")
             rows: list[tuple[str, str]] = [Applied(kind, f"fused {kind}") if outcome == FUSED else (kind, outcome)]
         else:
             rows = self._replace(optimizer, run)

@@ -18,12 +18,12 @@ _SETTINGS = ("weight_decay", "momentum", "dampening", "nesterov", "amsgrad", "ma
 _PROBED_VALUES = 1027  # enough for a kernel's vector loop, with a remainder
 
 
-def fuse(optimizer: Optimizer, attachments: Attachments) -> str:
+def fuse(optimizer: Optimizer, attachments: Attachments, is_paused: Callable[[], bool] = bool) -> str:
     """Run the update as one kernel where that is possible, and return the outcome in words."""
     obstacle = _why_not_fusable(optimizer)
     if obstacle is not None:
         return f"unchanged: {obstacle}"
-    fusion = _Fusion(optimizer)
+    fusion = _Fusion(optimizer, is_paused)
     trained = [(group, [each for each in group["params"] if each.requires_grad]) for group in optimizer.param_groups]
     if not all(fusion.has_kernel(group, weights) for group, weights in trained):
         return "unchanged: torch has no fused kernel that gives its updates on this device and dtype"
@@ -83,8 +83,8 @@ class _Fusion:
     unfused optimizer; with one that was built fused, Lightning refuses to clip.
     """
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
+    def __init__(self, optimizer: Optimizer, is_paused: Callable[[], bool]) -> None:
+        self._optimizer, self._is_paused = optimizer, is_paused
         self._fused: list[dict[str, Any]] = []
         self._works: dict[tuple[Any, ...], bool] = {}
 
@@ -122,10 +122,10 @@ class _Fusion:
             # Fused SGD starts all momentum buffers of a group together or not at all.
             is_in_step = len({state.get("momentum_buffer") is None for state in states}) <= 1
             fuses = group.get("fused") is None and is_in_step and _have_one_layout(weights, states)
-            fuses = fuses and self.has_kernel(group, weights)
+            fuses = fuses and not self._is_paused() and self.has_kernel(group, weights)
             for weight, state in zip(weights, states, strict=True):
                 # Fused kernels count on the device, others on the host.
-                if "step" in state and not group.get("fused") and not weight.is_cpu:
+                if "step" in state and state["step"].is_cpu == fuses and not (group.get("fused") or weight.is_cpu):
                     state["step"] = state["step"].to(weight.device if fuses else "cpu")
             if fuses:
                 group["fused"] = True

@@ -71,8 +71,12 @@ class BlockCall:
         """One of ``tensors``, as a single row of ``tokens``. That computes a deferred one only if it lacks any."""
         tensor, row_dim, ((dim, _),) = self.tensors[at], self.roles[at].row_dim, self.roles[at].axes
         if type(tensor) is Deferred:
-            if row_dim is not None and (rows := _rows_of(tensor, tokens, row_dim, dim)) is not None:
-                return rows.unsqueeze(row_dim)
+            if row_dim is not None and (rows := _rows_of(tensor, tokens.unfilled or tokens, row_dim, dim)) is not None:
+                row = rows.unsqueeze(row_dim)
+                if tokens.unfilled is None:
+                    return row
+                sizes = [tokens.count - tokens.real if at == dim else size for at, size in enumerate(row.shape)]
+                return torch.cat([row, row.detach().narrow(dim, 0, 1).expand(sizes)], dim)
             tensor = tensor.whole("a block that takes other tokens")
         if row_dim is None:
             return tensor.index_select(dim, tokens.places[1])

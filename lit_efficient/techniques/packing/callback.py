@@ -46,7 +46,7 @@ class SequencePacking(Technique):
             return partial(self._nothing, NONE_FOUND)
         if lockstep_of(run.trainer) is not None:
             return partial(self._nothing, "sharded ranks have to run each block equally often")
-        packer = run.services[Packer] = Packer(run, found.values())
+        packer = run.services[Packer] = Packer(run, found.values(), is_asked=self._origin != "strategy")
         blocks = [PackedBlock(name, layer, packer) for name, layer in found.items()]
         for block in blocks:
             intercept(run.attachments, block.layer, Stage.PACKING, block.call)

@@ -92,7 +92,7 @@ class PackedRow:
             elif isinstance(leaf, Tensor):
                 if leaf.ndim != 3 or (row := call.rows_first(leaf)).shape[:2] != (1, tokens.count):
                     raise UnsuitableError(NOT_BY_TOKEN)
-                parts[path] = row.squeeze(0) if tokens.count == tokens.real else row[0, : tokens.real]
+                parts[path] = row.squeeze(0) if tokens.count == tokens.real else row.squeeze(0)[: tokens.real]
         return Result(tree.replace(output, restored) if restored else output, parts, tokens.count)
 
     def _for_graph(self, call: BlockCall, form: AttentionForm) -> tuple[Tokens, Sequences] | None:

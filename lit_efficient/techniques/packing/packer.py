@@ -30,8 +30,8 @@ MOST_REAL_SHARE = 0.9
 
 
 class Packer:
-    def __init__(self, run: Run, blocks: Iterable[nn.Module]) -> None:
-        self.run, self._device = run, run.trainer.strategy.root_device
+    def __init__(self, run: Run, blocks: Iterable[nn.Module], *, is_asked: bool) -> None:
+        self.run, self._device, self._is_asked = run, run.trainer.strategy.root_device, is_asked
         self.sizes = Sizes(has_limit=bool(run.memory_limits))
         self.padding: Padding | None = None
         """Of the last batch that had any."""
@@ -85,9 +85,13 @@ class Packer:
         self._guessed: list[PackedBatch | None] = []
 
     def _around_step(self, step: Step, call: Callable[[], Any]) -> Any:
+        if self.run.is_plain_step and not self._is_asked:
+            return call()
         self.step, self.steps, self._positions = step, self.steps + 1, [0, 0]
         step.real_share, self.ways = self._real_share, {}
         try:
+            if self._packed.get(step.hook):
+                self._batch()  # now, while the device is still busy with the last step
             return call()
         finally:
             self._packed[step.hook], self.step = self._positions[0] < self._positions[1], None

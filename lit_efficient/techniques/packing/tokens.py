@@ -31,6 +31,8 @@ class Tokens:
         self.row_of, self.column_of = np.nonzero(self.is_real)
         self.count = self.real = len(self.row_of)
         self.offsets = self.lengths.cumsum() - self.lengths
+        self.unfilled: Tokens | None = None
+        """The same without the fillers, if it has any."""
 
     def chosen(self, order: Sequence[int] | np.ndarray) -> "Tokens":
         """Some of them, in this order and perhaps repeated. They serve only to ``pack``."""
@@ -42,7 +44,7 @@ class Tokens:
     def filled(self, count: int) -> "Tokens":
         """With copies of the first token after the last. Their results are dropped, so they get no gradient."""
         filled = self.chosen(np.concatenate([np.arange(self.real), np.zeros(count - self.real, dtype=int)]))
-        filled.real = self.real
+        filled.real, filled.unfilled = self.real, self
         return filled
 
     @cached_property

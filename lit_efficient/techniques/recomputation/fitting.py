@@ -101,6 +101,7 @@ class Fitter:
 
     def after_shortage(self, hook: str) -> None:
         """Memory has really run out in that step. Its next call uses every means, and later ones leave more room."""
+        self._run.is_plain_step = False
         if (known := self._known.get(hook)) is not None:
             known.needs_every_means, known.roomy_size = True, 0
 
@@ -141,7 +142,7 @@ class Fitter:
         return self._known[hook]
 
     def _around_step(self, step: Step, call: Callable[[], Any]) -> Any:
-        if ambient.trials:
+        if ambient.trials or self._run.is_plain_step:
             return call()
         known, size = self._experience(step.hook), _size_of(step.batch)
         self._now, self._work, known.ladder.highest, known.calls, step.room = known, 0, 0, known.calls + 1, known.room

@@ -90,14 +90,16 @@ class StepState(SavedState):
     def __init__(self, trainer: Trainer, contents: Contents) -> None:
         around = (*callbacks_of(trainer), getattr(trainer, "datamodule", None))
         others = [each for each in around if not is_library(type(each).__module__)]
-        super().__init__(contents, [*contents.layers, *others, *trainer.optimizers], trainer.strategy.root_device)
-        self._groups = [(group, dict(group)) for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        super().__init__(contents, [*contents.layers, *others], trainer.strategy.root_device)
+        # Their state is not copied: a trial that steps one also writes to the weights, which ends the run.
+        tables = (table for each in trainer.optimizers for table in (vars(each), *each.param_groups))
+        self._settings = [(table, dict(table)) for table in tables]
 
     @override
     def restore(self) -> None:
         super().restore()
-        for group, settings in self._groups:
-            group.update(settings)
+        for table, settings in self._settings:
+            table.update(settings)
 
 
 def has_lazy_weights(module: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""The first steps of a run under `strategy: efficient`, in which candidates take turns and are timed."""
+"""The first steps of a run under `strategy: efficient`, in which plain steps and then candidates take turns."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from lit_efficient.planner.callback import Planner
 def is_timing(trainer: Trainer) -> bool:
     """Known from the end of the first batch on."""
     plans = (each._plan for each in trainer.callbacks if isinstance(each, Planner))
-    return any(plan is not None and plan._turns is not None for plan in plans)
+    return any(plan is not None and (plan._turns is not None or plan._speed_up.is_open) for plan in plans)
 
 
 class StopWhenSettled(Callback):

@@ -3,7 +3,7 @@
 #   benchmarks/gpu.sh             the stages ragged-lm-bf16, profile and tests, within 8 minutes
 #   benchmarks/gpu.sh STAGE ...   those stages, or `all`
 #   PYTHON  the interpreter (default: python3)
-#   SMALL   if set, runs the stages at a tiny size on the CPU, to try this script and the benchmarks themselves
+#   SMALL   if set, runs the stages at a tiny size, on the CPU if there is no CUDA device, to try the benchmarks
 #   OUT     the folder for logs and results (default: runs/gpu in the checkout)
 set -uo pipefail
 
@@ -15,7 +15,11 @@ out=${OUT:-$root/runs/gpu}
 cd "$root" || exit 2
 export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1
 
-if [[ -z ${SMALL:-} ]] && ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+if "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+    device=cuda precision=bf16-mixed peer=flash
+elif [[ -n ${SMALL:-} ]]; then
+    device=cpu precision=32-true peer=flattened # the kernels of `flash` need CUDA
+else
     echo "$python finds no CUDA device. Set PYTHON to an interpreter with a CUDA build of torch," >&2
     echo "or run the benchmarks on the CPU with: python -m benchmarks" >&2
     exit 2
@@ -36,11 +40,11 @@ stage() {
 
 # What differs at the tiny size. Of an option that is given twice, the last counts.
 small() { [[ -z ${SMALL:-} ]] || printf "%s " "$@"; }
-tiny=$(small --scale tiny --device cpu --precision 32-true)
+tiny="--device $device $(small --scale tiny)"
 compare() {
     local name=$1 seconds=$2 workload=$3
     shift 3
-    stage "$name" "$seconds" -m benchmarks --workload "$workload" --precision bf16-mixed --json "$out/$name.json" \
+    stage "$name" "$seconds" -m benchmarks --workload "$workload" --precision $precision --json "$out/$name.json" \
         $tiny "$@" $(small --rounds 1 --steps 1)
 }
 benchmark() {
@@ -50,30 +54,35 @@ benchmark() {
 }
 rows() { [[ -z ${SMALL:-} ]] && echo "$1" || echo 8; }
 
-compare ragged-lm-bf16 150 ragged-lm --rounds 3 --contenders stock flattened hand-written efficient
-stage profile 50 -m benchmarks.profiling --scale gpu --precision bf16-mixed $(small --scale tiny --precision 32-true)
+compare ragged-lm-bf16 150 ragged-lm --rounds 3 --contenders "$peer:$(rows 64)" stock hand-written efficient
+stage profile 50 -m benchmarks.profiling --scale gpu --precision $precision $(small --scale tiny)
 # Alone, the tests get the time of the two stages above as well.
 stage tests $((460 - SECONDS > 60 ? 460 - SECONDS : 460)) -m pytest -v -m gpu -n 12 --tb=short \
     --failures="$out/failures.log" tests $(small -n 0 -q)
 compare ragged-lm-compiled 580 ragged-lm \
-    --contenders flattened "flattened-compiled:$(rows 64)" hand-compiled:8192 efficient-long
+    --contenders "$peer:$(rows 64)" "$peer-compiled:$(rows 64)" hand-compiled:8192 efficient-long
 # Each contender holds 16 GiB, so only two at a time.
-compare llama-1b 580 llama-1b --contenders flattened efficient-long
-compare llama-1b-peers 580 llama-1b --contenders "flattened-compiled:$(rows 88)" hand-compiled:8192
+compare llama-1b 580 llama-1b --contenders "$peer:$(rows 88)" efficient-long
+compare llama-1b-peers 580 llama-1b --contenders "$peer-compiled:$(rows 88)" hand-compiled:8192
 compare bert 400 bert --contenders stock "stock-tuned:$(rows 64)" hand-compiled:16384 efficient-long
 compare vit 400 vit --contenders stock "stock-tuned:$(rows 256)" hand-compiled:256 efficient-long
 compare resnet 580 resnet --contenders stock "stock-tuned:$(rows 128)" efficient-long
 compare mlp 200 mlp
-compare ragged-lm-fp32 150 ragged-lm --precision 32-true --rounds 3 --steps 3 --contenders stock flattened hand-written efficient
+# The kernels of `flash` take no 32 bits.
+compare ragged-lm-fp32 150 ragged-lm --precision 32-true --rounds 3 --steps 3 --contenders flattened stock hand-written efficient
 benchmark longest-row 580 caching --parts tokens --limit 24 $tiny $(small --limit 0.002)
 benchmark largest-model 580 capacity $tiny
+[[ $device == cpu ]] || benchmark offloading 580 offloading --parts speed $tiny
+benchmark host-update 60 offloading --parts update $tiny
+benchmark qlora-row 580 offloading --parts row $tiny
 benchmark estimating 580 estimating $tiny $(small --workloads ragged-lm)
 benchmark caching 300 caching $tiny
 benchmark checkpointing 100 checkpointing --fractions 1 $tiny
 benchmark compiling 200 compiling $tiny
-benchmark optimizers 240 optimizers --processes 12 $(small --tiny --device cpu --seeds 1 --processes 1)
-benchmark experts 120 experts $(small --tiny --device cpu --seeds 1)
+benchmark optimizers 240 optimizers --processes 12 $(small --tiny --seeds 1 --processes 1)
+benchmark experts 120 experts $(small --tiny --seeds 1)
 benchmark planning 600 planning --rounds 1 $tiny
+benchmark reported-gain 400 reported_gain --precision $precision $(small --tiny --rounds 1 --only bert compiled)
 benchmark preloading 90 preloading --rounds 2 $(small --batches 8 --rounds 1)
 benchmark monitoring 150 monitoring $tiny
 benchmark monitor-syncs 60 monitoring --steps 4000 $tiny $(small --steps 100)

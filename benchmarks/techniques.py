@@ -20,6 +20,7 @@ from benchmarks.contenders.lightning_fit import LanguageModel, TellObserver
 from benchmarks.environment import describe_hardware, versions
 from benchmarks.reporting import summarize, table
 from benchmarks.settings import Settings
+from benchmarks.settling import NoPlainSteps
 from benchmarks.workloads.base import Scale, Workload
 
 
@@ -46,7 +47,7 @@ class WithCallbacks:
     def _train(self, job: Job) -> None:
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
         place = {"accelerator": job.settings.device, "devices": 1, "precision": job.settings.precision}
-        callbacks = [TellObserver(job), *self.callbacks]
+        callbacks = [TellObserver(job), NoPlainSteps(), *self.callbacks]
         trainer = Trainer(strategy=self.strategy, callbacks=callbacks, max_epochs=1, **place, **quiet)
         trainer.fit(LanguageModel(job.model), DataLoader(job.batches, None, collate_fn=job.workload.collate))
 

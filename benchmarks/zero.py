@@ -1,7 +1,6 @@
 """What each rank holds under DDP and each stage of ZeroStrategy: ``python -m benchmarks.zero``."""
 
 import argparse
-import gc
 import logging
 import sys
 import warnings
@@ -12,21 +11,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from benchmarks.measuring.memory import held_bytes
 from lit_efficient import ZeroStrategy
 
 ENGINES = [(engine, stage) for engine in ("torch", "deepspeed") for stage in (1, 2, 3)]
 VOCABULARY, LENGTH = 512, 16
-
-
-def held_bytes() -> int:
-    """The memory behind every tensor and gradient that Python can reach, whichever library holds it."""
-    gc.collect()
-    tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]
-    tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
-    with torch.no_grad():
-        local = [each.to_local() if hasattr(each, "to_local") else each for each in tensors]
-    storages = [each.untyped_storage() for each in local if type(each) in (Tensor, nn.Parameter) and not each.is_meta]
-    return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
 
 
 class Encoder(LightningModule):

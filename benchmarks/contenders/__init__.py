@@ -15,6 +15,8 @@ CONTENDERS = {
     "trainer-tuned": ("trainer.tuned", "rows"),
     "flattened": ("trainer.flattened", "rows"),
     "flattened-compiled": ("trainer.flattened_and_compiled", "rows"),
+    "flash": ("flash.eager", "rows"),
+    "flash-compiled": ("flash.compiled", "rows"),
     "hand-written": ("hand_written.eager", "tokens"),
     "hand-compiled": ("hand_written.compiled", "tokens"),
     "efficient": ("efficient.short", None),

@@ -11,13 +11,16 @@ from lightning.pytorch import Callback
 from benchmarks.contenders.job import Job
 from benchmarks.contenders.lightning_fit import fit
 from benchmarks.measuring.observer import Observer
-from benchmarks.settling import StopWhenSettled
+from benchmarks.settling import NoPlainSteps, StopWhenSettled
 from lit_efficient import Compile, EfficientStrategy
+
+# Where steps are slow, even a hundred would be enough for the planner to try it.
+_NEVER_COMPILED = ("Compile",)
 
 
 def short(job: Job) -> None:
     """The first steps of a run that is too short to compile. The size is a limit in MiB."""
-    _plan_for(job, 100)
+    _plan_for(job, 100, exclude=_NEVER_COMPILED)
 
 
 def without_onednn(job: Job) -> None:
@@ -27,7 +30,7 @@ def without_onednn(job: Job) -> None:
 
 
 def with_workers(job: Job) -> None:
-    _plan_for(job, 100, "workers")
+    _plan_for(job, 100, "workers", exclude=_NEVER_COMPILED)
 
 
 def long(job: Job) -> None:
@@ -38,10 +41,12 @@ def compiled(job: Job) -> None:
     _plan_for(job, 100, callbacks=[Compile()])
 
 
-def _plan_for(job: Job, steps: int, *allow: str, callbacks: Sequence[Callback] = ()) -> None:
+def _plan_for(
+    job: Job, steps: int, *allow: str, exclude: Sequence[str] = (), callbacks: Sequence[Callback] = ()
+) -> None:
     def train(job: Job, *more: Callback) -> None:
-        strategy = EfficientStrategy(memory_limit=job.size and job.size * 2**20, allow=allow)
-        own = [*copy.deepcopy(callbacks), *more]
+        strategy = EfficientStrategy(memory_limit=job.size and job.size * 2**20, allow=allow, exclude=exclude)
+        own = [NoPlainSteps(), *copy.deepcopy(callbacks), *more]
         fit(job, loader_rows=len(job.batches[0]), strategy=strategy, planned_steps=steps, callbacks=own)
 
     # The rounds are to time the plan, not the candidates' turns. So a run that counts toward the first step's time goes

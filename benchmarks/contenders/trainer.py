@@ -32,10 +32,10 @@ def tuned(job: Job) -> None:
     _train(job, job.workload.collate, job.workload.best_workers)
 
 
-def flattened(job: Job, *, compiles: bool = False) -> None:
-    """For causal language models: the rows are joined into one sequence with no padding."""
+def flattened(job: Job, *, compiles: bool = False, with_bounds: bool = False) -> None:
+    """For causal language models: the rows are joined into one sequence, whose bounds a kernel may be given."""
     torch.backends.cuda.enable_cudnn_sdp(False)
-    flatten = DataCollatorWithFlattening()
+    flatten = DataCollatorWithFlattening(return_flash_attn_kwargs=with_bounds)
     _train(job, lambda rows: flatten([{"input_ids": row} for row in rows]), workers=0, compiles=compiles)
 
 

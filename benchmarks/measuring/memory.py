@@ -1,13 +1,25 @@
-"""The peak of the memory held by tensors."""
+"""The memory held by tensors, now and at its peak."""
 
 import gc
 import itertools
 from collections.abc import Callable
 
 import torch
+from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 
 _MARK = 7919
+
+
+def held_bytes(device: str | None = None) -> int:
+    """The memory behind every tensor and gradient that Python can reach, whichever library holds it."""
+    gc.collect()
+    tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]
+    tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
+    with torch.no_grad():
+        local = [each.to_local() if hasattr(each, "to_local") else each for each in tensors]
+    storages = [each.untyped_storage() for each in local if type(each) in (Tensor, nn.Parameter) and not each.is_meta]
+    return sum({each.data_ptr(): each.nbytes() for each in storages if device in (None, each.device.type)}.values())
 
 
 def start_peak_again(device: str) -> None:

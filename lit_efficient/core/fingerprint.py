@@ -20,6 +20,9 @@ from lit_efficient.core.tables import ATOMS, SHORT_CONTAINER, Tables
 Finding = TypeVar("Finding")
 
 _FIRST_CHECKS, _CALLS_FOR_ANOTHER_CHECK, _MOST_FAILURES = 16, 256, 6
+# Handlers are bound in front of `forward` when they are first needed. A classifier of transformers notes its
+# `problem_type` after its first call, in the config that its blocks share.
+_IRRELEVANT = ("forward", "problem_type")
 _UNCHECKED = "it keeps changing, so not all of its states were checked"
 
 
@@ -52,12 +55,11 @@ class Fingerprint:
         self._views = [table.values() if isinstance(table, dict) else table for table in tables]
         self._values = list(chain.from_iterable(self._views))
         self._trained = [each.requires_grad for each in self.weights]
-        # Handlers are bound in front of `forward` when they are first needed, and the block's own hooks are outside.
-        own = {id(each) for each in private.hook_tables([self._block])}
+        own = {id(each) for each in private.hook_tables([self._block])}  # these hooks run outside the checked call
         entries = (
             table.items() if isinstance(table, dict) else enumerate(table) for table in tables if id(table) not in own
         )
-        summary = [(key, _summary(value)) for key, value in chain.from_iterable(entries) if key != "forward"]
+        summary = [(key, _summary(value)) for key, value in chain.from_iterable(entries) if key not in _IRRELEVANT]
         self.key = hash((*summary, *self._trained, len(self.hooks)))
 
 

@@ -45,8 +45,6 @@ def add_weight_gradient(total: Tensor, slope: Tensor, hidden: Tensor, *, is_firs
             add(total[classes], private.onednn_linear(slope[:, classes].contiguous().T, columns))
     elif slope.dtype == total.dtype:
         total.addmm_(slope.T, hidden, beta=0 if is_first else 1)
-    elif total.is_cuda and total.dtype == torch.float32 and torch.cuda.get_device_capability(total.device)[0] >= 8:
-        torch.addmm(total, slope.T, hidden, total.dtype, beta=0 if is_first else 1, out=total)  # with no temporary
     else:
         add(total, torch.mm(slope.T, hidden))
 

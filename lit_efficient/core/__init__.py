@@ -1,1 +1,1 @@
-"""Shared ground: batches, errors, the order of techniques, and attaching to Lightning."""
+"""What all techniques share: the run and its order, the wrapping of steps and layers, the block check, the report."""

@@ -1,4 +1,4 @@
-"""What the code in front of a layer needs to know about the call that it is part of.
+"""Global stacks that tell a layer's handler about the call that it is in: a check, a slice, or compiled code.
 
 These are plain lists for all threads, because on an accelerator backward runs on a thread of its own.
 """
@@ -39,7 +39,7 @@ slices: list[Slice] = []
 
 
 class Shapes(Enum):
-    """What a new shape costs compiled blocks."""
+    """What compiled blocks have to pay for an input of a new shape. Packing rounds its sizes accordingly."""
 
     FREE = "nothing"
     RECORDED = "a CUDA graph"
@@ -47,9 +47,11 @@ class Shapes(Enum):
 
 
 class Graphs(NamedTuple):
+    """How blocks are being compiled in the running step."""
+
     shapes: Shapes
     are_captured: bool
-    """As CUDA graphs, whose replay no mode sees."""
+    """Whether they run as CUDA graphs, whose replay no dispatch mode sees."""
     fuse: Callable[..., Any] | None = None
     """``fuse(function, *args)`` calls a function of this library as compiled code."""
 

@@ -1,4 +1,4 @@
-"""Work that the library does once in the middle of a forward pass."""
+"""Hides the library's own tensor work in a forward pass from checkpointing, autocast and dispatch modes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ def aside(device: torch.device) -> Iterator[None]:
 
 
 def sent(values: np.ndarray, dtype: type, device: torch.device) -> Tensor:
-    """A tensor that may outlive the call that asks for it. The host does not wait for the copy."""
+    """Copy an array to ``device`` without making the host wait. The tensor may outlive the current call and modes."""
     with private.unseen_by_modes(), torch.inference_mode(False):
         tensor = torch.from_numpy(values.astype(dtype).copy())
         return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

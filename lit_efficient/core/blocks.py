@@ -1,4 +1,4 @@
-"""Finds the repeated blocks of a model, and the layers around them."""
+"""Finds a model's blocks: its repeated layers, such as a transformer's, which are what most techniques act on."""
 
 import re
 from collections import Counter
@@ -35,7 +35,7 @@ def find_blocks(setting: str, wanted: Sequence[str] | None, module: nn.Module) -
 
 
 def outer_layers(module: nn.Module) -> Layers:
-    """Those with weights that a step may call itself: all but the module, and what lies inside a block."""
+    """The layers with weights that a step may call directly: all but the module and the layers inside a block."""
     inside = {layer for block in _blocks_in(module) for layer in block.modules() if layer is not block}
     return {name: each for name, each in module.named_modules() if name and each not in inside and has_weights(each)}
 
@@ -45,7 +45,7 @@ def talks_to_other_ranks(layer: nn.Module) -> bool:
 
 
 def has_weights(layer: nn.Module) -> bool:
-    """And a ``forward`` that uses them."""
+    """Whether the layer has both parameters and a ``forward``."""
     return has_forward(layer) and next(layer.parameters(), None) is not None
 
 
@@ -57,7 +57,7 @@ def layers_within(name: str, parent: nn.Module) -> Layers:
 
 
 def router_in(module: nn.Module) -> str | None:
-    """Says which one adds a loss of all rows in backward, where no check sees it."""
+    """Name, as an obstacle, a router whose balancing loss joins all rows in backward, where no check sees it."""
     routers = (
         name for name, layer in module.named_modules() if hasattr(type(layer), "balances_rows") and layer.balances_rows
     )
@@ -65,7 +65,7 @@ def router_in(module: nn.Module) -> str | None:
 
 
 def batch_norm_in(module: nn.Module) -> str | None:
-    """Says which one lets the rows of a batch see each other, in its present mode."""
+    """Name, as an obstacle, a BatchNorm that lets the rows of a batch see each other in its present mode."""
     for name, layer in module.named_modules():
         if isinstance(layer, _BATCH_NORMS) and (layer.training or layer.running_mean is None):
             return f"BatchNorm ({name}) takes its statistics from all rows together"
@@ -73,13 +73,13 @@ def batch_norm_in(module: nn.Module) -> str | None:
 
 
 def kind_of(block: nn.Module) -> Hashable:
-    """Equal for blocks that are built alike, and so behave and compile alike."""
+    """A key that is equal for blocks that are built alike, and so behave and compile alike."""
     shapes = tuple(None if nn.parameter.is_lazy(weight) else weight.shape for weight in block.parameters())
     return tuple(map(type, block.modules())), shapes
 
 
 def describe(blocks: Layers) -> str:
-    """Such as ``12 × Block in net.layers``."""
+    """Name the blocks for the report, as in ``12 × Block in net.layers``."""
     places = Counter((type(block).__name__, name.rpartition(".")[0]) for name, block in blocks.items())
     if len(places) > _MOST_DESCRIBED:
         places = Counter((type(block).__name__, "") for block in blocks.values())
@@ -123,7 +123,7 @@ def _blocks_in(parent: nn.Module) -> list[nn.Module]:
 
 
 def _family(layer: nn.Module) -> object:
-    """Weight norm and the like give each layer a class of its own."""
+    """The class by which siblings count as alike. It ignores parametrizations, which give each layer its own class."""
     kind = type_before_parametrizations
     return frozenset(map(kind, layer)) if type(layer) is nn.Sequential else kind(layer)
 

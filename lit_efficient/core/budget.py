@@ -26,15 +26,17 @@ from lit_efficient.core.technique import Run, Technique, callbacks_of
 from lit_efficient.core.workspace import large_embeddings
 
 Remedies = dict[str, tuple[str, float]]
-"""By name: what to do, and roughly the bytes that it would save."""
+"""Maps a name to a piece of advice, and roughly the bytes that following it would save."""
 
 
 def budget_of(run: Run) -> "Budget":
-    """The one of this run. Ask once the model is on its device. From then on CUDA's allocator keeps to the limit."""
+    """The run's budget. Ask once the model is on its device; from then on CUDA's allocator keeps to the limit."""
     return run.service(Budget)
 
 
 class Budget:
+    """Knows a run's memory limit and its fixed needs. The ``Fitter`` takes the difference as a step's room."""
+
     def __init__(self, run: Run) -> None:
         self._run, self._trainer, self._module = run, run.trainer, run.module
         self.device = run.trainer.strategy.root_device
@@ -42,16 +44,16 @@ class Budget:
         """The smallest of the user's limits, in bytes."""
         self._has_buckets = isinstance(run.trainer.strategy.model, DistributedDataParallel)
         self.copies_of_gradients = 1 + self._has_buckets
-        """Whoever holds a further set adds to this."""
+        """How many sets of gradients are on the device. DDP's buckets are one, and whoever holds another adds to it."""
         self.whole_batch = 0
-        """The bytes of a batch of which the step sees only a part."""
+        """The bytes of the whole batch, while the step sees only a micro-batch of it."""
         self.remedies: Remedies = {}
-        """They take the place of the usual ones of their names, in an error."""
+        """Advice from techniques, which replaces the usual advice of the same name in an error."""
         self._limit: limits.Limit | None = None
 
     @property
     def limit(self) -> limits.Limit:
-        """Found at first use, when weights and restored state are in place."""
+        """The run's limit. It is worked out at first use, when weights and restored state are in place."""
         if self._limit is None:
             self._limit = limits.find_limit(self.asked, self.device, int(self.held().total), self._trainer.num_devices)
         return self._limit
@@ -74,7 +76,7 @@ class Budget:
         )
 
     def fixed(self) -> Footprint:
-        """What a training step will find there once the optimizer has stepped."""
+        """What a training step will find on the device once gradients and optimizer state exist."""
         held, optimizers = self.held(), self._trainer.optimizers
         if not (self._run.fitting and optimizers) or lockstep_of(self._trainer) is not None:
             return held
@@ -84,12 +86,12 @@ class Budget:
         return replace(held, gradients=gradients, optimizer=max(held.optimizer, share * state))
 
     def for_update(self) -> float:
-        """The optimizer's temporary tensors. It needs them when the activations are gone."""
+        """The bytes of the optimizer's temporary tensors, which it needs only after the activations are gone."""
         optimizers = self._trainer.optimizers if lockstep_of(self._trainer) is None else []
         return max((update_bytes(each, self.device) for each in optimizers), default=0)
 
     def error(self, what: str, need: Footprint, failure: str | None = None) -> MemoryLimitError:
-        """Says what does not fit, and what would help. ``failure`` is the error of a real allocation."""
+        """Build the error that says what does not fit and what would help. ``failure`` is a real allocation's error."""
         if failure is not None and may_have_another_cause(failure):
             return MemoryLimitError(
                 f"{what} fails ({failure}). cuDNN says so when memory is short, but also of inputs that it cannot take."
@@ -128,7 +130,7 @@ class Budget:
         return "MicroBatching" not in self._in_use and (self._module.automatic_optimization or not self._run.fitting)
 
     def _of_callbacks(self) -> Iterator[Tensor]:
-        """Such as an averaged copy of the model."""
+        """The tensors that other callbacks hold, such as an averaged copy of the model."""
         for callback in callbacks_of(self._trainer):
             for value in () if isinstance(callback, Technique) else getattr(callback, "__dict__", {}).values():
                 if isinstance(value, nn.Module):
@@ -138,7 +140,7 @@ class Budget:
                     yield from (each for each in items if isinstance(each, Tensor))
 
     def _with_zero(self, need: Footprint) -> str:
-        """The config of the lowest stage that fits, if the run has ranks to share its state out over."""
+        """Advise the lowest ZeRO stage that would fit, with its config, if the run has several ranks."""
         ranks, copies = self._trainer.world_size, max(1, self.copies_of_gradients)
         if ranks == 1 or isinstance(self._trainer.strategy, Sharding) or not self._trainer.optimizers:
             return ""

@@ -1,6 +1,6 @@
 """The one check of a block, on which packing, slices, tiles, compiling and the layout all rely.
 
-A block is tamer than a step, and may be called again, as torch's checkpointing calls it. So before a technique first
+Unlike the user's step, a block may be called again, as torch's checkpointing does. So before a technique first
 changes how a block runs, the block is called alone on some of its real arguments: first to read its structure, and then
 to compare the outputs and gradients of the changed way with those of the plain way. The step sees none of this.
 """
@@ -33,13 +33,13 @@ from lit_efficient.core.structure import OperatorWatch
 from lit_efficient.core.tf32 import without_tf32
 
 Way = Callable[[Arguments], list[Tensor]]
-"""Runs the block on these arguments, and gives the outputs that have to be the same either way."""
+"""A function that runs the block on the given arguments, and returns the outputs that are to be compared."""
 Structure = Callable[[Arguments, OperatorWatch], None]
-"""Calls the block as it likes, and raises ``UnsuitableError`` if that shows a reason to."""
+"""A function that calls the block under the watch, and raises ``UnsuitableError`` if the technique cannot serve it."""
 
 _TOLERANCE, _TOLERANCE_IN_64_BITS, _TOLERANCE_IN_16_BITS = 1e-4, 1e-5, 0.1
 _TIMES_OWN_ROUNDING = 3
-# A gradient that is nothing but rounding, as a key's bias has, is measured against this share of them all.
+# A gradient that is only rounding noise, like a key's bias's, is measured against this share of all gradients' norm.
 _NEGLIGIBLE = 1e-2
 # With so small an incoming gradient, one that the block adds by itself, as a balancing loss does, stands out.
 _INCOMING = 2.0**-16
@@ -48,8 +48,10 @@ _trusted: list[None] = []
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of a check. ``error`` is the largest relative difference that it has measured."""
+
     obstacle: str | None
-    """Why the technique cannot act on the block."""
+    """Why the technique cannot act on the block, or ``None`` if the check has passed."""
     error: float = 0.0
 
 
@@ -69,7 +71,7 @@ def check_block(
     is_compiled: bool = False,
     may_widen: bool = True,
 ) -> Verdict:
-    """Whether ``changed`` does what ``plain`` does. Of the block's errors, only a want of memory is raised.
+    """Check that ``changed`` does what ``plain`` does. A failure gives an obstacle, but running out of memory raises.
 
     Args:
         block: The layer that both ways call.
@@ -79,7 +81,7 @@ def check_block(
         structure: What the technique demands, whatever the values.
         may_write: Whether the block may write its small buffers, attributes and arguments, and draw from Python or
             NumPy. That is harmless if the technique calls it once, on all of its input.
-        is_compiled: ``changed`` then runs just as it will train, since any other way would need another graph.
+        is_compiled: Whether ``changed`` is compiled. It then runs only as it will train, to need no further graph.
         may_widen: Whether there is room for the block's weights in more bits.
     """
     if _trusted:
@@ -101,6 +103,8 @@ def _call_once(way: Way, arguments: Arguments, watch: OperatorWatch) -> None:
 
 
 class _Check:
+    """One run of ``check_block``: it reads the block's structure, and then compares the two ways by value."""
+
     def __init__(self, block: nn.Module, sample: Arguments, may_write: bool, is_compiled: bool) -> None:
         self._block, self._sample, self._may_write, self._is_compiled = block, sample, may_write, is_compiled
         tensors = [*tree.tensors(sample), *private.weights_of(block)]
@@ -108,7 +112,7 @@ class _Check:
         self._has_16_bits = torch.is_autocast_enabled(self._device.type) or any(map(is_coarser, tensors))
 
     def read_structure(self, structure: Structure, may_widen: bool) -> None:
-        """This comes first, since its watch stops a write to the real weights."""
+        """Run ``structure`` on the isolated block. This comes first, as its watch stops writes to the real weights."""
         held = (value for layer in private.layers_of(self._block) for value in vars(layer).values())
         if not self._may_write and any(isinstance(each, GENERATORS) for each in held):
             raise UnsuitableError("it holds a random generator of Python or NumPy")
@@ -137,6 +141,7 @@ class _Check:
             raise UnsuitableError(obstacle)
 
     def compare(self, plain: Way, changed: Way, may_widen: bool) -> Verdict:
+        """Compare outputs and gradients in 32 bits, and then in the precision of training if that is lower."""
         if self._has_16_bits and not may_widen:
             return _verdict(_error(self._run(changed, None), self._run(plain, None)), _TOLERANCE_IN_16_BITS)
         exact, is_rounded = self._run(plain, torch.float32), self._has_16_bits or self._device.type != "cpu"
@@ -154,7 +159,7 @@ class _Check:
         return verdict
 
     def _run(self, way: Way, dtype: torch.dtype | None) -> tuple[Sketch, Sketch]:
-        """The outputs and the gradients, with at least the bits of ``dtype``, or else as the step would run it."""
+        """Run ``way`` in at least ``dtype`` (``None``: as the step would), and sketch its outputs and gradients."""
         with isolated(self._block, self._device, dtype, wakes_zeros=not self._is_compiled) as isolation:
             with self._in_precision(dtype), nullcontext() if self._is_compiled else NoRandomness():
                 outputs = way(isolation.take(self._sample))

@@ -39,7 +39,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def release_memory() -> None:
-    """After a failed allocation: the error's frames may have been part of a cycle."""
+    """Collect garbage and empty CUDA's cache. After a failed allocation, the error's frames may still hold tensors."""
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
@@ -52,7 +52,7 @@ def is_synchronous(device: torch.device) -> bool:
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """For shapes that vary: cuDNN builds a plan for each new one, which takes longer than a whole step."""
+    """Avoid cuDNN's attention where shapes vary. Its plan for each new shape takes longer than a step."""
     cuda = torch.backends.cuda
     was_enabled = cuda.cudnn_sdp_enabled()
     cuda.enable_cudnn_sdp(was_enabled and not (cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled()))
@@ -103,7 +103,7 @@ class Traits:
     slice_bytes: int
     """The activations of a slice of rows that keeps the device busy."""
     bucket_values: int
-    """Of small weights that an optimizer updates in one call."""
+    """How many values of small weights an optimizer updates in one call."""
 
 
 _CPU = Traits(is_synchronous=True, chunk_logits=2**20, group_slack=1.15, slice_bytes=2**26, bucket_values=2**14)
@@ -112,7 +112,7 @@ _ACCELERATOR = Traits(is_synchronous=False, chunk_logits=2**26, group_slack=1.5,
 
 @contextmanager
 def as_an_accelerator() -> Iterator[None]:
-    """The CPU takes an accelerator's paths."""
+    """Give the CPU an accelerator's traits, so that it takes the same paths through the code."""
     global _CPU
     own, _CPU = _CPU, _ACCELERATOR
     try:

@@ -27,7 +27,7 @@ _UNCHECKED = "it keeps changing, so not all of its states were checked"
 
 
 class Fingerprint:
-    """What decides a block's work, apart from the values of its tensors."""
+    """A snapshot of what decides a block's work, apart from its tensors' values. ``key`` changes when that does."""
 
     def __init__(self, block: nn.Module) -> None:
         self._block = block
@@ -64,9 +64,9 @@ class Fingerprint:
 
 
 class Findings(Generic[Finding]):
-    """The results of one technique's checks of one block, by the block's state and the form of its call.
+    """Caches one technique's checks of one block, by the block's fingerprint and the form of its call.
 
-    A string is the reason why the technique cannot act there.
+    A finding that is a string is the reason why the technique cannot act there.
     """
 
     def __init__(self, block: nn.Module) -> None:
@@ -76,6 +76,7 @@ class Findings(Generic[Finding]):
         self._failures: list[str] = []
 
     def get(self, form: Hashable, check: Callable[[], Finding | str]) -> Finding | str:
+        """Return the finding for this state and ``form``. ``check`` runs for a new one, within a cap on checks."""
         self.fingerprint.refresh()
         self._calls += 1
         self._last = self.fingerprint.key, form

@@ -15,7 +15,7 @@ _BYTES_IN_NF4 = 0.5 + 4 / 64
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes at the peak of a step."""
+    """The bytes on the device at the peak of a step, by what holds them."""
 
     weights: float = 0
     gradients: float = 0
@@ -35,7 +35,7 @@ class Footprint:
 
 
 def with_adapters(need: Footprint, module: nn.Module, *, quantized: bool) -> Footprint:
-    """``LoRA`` at its defaults, with AdamW's state."""
+    """What ``need`` would be under ``LoRA`` at its defaults, with AdamW's state for the adapters."""
     holders = find_blocks("", None, module).values() or [module]
     layers = {each for holder in holders for each in holder.modules()}
     weights = [each.weight for each in layers if isinstance(each, nn.Linear) or is_transposed(each)]
@@ -48,7 +48,7 @@ def with_adapters(need: Footprint, module: nn.Module, *, quantized: bool) -> Foo
 
 
 def sharded(need: Footprint, module: nn.Module, stage: int, share: float, copies: int = 1) -> Footprint:
-    """Under ZeRO, on a device that keeps ``share`` of what is sharded: none if that is offloaded.
+    """What ``need`` would be under ZeRO, on a device that keeps ``share`` of what is sharded (0 if offloaded).
 
     ``need`` counts ``copies`` of the gradients.
     """

@@ -1,4 +1,4 @@
-"""The global random generators of Python, NumPy and torch."""
+"""Saves, restores and compares the global random generators of Python, NumPy and torch."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ _last_state: list[torch.Tensor] = []
 
 
 def remember_generators(device: torch.device, *, only_torchs: bool = False) -> Callable[[], None]:
-    """Gives the function that puts them back. The other two take most of the time."""
+    """Return a function that restores the generators. ``only_torchs`` skips Python's and NumPy's, which are slow."""
     undo: list[Callable[[], None]] = [partial(torch.set_rng_state, _host_state())]
     if device.type != "cpu":
         backend = torch.get_device_module(device)
@@ -31,7 +31,7 @@ def remember_generators(device: torch.device, *, only_torchs: bool = False) -> C
 
 
 def _host_state() -> torch.Tensor:
-    """Slices that draw nothing share one copy."""
+    """The state of torch's CPU generator. Calls with no draw between them share one copy, to save memory."""
     with private.unseen_by_modes():
         state = torch.get_rng_state()
         if not (_last_state and torch.equal(state, _last_state[0])):
@@ -49,13 +49,13 @@ def generators_restored(device: torch.device) -> Iterator[None]:
 
 
 def states_outside_torch() -> tuple[Any, ...]:
-    """Of Python's and NumPy's, in a form that compares."""
+    """The states of Python's and NumPy's generators, in a form that ``==`` can compare."""
     numpy: Any = np.random.get_state()
     return random.getstate(), numpy[1].tobytes(), *numpy[2:]
 
 
 def generator_states(device: torch.device | None = None) -> tuple[Any, ...]:
-    """Of all three on the host, and of torch's on ``device``."""
+    """The states of the three generators on the host, and of torch's on ``device``, for comparison with ``==``."""
     is_host = device is None or device.type == "cpu"
     states = [torch.get_rng_state(), *([] if is_host else [torch.get_device_module(device).get_rng_state(device)])]
     return *states_outside_torch(), *(state.numpy().tobytes() for state in states)

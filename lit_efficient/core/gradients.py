@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 Sketch = dict[str, Tensor]
-"""Small linear images of named tensors. Sums of sketches are sketches of sums, and lengths are kept on average."""
+"""Small random projections of named tensors. They add up as the tensors do, and keep their norms on average."""
 
 _DIRECTIONS = 16
 _KEPT_WHOLE = _BLOCK = 4096

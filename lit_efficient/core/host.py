@@ -24,7 +24,7 @@ def own_hook(run: Run, *names: str) -> str | None:
 
 
 def remember_originals(run: Run) -> None:
-    """Not where the user's hooks move the batch, and may change it on the way."""
+    """Record each batch's originals as it is moved, unless the user's hooks move it and so may change it."""
     strategy = run.trainer.strategy
     if not (
         is_synchronous(strategy.root_device) or own_hook(run, "transfer_batch_to_device", "on_after_batch_transfer")

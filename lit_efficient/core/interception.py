@@ -21,7 +21,7 @@ from lit_efficient.core.order import Stage
 Forward = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Handler = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
-"""Gets the ``forward`` that it stands in front of, and the arguments of the call."""
+"""A handler gets the next ``forward`` and the call's ``args`` and ``kwargs``, and returns the layer's output."""
 
 # Where a transformers layer keeps the function that checkpoints it.
 OWN_CHECKPOINT = "_gradient_checkpointing_func"
@@ -29,7 +29,7 @@ _CHECKPOINTING_LAYER = "GradientCheckpointingLayer"
 
 
 class _Interception:
-    """The handlers in front of one layer."""
+    """Replaces one layer's ``forward`` with a chain of handlers, and restores it when the last is removed."""
 
     def __init__(self, layer: nn.Module) -> None:
         self.original = self.call = layer.forward
@@ -55,9 +55,9 @@ class _Interception:
 def intercept(
     attachments: Attachments, layer: nn.Module, stage: Stage, handler: Handler, *, always: bool = False
 ) -> None:
-    """The handler of an earlier stage gets the call first, whichever was attached first.
+    """Put ``handler`` in front of ``layer`` until ``attachments`` close. An earlier stage gets the call first.
 
-    It acts only on eager calls in a step or its backward. With ``always`` it also gets the calls between steps, inside
+    The handler acts only on eager calls in a step or its backward. With ``always`` it also gets those between steps, in
     a check, and in code that is being compiled.
     """
     interception = _interception_of(layer) or _Interception(layer)
@@ -98,12 +98,12 @@ def checkpoints_itself(layer: nn.Module) -> bool:
 
 
 def checkpoints_whole_call(layer: nn.Module) -> bool:
-    """The models around such layers have the same switch, but checkpoint only parts of themselves, or nothing."""
+    """Whether transformers checkpoints the layer's whole call. Whole models have the same flag, but never do that."""
     return checkpoints_itself(layer) and any(base.__name__ == _CHECKPOINTING_LAYER for base in type(layer).__mro__)
 
 
 def checkpoints_in_forward(layer: nn.Module) -> bool:
-    """Older transformers checkpoints in ``__call__``, and so before an intercepted ``forward`` is reached."""
+    """Whether that checkpoint is inside ``forward``. Older transformers has it in ``__call__``, before our handlers."""
     return checkpoints_whole_call(layer) and type(layer).__call__ is nn.Module.__call__
 
 
@@ -113,7 +113,7 @@ def is_cache(value: Any) -> bool:
 
 
 def caches_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[tuple[Any, ...], Any]:
-    """By their paths in ``(args, kwargs)``."""
+    """The key-value caches of transformers among a call's arguments, by their paths in ``(args, kwargs)``."""
     kind, sides = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()), (enumerate(args), kwargs.items())
     return {(side, key): each for side, items in enumerate(sides) for key, each in items if isinstance(each, kind)}
 
@@ -124,7 +124,7 @@ def no_checkpoint(function: Forward, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def checkpoint_within(context: Context, checkpoint: Forward, function: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    """Wraps a layer's own checkpointing, whose second run would else lack the context of the first."""
+    """Call a layer's own checkpointing so that its recomputation runs inside ``context`` too."""
 
     def in_context(*args: Any, **kwargs: Any) -> Any:
         with context():

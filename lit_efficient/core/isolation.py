@@ -1,6 +1,7 @@
-"""Calls a block so that nothing lasting changes: on stand-ins for its weights, and copies of all else that it holds.
+"""Lets the block check call a block without lasting effects, on stand-ins for its weights and copies of the rest.
 
-The stand-ins share the weights' memory unless they are widened, so no hook of DDP's or the user's sees their gradients.
+A stand-in is a new tensor, so no hook of DDP's or the user's sees its gradient. It shares the weight's memory, unless
+it is cast to more bits.
 """
 
 import operator
@@ -28,7 +29,7 @@ class UnsuitableError(Exception):
 
 
 class Isolation:
-    """The stand-ins of one isolated block. Tensors with fewer bits than ``dtype`` are widened to it.
+    """Holds the stand-ins and copies of one block, and finds what a call has changed. It widens floats to ``dtype``.
 
     With ``wakes_zeros``, small weights and buffers that are all zero get other values, so that a branch shows which
     training would open only later.
@@ -154,7 +155,7 @@ def _differences(table: Any, before: Any) -> list[Any]:
 
 
 def _is_bookkeeping(layer: nn.Module, name: Any) -> bool:
-    """What is derived anew for each call: by ``weight_norm`` or pruning, by an RNN, or by a layer of ours."""
+    """Whether a changed attribute is harmless: ``weight_norm``, pruning, RNNs and our layers reset some each call."""
     if str(name).startswith("_flat_weight") or type(layer).__module__.startswith("lit_efficient."):
         return True
     return any(isinstance(getattr(layer, f"{name}{suffix}", None), nn.Parameter) for suffix in ("_g", "_orig"))

@@ -24,7 +24,7 @@ _USABLE_SHARE_OF_LIMIT = {"cpu": 0.98, "cuda": 0.92}
 
 @dataclass(frozen=True)
 class Limit:
-    """Bytes of tensors on the training device."""
+    """How many bytes of tensors the training device may hold. ``is_users`` if ``memory_limit`` has set ``most``."""
 
     most: int
     usable: int
@@ -65,7 +65,7 @@ def asked_bytes(run: Run) -> int | None:
 
 
 def keep_to_limits(run: Run) -> int | None:
-    """Gives ``asked_bytes``. CUDA's allocator refuses to reserve more until the run ends."""
+    """Return ``asked_bytes``, and make CUDA's allocator refuse to reserve more until the run ends."""
     asked, device = asked_bytes(run), run.trainer.strategy.root_device
     if asked is not None and device.type == "cuda":
         before = torch.cuda.get_per_process_memory_fraction(device)
@@ -77,7 +77,7 @@ def keep_to_limits(run: Run) -> int | None:
 
 
 def find_limit(asked: int | None, device: torch.device, held: int, processes: int) -> Limit:
-    """``held`` is what the run's tensors take now; ``processes`` on this machine share its RAM."""
+    """The user's limit, or what is free if that is less. The run holds ``held`` bytes; ``processes`` share the RAM."""
     # With a limit, CUDA's fraction is that same limit, which has its own margin.
     free = free_memory(device, within_fraction=asked is None) // (processes if device.type == "cpu" else 1)
     usable = held + int(_USABLE_SHARE_OF_FREE * free)

@@ -19,7 +19,7 @@ _ADD = torch.ops.aten.add.Tensor
 
 
 class MemoryMeter(private.PassiveMode):
-    """``live`` is what the tensors that were made inside hold now, and ``peak`` is the most that they have held."""
+    """Counts the tensors made while it is entered: ``live`` is their bytes now, and ``peak`` the most so far."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -39,10 +39,10 @@ class MemoryMeter(private.PassiveMode):
         self._watches.clear()
 
     def before_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        """For subclasses, which may free memory here."""
+        """Called before each operator that is not a view. A subclass may free memory here."""
 
     def after_allocation(self, tensor: Tensor, size: int) -> None:
-        """For subclasses."""
+        """Called for each result that has taken ``size`` bytes of new memory."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -75,7 +75,7 @@ class MemoryMeter(private.PassiveMode):
                     self.after_allocation(tensor, size)
 
     def _count(self, storage: torch.UntypedStorage) -> int:
-        """Gives the bytes that are new."""
+        """Start counting ``storage``, and return the bytes that were not counted before."""
         if storage.device.type != self._device.type:
             return 0
         key = id(storage)
@@ -103,7 +103,7 @@ def bytes_of(tensors: Iterable[Any], device: torch.device) -> int:
 
 
 def storages(values: Iterable[Any]) -> Iterator[torch.UntypedStorage]:
-    """Of the ordinary tensors among ``values``, and in the lists among them."""
+    """The storages of the ordinary tensors among ``values``, and in the lists among them."""
     for value in values:
         if type(value) in (Tensor, torch.nn.Parameter):
             if value.layout == torch.strided:

@@ -17,7 +17,7 @@ _COPIES = {"adafactor": 0.01, "lion": 1, "adagrad": 1, "adam": 2, "adadelta": 2,
 _COPIES |= {"rmsprop": 1, "asgd": 1, "muon": 1}
 
 fused: WeakSet[Optimizer] = WeakSet()
-"""Those whose groups say `fused` only during their updates."""
+"""The optimizers that ``LeanOptimizer`` fuses. Their groups say ``fused`` only during an update."""
 
 
 def trained_weights(optimizer: Optimizer) -> list[Tensor]:
@@ -26,13 +26,13 @@ def trained_weights(optimizer: Optimizer) -> list[Tensor]:
 
 
 def state_tensors(optimizer: Optimizer) -> list[Tensor]:
-    """With those of any optimizer inside it, as in Lookahead."""
+    """The tensors in the optimizer's state, and in that of any optimizer inside it, as in Lookahead."""
     inner = [each for each in vars(optimizer).values() if isinstance(each, Optimizer) and each is not optimizer]
     return [each for part in (optimizer, *inner) for each in _tensors_in(getattr(part, "state", {}))]
 
 
 def state_bytes(optimizer: Optimizer, device: torch.device) -> float:
-    """An optimizer of an unknown kind counts with what it holds."""
+    """The bytes of state on ``device`` once it has stepped. An unknown kind counts with what it holds now."""
     kind, state = type(optimizer).__name__.lower(), getattr(optimizer, "state", {})
     total = float(bytes_of(state_tensors(optimizer), device))
     if isinstance(optimizer, torch.optim.LBFGS):

@@ -1,6 +1,6 @@
 """The one order in which techniques apply, whatever their order in the configuration.
 
-Each step needs the one before it:
+Each stage needs the one before it:
 
     MoE → attention, loss and packing → quantization or float8 → LoRA → layout → recomputation → offloading →
     compile → device, DDP or sharding → optimizer → restored state → batching → plan
@@ -16,16 +16,16 @@ from enum import IntEnum, auto
 
 
 class Stage(IntEnum):
-    """The steps of the order above that have a technique."""
+    """A place in the order above: for a technique, a handler in front of a layer, or a wrapper around a step."""
 
     OUTERMOST = auto()
     SLICING = auto()
     TILING = auto()
-    """These three are places in front of a layer. The callback of slices comes at ``CACHING``."""
+    """These three only order handlers in front of a layer. ``GradientCaching`` itself is applied at ``CACHING``."""
     EXPERTS = auto()
     ATTENTION = auto()
     OFFLOADED_HEAD = auto()
-    """A place in front of a layer, so that the chunked loss finds the head's weight on the device."""
+    """An offloaded head gets its weight before ``LOSS``, so that the chunked loss finds it on the device."""
     LOSS = auto()
     PACKING = auto()
     ADAPTERS = auto()
@@ -36,18 +36,18 @@ class Stage(IntEnum):
     NORMS = auto()
     CONVOLUTION = auto()
     CASTING = auto()
-    """Two places in front of a layer, for the layout and for the precision plugin."""
+    """These two only order handlers in front of a layer: those of ``ChannelsLast`` and of the precision plugin."""
     CACHING = auto()
     FITTING = auto()
     DEFERRED = auto()
-    """A place around a step: what is still deferred at its end is computed there, within the memory limit."""
+    """This wrapper computes what is still deferred at a step's end. It is inside ``FITTING``, so the limit holds."""
     SCALING = auto()
     """Schedulers are sized by the batch, so this search comes first, and tries sizes with a throwaway optimizer."""
     OPTIMIZER = auto()
     BATCHING = auto()
     RETRY = auto()
     PLANNING = auto()
-    """Switches the techniques of earlier stages, each in its own place."""
+    """The planner switches techniques of earlier stages on and off, and each keeps its own place in the order."""
     DATA = auto()
     MONITOR = auto()
-    """Last, so that it times everything else."""
+    """The monitor comes last, so that it times everything else."""

@@ -1,4 +1,4 @@
-"""Finds what may be padding in a batch. It is a guess: a wrong one costs time, and never the result."""
+"""Guesses which columns of a batch are padding, for packing. A wrong guess costs time, and never the result."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class _End:
 
 
 class Profile:
-    """What differs between the rows of a batch, brought to the host in one transfer."""
+    """Per-row measures of a batch, such as the run of equal values at each end, read to the host in one transfer."""
 
     def __init__(self, rows: Rows, *, with_floats: bool) -> None:
         self.rows = rows
@@ -93,7 +93,7 @@ class Axis:
 
     markers: tuple[tuple[Path, int], ...]
     members: tuple[tuple[Path, int, int], ...]
-    """(tensor, dimension, its size less the axis's width): inputs and labels may be a column apart."""
+    """The tensors on this axis, as (path, dimension, extra columns). Inputs and labels may be a column apart."""
     left: bool
     lengths: tuple[Path, ...] = ()
     """Vectors that state the rows' lengths. They protect a last token that happens to equal the padding value."""
@@ -117,7 +117,7 @@ class Axis:
 
 @dataclass(frozen=True, eq=False)
 class Spans:
-    """The columns from ``start`` up to ``stop`` of each row hold its real tokens."""
+    """Where the real tokens are on one sequence axis: in each row, from column ``start`` up to ``stop``."""
 
     width: int
     start: np.ndarray
@@ -137,7 +137,7 @@ class Spans:
 
 
 def spans_at(width: int, axes: Iterable[Spans]) -> Spans | None:
-    """For a tensor of the step's, which may have gained or lost a column. It keeps what any such axis has as real."""
+    """The spans for a tensor of this ``width``. The step may have added or dropped a column, as in shifting labels."""
     near = [axis for axis in axes if abs(axis.width - width) <= 1]
     if not near:
         return None
@@ -147,7 +147,7 @@ def spans_at(width: int, axes: Iterable[Spans]) -> Spans | None:
 
 @dataclass(frozen=True)
 class Padding:
-    """A way to read the batches of one structure."""
+    """A guess at how a batch is padded: its sequence axes, and the values that mark padding on each."""
 
     axes: tuple[Axis, ...]
 
@@ -155,7 +155,7 @@ class Padding:
         return all(axis.fits(profile) for axis in self.axes)
 
     def spans(self, profile: Profile) -> list[Spans]:
-        """One for each axis, and a full one for any other tensor of ids, which an axis must not be taken for."""
+        """The spans of each axis, and full spans for other tensors of ids, lest those be taken for a padded axis."""
         found, count = [], profile.rows.count
         for axis in self.axes:
             # With left padding, a causal model predicts a row's first token from the last column of padding.

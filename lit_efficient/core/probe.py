@@ -18,7 +18,7 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def checksum(tensors: Iterable[Any]) -> Tensor:
-    """Integers to compare with later ones. They stay on the device that the first tensor is on."""
+    """Sum each tensor's values into an integer, to compare with ``differs``. Only the first tensor's device counts."""
     plain = _probed(each for each in tensors if id(each) not in ambient.offloaded)
     plain = [each for each in plain if each.device == plain[0].device]
     with private.unseen_by_modes(), torch.no_grad():
@@ -36,14 +36,14 @@ def differs(earlier: Tensor, now: Tensor) -> Tensor:
 
 
 class Probe:
-    """Takes a few values of each tensor."""
+    """Reads a few fixed values of each tensor, so that a later reading shows cheaply whether they were swapped."""
 
     def __init__(self, tensors: Iterable[Any]) -> None:
         self._tensors = _probed(tensors)
         self._addresses: list[int] = []
 
     def read(self) -> Tensor:
-        """In one kernel launch, and one copy if some of the tensors are offloaded."""
+        """Read the values, in one kernel launch, plus one copy if some of the tensors are offloaded."""
         if not self._tensors:
             return torch.zeros(0)
         if (addresses := list(map(Tensor.data_ptr, self._tensors))) != self._addresses:
@@ -57,7 +57,7 @@ class Probe:
 
 
 def _probed(tensors: Iterable[Any]) -> list[Tensor]:
-    """Without masks and quantized weights, which have a byte for each value and are never trained."""
+    """The tensors worth reading. Masks and quantized weights, with a byte for each value, are never trained."""
     return [each for each in tensors if tree.is_plain(each) and each.numel() and each.itemsize > 1]
 
 

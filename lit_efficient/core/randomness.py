@@ -31,7 +31,7 @@ _STRIDES = (0.6180339887, 0.7548776662, 0.5698402910, 0.8191725134)
 
 
 class NoRandomness(TorchFunctionMode):
-    """Dropout passes its input through, and draws give a fixed pattern that is the same for every row.
+    """A mode for comparisons: dropout passes its input through, and draws give one fixed pattern for every row.
 
     A row then meets the same "noise" in a whole batch and in any micro-batch. Draws that this does not know
     (``randperm``, ``multinomial``) stay random, and so fail a comparison.

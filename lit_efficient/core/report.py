@@ -1,4 +1,4 @@
-"""The report at the start of a run: one screen, and a file with all the rest."""
+"""Prints the report near the start of a run: a summary of one screen, and a file with every technique's rows."""
 
 import itertools
 import textwrap
@@ -16,14 +16,14 @@ _INDENT = 12
 
 
 class Row(NamedTuple):
-    """A plain pair goes to the file only. These classes put it on the screen too."""
+    """A row of the report. A plain one goes to the file only, and the subclasses below also go on the screen."""
 
     subject: str
     outcome: str
 
 
 class Gain(Row):
-    """A part of the first line: how it is known, and what it is. That of the last technique comes first."""
+    """A part of the report's first line: ``outcome`` is the gain, and ``subject`` says how it was measured."""
 
 
 class Applied(Row): ...
@@ -39,7 +39,7 @@ class NextStep(Row): ...
 
 
 Rows = Sequence[tuple[object, tuple[str, str]]]
-"""Each with the technique that it is of."""
+"""The rows of a report, each paired with the technique that gave it."""
 
 
 def of(technique: object, rows: Iterable[tuple[str, str]]) -> list[tuple[object, tuple[str, str]]]:
@@ -100,7 +100,7 @@ def _screen(rows: Rows, file: str | None) -> str:
 
 
 def _section_lines(sections: dict[str, list[str]], most: int) -> list[str]:
-    """What was applied gives way first: to one line each, and then to the names alone."""
+    """Lay the sections out in ``most`` lines. If they are too long, "applied" is cut first, down to its names."""
     applied = sections["applied"]
     names = [", ".join(dict.fromkeys(text.partition(":")[0] for text in applied))] * bool(applied)
     for shown, each in ((applied, 2), (applied, 1), (names, 2)):

@@ -43,7 +43,7 @@ def select(part: Any, rows: Sequence[int], index: Tensor) -> Any:
 
 
 class RowFinder:
-    """Reads the batches of one loader.
+    """Finds the rows in each batch of one loader.
 
     Sizes can coincide: ``[x, y]`` in a batch of two, or ten class weights in a last batch of ten. So what an earlier
     batch showed about a part holds for later ones.

@@ -38,7 +38,10 @@ class Contents:
 
 
 class SavedState:
-    """``owners`` have their attributes saved. ``watched`` tensors are not copied, and only checked for changes."""
+    """The state from before one call, which ``restore`` puts back so that the call can be made again.
+
+    The attributes of ``owners`` are saved. Weights and ``watched`` tensors are not copied, only checked for changes.
+    """
 
     def __init__(
         self, contents: Contents, owners: Iterable[object], device: torch.device, watched: Iterable[Tensor] = ()
@@ -83,7 +86,7 @@ class SavedState:
             return is_same and not probe.differs(self._weights, self._read_weights())
 
     def restore(self) -> None:
-        """It can be called again later."""
+        """Put the saved state back. This may be done more than once."""
         self._restore_generators()
         for container, contents in self._containers:
             _refill(container, contents)

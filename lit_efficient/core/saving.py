@@ -19,7 +19,7 @@ from lit_efficient.compat.attach import Attachments
 
 
 def save_whole_files(strategy: Strategy, attachments: Attachments) -> None:
-    """Another plugin may write later, elsewhere or several files, and is left alone."""
+    """Make torch's checkpoint plugin write aside and rename. Other plugins write in their own ways, and are spared."""
     if type(strategy.checkpoint_io) in packages.both(TorchCheckpointIO):
         attachments.wrap(strategy.checkpoint_io, "save_checkpoint", _save_beside_and_rename)
 

@@ -81,7 +81,7 @@ def is_shard(tensor: Tensor) -> bool:
 
 
 def separable_blocks(module: nn.Module) -> list[nn.Module]:
-    """Not those that share a weight with a layer outside."""
+    """The blocks that can be sharded by themselves, as they share no weight with a layer outside."""
     blocks = list(find_blocks("", None, module).values())
     inside = {layer for block in blocks for layer in block.modules()}
     users = Counter(weight for block in blocks for weight in block.parameters())

@@ -35,7 +35,7 @@ def is_library(module_name: str | None) -> bool:
 
 
 def are_users(hooks: Iterable[Callable[..., Any]]) -> bool:
-    """Whether any of them is not a framework's."""
+    """Whether any of these hooks comes from the user's code, and not from one of the known libraries."""
     modules = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
     return any(name.partition(".")[0] not in _LIBRARIES for name in modules)
 

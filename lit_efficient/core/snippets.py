@@ -1,4 +1,4 @@
-"""Configs for the user to put on top of their own."""
+"""Writes the bits of YAML that messages and plans offer the user to add to their config."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import yaml
 
 
 def entry(name: str, arguments: dict[str, Any] | None = None) -> dict[str, Any]:
-    """For one of our classes."""
+    """The config entry for one of this library's classes."""
     return {"class_path": f"lit_efficient.{name}"} | ({"init_args": arguments} if arguments else {})
 
 

@@ -25,10 +25,13 @@ STEPS = (TRAINING, "validation_step", "test_step", "predict_step")
 
 
 class Room:
-    """The memory that a step may fill with activations. This base class is for a step that is known to fit."""
+    """The memory that a step may fill with activations. Techniques ask it before they allocate much.
+
+    This base class counts and frees nothing. A step that may not fit gets a ``CountedRoom`` instead.
+    """
 
     freed_for_backward = 0.0
-    """The last step's gradients, which Lightning clears between forward and backward."""
+    """The bytes of the last step's gradients, which Lightning clears between forward and backward."""
 
     def __init__(self, total: float = math.inf) -> None:
         self.total = total
@@ -46,7 +49,7 @@ class Room:
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """One call of one of the module's steps."""
+    """One call of ``training_step`` or of another of ``STEPS``. Handlers find the current one in ``running[-1]``."""
 
     module: LightningModule
     hook: str
@@ -57,12 +60,14 @@ class Step:
 
 
 Wrapper = Callable[[Step, Callable[[], Any]], Any]
-"""Gets the step and the function that runs it, calls that once, and returns its output."""
+"""A wrapper gets the step and the function that runs it. It calls that function once, and returns its output."""
 
 running: list[Step] = []
 
 
 class Steps:
+    """Holds the wrappers that techniques have put around a run's steps, and calls the user's step inside them."""
+
     def __init__(self, module: LightningModule) -> None:
         self._module = module
         self._wrappers: list[tuple[Stage, Wrapper]] = []

@@ -1,7 +1,7 @@
 """The half of a block's check that does not depend on values: whether its tokens, or its rows, stay apart.
 
 A comparison of results would miss a shift whose factor is still zero, or an expert's capacity that these few tokens
-happen not to fill. So the block is given a NaN, two numbers of units, and many equal units, and its operators are read.
+happen not to fill. So ``require_independent`` calls the block on made-up inputs, and watches its operators.
 """
 
 import sys
@@ -20,7 +20,7 @@ from lit_efficient.core.meter import storages
 from lit_efficient.core.randomness import NoRandomness
 
 Call = Callable[[Sequence[int], bool], list[Tensor]]
-"""Runs the block on these tokens or rows, with a NaN in the first if asked. Each output has them on its first axis."""
+"""Runs the block on the chosen tokens or rows, with a NaN in the first if asked. Outputs have them on axis 0."""
 
 _aten = torch.ops.aten
 _RANKINGS = {_aten.cumsum, _aten.cumprod, _aten.cummax, _aten.cummin, _aten.topk, _aten.kthvalue}
@@ -30,14 +30,17 @@ _TO_THE_END = 2**62
 
 
 class OperatorWatch(private.PassiveMode):
-    """Notes what ran. It stops an exchange with other ranks, and a write to any older tensor but ``writable``."""
+    """A dispatch mode that records a block's random draws, rankings and reads of values during its check.
+
+    It raises if the block talks to other ranks, or writes to an existing tensor that is not in ``writable``.
+    """
 
     def __init__(self, writable: Iterable[Tensor]) -> None:
         super().__init__()
         self._writable = weakref.WeakSet(storages(writable))
         self._selections: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.sizes: Counter[str] = Counter()
-        """The values that were drawn, and the lengths of the axes that were ranked, drawn from or accumulated."""
+        """Counts the values ``"drawn"``, the lengths of the axes ``"ranked"``, and the selections ``"cut"`` short."""
         self.draws_images = False
         self.made: list[weakref.ref[Tensor]] = []
         self.read_at: sites.Site | None = None
@@ -80,7 +83,8 @@ class OperatorWatch(private.PassiveMode):
 def require_independent(call: Call, watch: OperatorWatch, unit: str, few: int, many: int) -> None:
     """Raises ``UnsuitableError`` unless each ``unit``, a token or a row, is treated by itself.
 
-    It runs ``few`` different units, one less, and ``many`` equal ones.
+    A NaN in one of ``few`` units must not reach the others. With one unit less, draws must shrink in proportion and
+    rankings stay the same. And ``many`` equal units must give equal results.
     """
     sizes, clean = [], call(range(few - 1), False)
     sizes.append(watch.sizes.copy())

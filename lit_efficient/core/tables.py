@@ -28,9 +28,11 @@ _MOST_NESTED = 256
 
 
 class Tables:
+    """Walks the attributes of ``owners``, and sorts what it reaches into short containers, long ones and the rest."""
+
     def __init__(self, owners: Iterable[Any]) -> None:
         self.short: list[tuple[Any, str, Any]] = []
-        """Each with its owner, and the attribute that leads to it. An owner's own attributes have no such name."""
+        """Each short container as (owner, attribute that leads to it, container). An owner's ``vars`` has no name."""
         self.long: list[Any] = []
         """The containers that are too long to copy or to compare."""
         self.others: list[Any] = []
@@ -49,7 +51,7 @@ class Tables:
             nested += self._take(*nested.popleft())
 
     def _take(self, owner: Any, name: str, value: Any) -> list[tuple[Any, str, Any]]:
-        """Gives what lies in ``value``."""
+        """Sort ``value`` into one of the three lists, and return its items that still have to be visited."""
         if id(value) in self._seen:
             return []
         self._seen.add(id(value))

@@ -21,7 +21,7 @@ from lit_efficient.core.sizes import MemoryAmount
 from lit_efficient.core.steps import Steps
 
 Report = Callable[[], Iterable[tuple[str, str]]]
-"""Gives a technique's (subject, outcome) rows of the report, once the first batch has run."""
+"""A function that gives a technique's (subject, outcome) rows of the report. It is called after the first batch."""
 
 Service = TypeVar("Service")
 AnyTechnique = TypeVar("AnyTechnique", bound="Technique")
@@ -33,7 +33,11 @@ _LACKS = "the installed torch or Lightning has no `{}`; upgrade lit_efficient, o
 
 
 class Technique(bases.Callback):
-    """A callback that holds settings only. What it infers belongs to the run, so an instance can be reused."""
+    """The base class of this library's callbacks. A subclass overrides ``_apply``, which the ``Run`` calls.
+
+    A technique holds only its settings. What it learns about the model belongs to the run, so an instance can be
+    reused.
+    """
 
     _stage: ClassVar[Stage]
     _in_evaluation: ClassVar[bool] = False
@@ -52,7 +56,7 @@ class Technique(bases.Callback):
             )
 
     def _brings(self, trainer: Trainer) -> list["Technique"]:
-        """Techniques to apply with this one, unless they are listed themselves."""
+        """Return the techniques that this one needs. The run adds those that are not listed already."""
         return []
 
     def _reshape(self, run: "Run") -> None:
@@ -133,14 +137,18 @@ class Technique(bases.Callback):
 
 
 class Run:
-    """One call of ``fit``, ``validate``, ``test`` or ``predict`` with its techniques. The first one listed owns it."""
+    """One call of ``fit``, ``validate``, ``test`` or ``predict``, and the state that its techniques share.
+
+    The first technique among the callbacks makes it. It applies all techniques in the order of ``core/order.py`` once
+    the strategy is set up, and its attachments undo their patches when the run ends.
+    """
 
     def __init__(self, trainer: Trainer, module: LightningModule, listed: list[Technique], *, fitting: bool) -> None:
         self.trainer = trainer
         self.module = module
         self.fitting = fitting
         self.attachments = self.lasting = Attachments()
-        """``lasting`` closes with the run. ``attachments`` may be those of a technique that is applied for a while."""
+        """Patches in ``lasting`` stay for the whole run; those in ``attachments`` may go with their technique."""
         self.steps = Steps(module)
         last_of_each = {type(technique): technique for technique in listed if fitting or technique._in_evaluation}
         for technique in (bringers := list(last_of_each.values())):
@@ -149,7 +157,7 @@ class Run:
                     brought._origin, last_of_each[type(brought)] = "strategy", brought
                     bringers.append(brought)
         self.missing = private.missing_names(trainer)
-        """By the name of a technique, what it needs and the installed torch or Lightning does not have."""
+        """Maps each technique that cannot work to the private name that the installed torch or Lightning lacks."""
         self.techniques = sorted(filter(self._can_work, last_of_each.values()), key=lambda technique: technique._stage)
         self._repeated = {type(technique) for technique in listed if technique not in self.techniques}
         self._reports: dict[Technique, Report] = {}
@@ -163,7 +171,7 @@ class Run:
         self.checkpoint: dict[str, Any] | None = None
         """While techniques reshape the module: the checkpoint whose weights are about to be restored."""
         self.services: dict[object, Any] = {}
-        """What techniques have set up for each other, by its class."""
+        """The objects that techniques share, mostly keyed by their class. See ``service``."""
         self._is_reshaped = False
         for technique in self.techniques:
             technique._refuse_unsupported(self)
@@ -258,7 +266,7 @@ class Run:
             self._reports[technique] = technique._apply(self)
 
     def report(self) -> None:
-        """Once, after the first batch, or later if it waits for a timing."""
+        """Print the report once: after the first batch, or later if ``report_waits`` for timed steps."""
         if self.has_reported or self.report_waits:
             return
         self.has_reported = True

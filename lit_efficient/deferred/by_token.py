@@ -45,7 +45,7 @@ _REDUCTIONS = _TOTALS | spellings(
 
 
 class Tokens:
-    """The tokens that the operands of one operation have in common."""
+    """Lines up the operands of one operation on the tokens that all have, and wraps its result as deferred."""
 
     def __init__(self, operands: Sequence[Tensor]) -> None:
         own = [each.tokens for each in operands if type(each) is Deferred]
@@ -71,7 +71,7 @@ class Tokens:
         return tuple(sizes)
 
     def rows_of(self, operand: Tensor, *, is_kept: bool = False) -> Rows:
-        """(tokens, features), or one row's worth that all tokens share. If it ``is_kept``, it is a copy."""
+        """The operand as (tokens, features), or as one row if all tokens share it. ``is_kept`` asks for a copy."""
         if type(operand) is Deferred:
             if self._is_shared:
                 return operand.rows()
@@ -83,7 +83,7 @@ class Tokens:
         return shared.clone() if is_kept else shared
 
     def result(self, rows: Rows, call: Any, order: Tensor | None = None, **options: Any) -> Tensor:
-        """``order`` is a tensor whose order in memory the result has. ``keepdim=False`` drops the features' axis."""
+        """Wrap ``rows`` as the result, laid out in memory like ``order``. ``keepdim=False`` drops the feature axis."""
         rows = rows[:, None] if isinstance(rows, Tensor) and rows.ndim == 1 else rows
         index, axis, shape = self.index.in_order, self.axis, list(self.index.rows.shape)
         if not options.get("keepdim", True) and axis is not None:
@@ -96,7 +96,7 @@ class Tokens:
 
 
 def _strides(shape: list[int], order: Tensor | None, axis: int | None) -> list[int] | None:
-    """Dense ones in the order of ``order``, with the features innermost."""
+    """Dense strides with the axes ordered as in ``order`` and the features innermost. ``None`` means contiguous."""
     if axis in (None, -1) and (order is None or order.is_contiguous()):
         return None
     has_order = order is not None and list(order.shape) == shape and 0 not in order.stride()
@@ -185,7 +185,7 @@ def _folded(func: Any, args: Any, kwargs: dict[str, Any], rows: tuple[Rows, ...]
 
 @rule(_IN_PLACE)
 def _in_place(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """The values take the result as their contents, so that all their views see it."""
+    """Compute out of place, and assign the result to the target's ``Values``, so that all its views see it."""
     target = args[0]
     if type(target) is not Deferred:
         return None

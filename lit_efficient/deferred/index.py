@@ -12,7 +12,7 @@ PADDING = -1
 
 
 class Index:
-    """``rows`` has the tensor's axes, with a length of 1 where the features are, and ``PADDING`` for what is left out.
+    """Maps each token to its row in the values, or to ``PADDING``. ``rows`` has the tensor's shape, with 1 feature.
 
     Results with the same tokens share one, so that a chain of operations sends it to the device once.
     """
@@ -25,7 +25,7 @@ class Index:
 
     @classmethod
     def of_known(cls, is_known: np.ndarray, device: torch.device) -> "Index":
-        """With the known tokens numbered in their order."""
+        """Make the index in which the tokens marked by ``is_known`` get the rows 0, 1, 2 and so on."""
         return cls(np.where(is_known, is_known.cumsum().reshape(is_known.shape) - 1, PADDING), device)
 
     @cached_property
@@ -51,7 +51,7 @@ class Index:
 
     @cached_property
     def coordinates(self) -> tuple[Tensor, ...]:
-        """Of the known tokens, for each axis."""
+        """For each axis, the coordinates of the tokens that have a row, on the device."""
         return sent(np.stack(np.unravel_index(self.known, self.rows.shape)), np.int64, self.device).unbind()
 
     def gathered(self, plain: Tensor, axis: int | None, *, copies: bool = True) -> Tensor:

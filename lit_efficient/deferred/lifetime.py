@@ -16,11 +16,11 @@ from lit_efficient.deferred.tensor import plain
 
 
 class Lifetime:
-    """A service of the run, for each technique that makes deferred tensors."""
+    """Wraps each step and hooks the optimizers to do so. Packing and the chunked loss share one for the run."""
 
     def __init__(self, run: Run) -> None:
         self.pending: list[Callable[[], None]] = []
-        """Other work that is put off, and has to be done at the same moments."""
+        """Other postponed work that is due at the same moments, such as filling a key-value cache."""
         run.steps.add(run.attachments, Stage.DEFERRED, self._step)
         run.attachments.enter_context(register_optimizer_step_pre_hook(self._before_update))
 

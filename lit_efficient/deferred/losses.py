@@ -26,6 +26,7 @@ def _is_usual(options: dict[str, Any]) -> bool:
 
 @rule([F.cross_entropy, F.nll_loss])
 def _class_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """Compute the loss on the tokens whose labels count. If one of those is padding, the whole tensor is needed."""
     (scores, target), weights, reduction = args, kwargs["weight"], kwargs["reduction"]
     if type(scores) is not Deferred or scores.tokens[1] != 1 - scores.ndim or reduction not in _REDUCTIONS:
         return None
@@ -38,7 +39,7 @@ def _class_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         return None
     rows = scores.rows()
     logits = _before_log_softmax(rows) if func is F.nll_loss else rows if isinstance(rows, Linear) else None
-    # The one time that a loss makes the host wait, so the head's weight is vouched for in the same transfer.
+    # This is the loss's only wait for the device, so the check of the head's weight shares the transfer.
     is_stale = logits is not None and logits.held.is_stale()
     is_stale = is_stale[None] if isinstance(is_stale, Tensor) else target.new_full((1,), is_stale)
     read = torch.cat([target.flatten(), is_stale]).cpu().numpy()
@@ -72,7 +73,7 @@ def _of_rows(func: Any, rows: Rows, classes: Tensor, options: dict[str, Any]) ->
 
 
 def _soft_loss(func: Any, scores: Deferred, target: Tensor, options: dict[str, Any]) -> Tensor | None:
-    """Against a probability for each class."""
+    """The loss for a target that gives a probability for each class."""
     if not (tokens := Tokens([scores, target])).is_valid:
         return None
     each, rows = options | {"reduction": "none"}, (tokens.rows_of(scores), tokens.rows_of(target))

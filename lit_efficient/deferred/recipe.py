@@ -1,4 +1,4 @@
-"""How to compute a padded tensor later, just as the step would have computed it now.
+"""Records how to compute a whole padded tensor later, just as the step would have computed it now.
 
 A recipe is one call, whose operands may be the results of other recipes. It holds no packed values, so a chain of them
 costs next to no memory. It owns its small operands, and notices when a large one has changed.
@@ -19,7 +19,7 @@ from lit_efficient.core.probe import Probe
 from lit_efficient.core.tables import SMALL_TENSOR
 
 Source = Callable[[str], None]
-"""Is told which use of a layer's result has needed all of it, so that the layer can run plainly from then on."""
+"""A callback that tells a layer which operation has needed its whole result, so that it runs plainly from then on."""
 
 
 def refusal(what: str, technique: str = "SequencePacking") -> DeferredError:
@@ -34,7 +34,7 @@ def stale(technique: str = "SequencePacking") -> DeferredError:
 
 
 class Held:
-    """A plain operand: a copy of it if that is cheap or the only safe way, and else itself."""
+    """A plain tensor that a recipe needs later. It is copied if that is cheap or safer, and else watched for writes."""
 
     def __init__(self, tensor: Tensor, technique: str = "SequencePacking", *, copies: bool = False) -> None:
         is_weight = isinstance(tensor, nn.Parameter)
@@ -46,7 +46,7 @@ class Held:
         self._values = None if self._probe is None else self._probe.read()
 
     def is_stale(self) -> Tensor | bool:
-        """For a weight, a flag on the device."""
+        """Whether the tensor has changed. For a weight this may be a flag on the device, so the host need not wait."""
         if private.version(self.tensor) != self._version:
             return True
         return self._probe is not None and self._values is not None and self._probe.differs(self._values)
@@ -70,7 +70,7 @@ class View:
 
 
 def view_of(value: Tensor, own: Tensor, like: Tensor) -> Tensor:
-    """``value`` is taken to lie in memory as ``own`` does, and is seen as ``like`` sees that memory."""
+    """Apply to ``value``, which has the shape of ``own``, the view that leads from ``own`` to ``like``."""
     if like is own:
         return value
     flat = value.permute(memory_order(own)).contiguous()
@@ -83,7 +83,7 @@ def memory_order(like: Tensor) -> list[int]:
 
 
 class Modes:
-    """The gradient mode, inference mode and autocast of one moment."""
+    """Remembers the gradient mode, inference mode and autocast, so that a later call can run under the same."""
 
     def __init__(self, device: torch.device) -> None:
         self._is_inference, self._has_gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
@@ -102,7 +102,7 @@ class Modes:
 
 
 class Call:
-    """``func(*args, **kwargs)`` with ``Held`` and ``View`` in the place of tensors, under the modes of now.
+    """A call of ``func`` that is saved, with its modes, to be made later. ``Held`` and ``View`` replace its tensors.
 
     ``weights`` are those that ``func`` reads by itself. It then takes stand-ins for them as a first argument.
     """
@@ -115,12 +115,12 @@ class Call:
         self.modes = Modes(device)
 
     def inputs(self) -> list[Tensor]:
-        """The tensors that it starts from. The recipes among them are computed."""
+        """Return the call's input tensors and weights, computing those that are themselves recipes."""
         own = [each.get() if isinstance(each, Held) else each.recipe.value() for each in self.operands]
         return [*own, *(self._weights or ())]
 
     def run(self, inputs: Sequence[Tensor], **more: Any) -> Any:
-        """On ``inputs()``, or on stand-ins for those."""
+        """Make the call on ``inputs()``, or on stand-ins for those."""
         given = iter(inputs)
         with self.modes.entered():
             args, kwargs = tree.mapped(
@@ -137,7 +137,7 @@ class Call:
 
 
 class Recipe:
-    """One result of a call, which ``pick`` takes out of all that the call returns."""
+    """Computes one whole tensor on demand, by making ``call``. ``pick`` takes it out of what the call returns."""
 
     def __init__(
         self, call: Call, like: Tensor, sources: tuple[Source, ...] = (), pick: Callable[[Any], Tensor] | None = None
@@ -146,11 +146,11 @@ class Recipe:
         self._pick, self.like, self.modes = pick, like, call.modes
         self._value: Tensor | None = None
         self.sources = dict.fromkeys(sources)
-        """The layers that have to run padded to give it."""
+        """The callbacks of all layers that have to run padded to compute it, those of its operands included."""
         for each in call.operands:
             self.sources |= each.recipe.sources if isinstance(each, View) else {}
         self.handle: Tensor | None = None
-        """Its node in the autograd graph, for a use that passes ``__torch_function__`` by."""
+        """A tensor without data that stands for it in the autograd graph, for uses that bypass the rules."""
 
     def connect(self) -> "Recipe":
         assert self._call is not None
@@ -178,7 +178,7 @@ class Recipe:
 
 
 class _Recomputed(torch.autograd.Function):
-    """Takes no memory. If a gradient ever reaches it, it makes its call again, padded, and differentiates that."""
+    """A recipe's autograd node, which takes no memory. If a gradient reaches it, it makes the padded call for that."""
 
     @staticmethod
     def forward(ctx: Any, call: Call, pick: Any, like: Tensor, *handles: Tensor | None) -> Tensor:
@@ -196,7 +196,7 @@ class _Recomputed(torch.autograd.Function):
 
 
 def gradients_of(output: Tensor, inputs: Sequence[Tensor], gradient: Tensor) -> list[Tensor | None]:
-    """For the backward of an autograd function. They can be differentiated again if that backward can."""
+    """The gradients of ``inputs``, for use in an autograd function's backward. Second derivatives work through it."""
     trained = [each for each in inputs if each.requires_grad]
     options = {"allow_unused": True, "create_graph": torch.is_grad_enabled()}
     found = iter(torch.autograd.grad(output, trained, gradient, **options))

@@ -23,7 +23,7 @@ from lit_efficient.deferred.terms import Rows, Term
 from lit_efficient.deferred.values import Values
 
 Rule = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
-"""Gets a torch function and its arguments. Gives the result, or ``None`` if that needs a whole tensor."""
+"""A rule gets a torch function and its arguments, and returns the result, or ``None`` if it needs a whole tensor."""
 
 AnyRule = TypeVar("AnyRule", bound=Rule)
 
@@ -45,6 +45,8 @@ def spellings(*names: str) -> set[Any]:
 
 
 def rule(functions: Iterable[Any]) -> Callable[[AnyRule], AnyRule]:
+    """A decorator that makes a function the rule for these torch functions."""
+
     def register(function: AnyRule) -> AnyRule:
         RULES.update(dict.fromkeys(functions, function))
         return function
@@ -53,7 +55,11 @@ def rule(functions: Iterable[Any]) -> Callable[[AnyRule], AnyRule]:
 
 
 class Deferred(Tensor):
-    """A view of some ``values``. ``like`` is a tensor without data that has its shape, strides and offset."""
+    """A tensor that has the full shape but no memory of its own, and computes only what the step reads.
+
+    It is a view of ``contents``, which it shares with its other views. ``like`` is a meta tensor with its shape,
+    strides and offset. A "row" in this package is the features of one token, not a row of the batch.
+    """
 
     contents: Values
     like: Tensor
@@ -61,7 +67,7 @@ class Deferred(Tensor):
     _tokens: tuple[int, Index, int | None, slice | None]
     _whole: Tensor | None = None
     _node: tuple[tuple[int, int], int]
-    """The version of the values that its node in the graph stands for, and its own version then."""
+    """The version of ``contents`` that its autograd node stands for, and the tensor's own version at that time."""
 
     @property
     def tokens(self) -> tuple[Index, int | None, slice | None]:
@@ -79,7 +85,7 @@ class Deferred(Tensor):
         return isinstance(values.rows, Tensor) and not values.is_computed and values.may_stay_deferred
 
     def rows(self, index: Index | None = None) -> Rows:
-        """(tokens, features), for the known tokens of its own index or of a part of that."""
+        """The (tokens, features) of the tokens that it holds, or of those that ``index`` picks among them."""
         own, _, columns = self.tokens
         index, rows = index or own, self.contents.current_rows()
         if columns is not None:
@@ -89,13 +95,13 @@ class Deferred(Tensor):
         return rows.detach() if self.is_detached or not torch.is_grad_enabled() else rows
 
     def operand(self) -> View | Held:
-        """What stands for it in a recipe."""
+        """Return what stands for this tensor among the arguments of a recipe."""
         if self.contents.is_computed:
             return Held(self.whole(""))
         return View(self.contents.current_recipe(), self.like, self.is_detached)
 
     def whole(self, use: str) -> Tensor:
-        """The plain tensor. ``use`` says what has needed it."""
+        """Compute and return the plain tensor. ``use`` names the operation that needs it, for the report."""
         buffer = self.contents.compute(use)
         if self._whole is None:
             with self.contents.recipe.modes.entered(), torch.set_grad_enabled(not buffer.is_inference()):
@@ -103,7 +109,7 @@ class Deferred(Tensor):
         return self._whole
 
     def reconnect(self, source: Tensor | None, own: Tensor) -> None:
-        """Make its node lead to ``source``, which lies in memory as ``own``, if its values have changed in place."""
+        """After a change in place, point its autograd node at ``source``, which is laid out in memory like ``own``."""
         if self._node[0] == self.contents.version:
             return
         if source is not None and source.requires_grad and not self.is_detached and torch.is_grad_enabled():
@@ -144,7 +150,7 @@ class Deferred(Tensor):
 
 
 def deferred(rows: Rows | None, index: Index | None, axis: int | None, recipe: Recipe, device: torch.device) -> Tensor:
-    """A new tensor with these rows. It is a plain one if they are all there is to it."""
+    """Make a deferred tensor from its rows and recipe, or a plain one if the rows are computed and complete."""
     values = Values(rows, index, recipe, device)
     if isinstance(rows, Tensor) and index is not None and not index.has_padding:
         values.is_computed = True
@@ -167,7 +173,7 @@ def view(values: Values, like: Tensor, tokens: Any, *, is_detached: bool = False
 
 
 def tokens_in(values: Values, like: Tensor) -> tuple[Index, int | None, slice | None] | None:
-    """``Deferred.tokens`` of any view, from its strides. ``None`` if an axis of it mixes tokens with features."""
+    """Work out ``Deferred.tokens`` for a view from its strides. ``None`` if an axis mixes tokens with features."""
     width, sizes = values.width, list(like.shape)
     strides = [stride * (size > 1) for size, stride in zip(sizes, like.stride(), strict=True)]
     first_token, first_column = divmod(int(like.storage_offset()), width)
@@ -190,7 +196,7 @@ def selected(rows: Rows, which: Tensor) -> Rows:
 
 
 def call_of(func: Any, args: Any, kwargs: dict[str, Any], device: torch.device) -> Call:
-    """The call as a recipe makes it."""
+    """Record a call for a recipe, with each tensor replaced by a ``View`` or a ``Held``."""
     arguments = tree.mapped(lambda each: each.operand() if type(each) is Deferred else Held(each), (args, kwargs))
     return Call(func, arguments, device)
 
@@ -219,7 +225,7 @@ def _on_whole_tensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _past_the_rules(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Autograd has taken the tensor's own node as the input, so that has to stand for the present values."""
+    """Run an operation that has bypassed the rules, as in a custom autograd function, on the whole tensors."""
     found = [each for each in tree.leaves((args, kwargs)).values() if type(each) is Deferred]
     for each in found:
         is_trained = each.whole(_name_of(func)).requires_grad

@@ -1,6 +1,6 @@
-"""Rows that are not computed yet, because they are too wide to hold: logits, and what is made from them.
+"""Represents logits, and what is computed from them, as expressions, because their rows are too wide to hold.
 
-A term gives each token's row from that token's inputs alone, so it can be computed a few tokens at a time.
+Such a term gives each token's row from that token's inputs alone, so it can be computed a few tokens at a time.
 """
 
 from abc import ABC, abstractmethod
@@ -33,7 +33,7 @@ class Head(Protocol):
         reduction: str = ...,
         label_smoothing: float = ...,
     ) -> Tensor:
-        """``F.cross_entropy``, where no token is ignored."""
+        """Compute ``F.cross_entropy`` in chunks. Ignored tokens have been removed already."""
 
     def note_read(self, use: str) -> None:
         """The step has needed all the logits at once."""
@@ -44,7 +44,7 @@ def _same(tensor: Tensor) -> Tensor:
 
 
 class Term(ABC):
-    """It stands for a tensor of (tokens, ``width``)."""
+    """An expression for a (tokens, ``width``) tensor that has not been computed. ``value`` computes it."""
 
     dtype: torch.dtype
 
@@ -63,7 +63,7 @@ class Term(ABC):
     def _value(self, done: dict[int, Tensor]) -> Any: ...
 
     def changed(self, rows: Change, shared: Change = _same) -> Self:
-        """With other tensors in the place of those that have a row for each token, and of those that all share."""
+        """A copy with ``rows`` applied to its per-token tensors, and ``shared`` to the others, such as weights."""
         return self._changed(rows, shared, {})
 
     def tensors(self, *, with_shared: bool = True) -> list[Tensor]:
@@ -102,7 +102,7 @@ Rows = Tensor | Term
 
 @dataclass(frozen=True, eq=False)
 class Linear(Term):
-    """``pointwise(linear(hidden))``, for which the chunked cross-entropy has a kernel of its own."""
+    """A head's logits, ``pointwise(linear(hidden))``. The chunked cross-entropy has a fast path for this term."""
 
     head: Head
     hidden: Tensor
@@ -113,7 +113,7 @@ class Linear(Term):
     matmul_dtype: torch.dtype
     dtype: torch.dtype
     pointwise: tuple[Change, ...] = ()
-    """Such as a temperature or a soft cap."""
+    """Elementwise functions that follow the linear layer, such as a temperature or a soft cap."""
 
     @property
     def width(self) -> int:
@@ -142,7 +142,7 @@ class Linear(Term):
 
 @dataclass(frozen=True, eq=False)
 class Applied(Term):
-    """``function`` of other terms and of tensors. A tensor with two axes has a row for each token."""
+    """The result of ``function`` on other terms and on tensors. A tensor with two axes has a row for each token."""
 
     function: Callable[..., Any]
     operands: tuple[Rows, ...]
@@ -173,7 +173,7 @@ class Applied(Term):
 
 
 def applied(function: Callable[..., Any], operands: tuple[Rows, ...], *, is_log_softmax: bool = False) -> Applied:
-    """Under the autocast of now. A call on no tokens shows the result's type, and raises what the real call would."""
+    """Make an ``Applied`` under the current autocast. A call on zero tokens finds its dtype and width, or its error."""
     like = next(each for each in operands if isinstance(each, Term)).tensors()[0]
     kind = like.device.type
     function = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))(function)
@@ -202,7 +202,7 @@ def require_current(term: Term) -> None:
 
 
 def in_chunks(term: Applied) -> Any:
-    """The value of a term that leaves few values a token. Backward computes each chunk again."""
+    """Compute, a chunk of tokens at a time, a term that has few values for each token. Backward recomputes each."""
     require_current(term)
     recomputes = torch.is_grad_enabled() and term.requires_grad
     size = min(head.chunk_tokens(recomputes=recomputes) for head in term.heads)

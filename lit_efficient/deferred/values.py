@@ -26,18 +26,18 @@ _alive: list[weakref.ref["Values"]] = []
 
 
 class Values:
-    """The tensor ``recipe.like``, whose features lie innermost in memory, ``width`` for each token.
+    """The contents of a deferred tensor: ``rows``, the ``index`` of their tokens, and a ``recipe`` for the whole.
 
-    ``rows`` is ``None`` for a tensor that has no rows at all, such as a bias for each pair of tokens.
+    Each token has ``width`` features, innermost in memory. ``rows`` is ``None`` for a bias for each pair of tokens.
     """
 
     def __init__(self, rows: Rows | None, index: Index | None, recipe: Recipe, device: torch.device) -> None:
         self.device, self._pack_hook = device, private.top_pack_hook()
         self.buffer: Tensor | None = None
-        """(tokens, width), in the order of memory."""
+        """The whole tensor's memory as (tokens, width), once it exists. Its padding is 0 until ``is_computed``."""
         self.is_computed = False
         self.parts: Any = None
-        """What the maker of a tensor without rows has kept of it, for its own later use."""
+        """For a tensor without rows, the pieces that packing has kept of it for the next block (``PairParts``)."""
         self.writes = -1
         self.was_passed_by = False
         """Whether a gradient may reach the recipe without passing the whole tensor."""
@@ -65,7 +65,7 @@ class Values:
 
     @property
     def may_stay_deferred(self) -> bool:
-        """Not inside another checkpointed region than its own, whose second run would find it computed."""
+        """Whether rules may act on it. Not in a checkpoint that is newer than it, whose rerun finds it computed."""
         hook = private.top_pack_hook()
         return self.rows is not None and (hook is None or hook is self._pack_hook)
 
@@ -91,12 +91,12 @@ class Values:
         return recipe.connect() if rows.requires_grad else recipe
 
     def rows_of(self, whole: Tensor) -> Tensor:
-        """From (tokens, width)."""
+        """Pick the real tokens' rows out of a (tokens, width) tensor that includes the padding."""
         tokens = self.in_memory
         return whole.index_select(0, sent(tokens.known[tokens.rows[tokens.known].argsort()], np.int64, self.device))
 
     def laid_out(self, rows: Tensor) -> Tensor:
-        """(tokens, width), with zeros for the padding."""
+        """Spread ``rows`` out to (tokens, width) in the order of memory, with zeros for the padding."""
         return _placed(rows, rows.new_zeros(()).expand(self.in_memory.rows.size, self.width), self.in_memory)
 
     def as_tensor(self, buffer: Tensor, like: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ class Values:
         return tensor.permute(memory_order(self.like)).contiguous().view(-1, self.width)
 
     def expose(self) -> Tensor:
-        """The memory of the tensor, in which the padding may be missing."""
+        """Return the tensor's memory with the real tokens in place, without computing the padding."""
         if self.buffer is None:
             assert isinstance(self.rows, Tensor)
             with self.recipe.modes.entered():
@@ -114,7 +114,7 @@ class Values:
         return self.buffer
 
     def compute(self, use: str) -> Tensor:
-        """The memory of the whole tensor. ``use`` says what has needed it."""
+        """Compute what is missing, and return the whole tensor's memory. ``use`` names the operation that needs it."""
         if not self.is_computed:
             if ambient.checks:
                 raise UnsuitableError("it reads a tensor that is not one of its arguments")
@@ -134,7 +134,7 @@ class Values:
         return self.buffer
 
     def tell_sources(self, use: str) -> None:
-        """If the padding is needed, the head gets another chance on the padded batch."""
+        """Tell the packed blocks that their padding was needed. Without padding, tell the heads instead."""
         has_padding = self.index is None or self.index.has_padding
         heads = self.rows.heads if isinstance(self.rows, Term) else []
         for source in self.recipe.sources if has_padding else [head.note_read for head in heads]:
@@ -145,7 +145,7 @@ class Values:
         self._is_watched[0] = True
 
     def _fill_in(self, buffer: Tensor) -> None:
-        """Real tokens keep the values that have been handed out, so what autograd has saved of them stays valid."""
+        """Write only the padding into ``buffer``, so that what autograd has saved of the real tokens stays valid."""
         positions = sent(np.flatnonzero(self.in_memory.rows < 0), np.int64, self.device)
         padding = self.as_buffer(self.recipe.value()).index_select(0, positions)
         if padding.requires_grad:

@@ -20,7 +20,7 @@ _RESHAPES = spellings("reshape", "reshape_as", "flatten")
 
 @rule(_VIEWS | _RESHAPES)
 def viewed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The same call on a tensor without data shows the strides of the result, and those show its tokens."""
+    """Make the call on the meta tensor ``like``. The strides of its result show which tokens the new view has."""
     tensor = args[0]
     if type(tensor) is not Deferred:
         return None
@@ -77,7 +77,7 @@ def _indexed(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _of_each_token(tensor: Deferred, key: tuple[Any, ...]) -> Tensor | None:
-    """As in ``log_probs[torch.arange(len(labels)), labels]``."""
+    """Turn indexing such as ``log_probs[torch.arange(len(labels)), labels]`` into a ``gather``, which has a rule."""
     if len(key) != tensor.like.ndim or not all(type(each) is Tensor and each.dtype == torch.int64 for each in key):
         return None
     *positions, columns = torch.broadcast_tensors(*(each.to(tensor.device) for each in key))
@@ -111,7 +111,7 @@ def _chosen(func: Any, args: Any, kwargs: dict[str, Any], index: Index) -> Tenso
 
 @rule(spellings("cat", "concat"))
 def _joined(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """Along the first axis, as the slices of a batch are joined. A part that has no padding may be plain."""
+    """Concatenate along the first axis, as the slices of a batch are joined. A part without padding may be plain."""
     parts, dim = args[0], kwargs.get("dim", args[1] if len(args) > 1 else 0)
     first: Deferred = next(each for each in parts if type(each) is Deferred)
     (index, axis, _), like = first.tokens, first.like

@@ -1,4 +1,4 @@
-"""``EfficientStrategy``."""
+"""Defines ``EfficientStrategy``, where a run starts: it adds the default techniques to the Trainer's callbacks."""
 
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING

@@ -57,6 +57,13 @@ class Call(NamedTuple):
         return any(mask.tensor.is_floating_point() for mask in self.masks)
 
 
+def ungrouped(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Repeats keys and values for each head of their group, for a kernel that has no grouped heads."""
+    if (group := query.shape[1] // key.shape[1]) == 1:
+        return query, key, value
+    return query, key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+
+
 def merged(masks: tuple[Mask, ...]) -> Tensor | None:
     """One mask, as SDPA takes it."""
     seen, bias = None, None

@@ -6,7 +6,7 @@ from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 from lit_efficient.compat import private
-from lit_efficient.core.attention.call import CAUSAL, EVERYTHING, Call, Mask, Window, merged
+from lit_efficient.core.attention.call import CAUSAL, EVERYTHING, Call, Mask, Window, merged, ungrouped
 from lit_efficient.core.attention.kernels import DTYPES, padded_size
 from lit_efficient.core.attention.plan import Plan
 from lit_efficient.core.attention.varlen import gathered, narrowed, scattered, widened
@@ -53,9 +53,7 @@ def repaired(call: Call) -> Call:
         size = padded_size(size)
         masks = tuple(Mask(widened(tensor, tensor.shape[-1]), true_hides) for tensor, true_hides in masks)
         # The memory-efficient kernel, the one that takes masks and fp32, has no grouped heads.
-        if call.is_grouped:
-            group = query.shape[1] // key.shape[1]
-            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+        query, key, value = ungrouped(query, key, value)
     scale = query.shape[-1] ** -0.5 if call.scale is None else call.scale
     return Call(widened(query, size), widened(key, size), widened(value, size), masks, call.dropout, call.causal, scale)
 

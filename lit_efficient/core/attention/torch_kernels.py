@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lit_efficient.compat import private
 from lit_efficient.core.attention import sdpa
-from lit_efficient.core.attention.call import CAUSAL, EVERYTHING, Call, Mask, Window
+from lit_efficient.core.attention.call import CAUSAL, EVERYTHING, Call, Mask, Window, ungrouped
 from lit_efficient.core.attention.kernels import DTYPES, Kernel, longest_of
 from lit_efficient.core.attention.plan import Side
 
@@ -50,7 +50,7 @@ class TorchEfficient(_BuiltIn):
     def packed(
         self, tensors: list[Tensor], queries: Side, keys: Side, window: Window, scale: float, dropout: float
     ) -> Tensor:
-        query, key, value = _ungrouped(*tensors)
+        query, key, value = ungrouped(*tensors)
         # A view, since the compiler refuses to pass one tensor to an autograd function twice.
         bounds = queries.bounds, keys.bounds.view(-1), queries.longest, keys.longest
         return _Efficient.apply(query[None], key[None], value[None], *bounds, window == CAUSAL, scale)[0]
@@ -89,7 +89,7 @@ class PaddedSdpa(_BuiltIn):
     def packed(
         self, tensors: list[Tensor], queries: Side, keys: Side, window: Window, scale: float, dropout: float
     ) -> Tensor:
-        (query, key, value), device = _ungrouped(*tensors), tensors[0].device
+        (query, key, value), device = ungrouped(*tensors), tensors[0].device
         own, seen = torch.arange(queries.longest, device=device), torch.arange(keys.longest, device=device)
         lengths = keys.bounds.diff()[:, None]
         sees = (seen < lengths)[:, None]
@@ -109,12 +109,3 @@ def _padded(tokens: Tensor, bounds: Tensor, columns: Tensor) -> Tensor:
     """(sequences, heads, columns, size). The padding holds other tokens, which the mask hides."""
     places = (bounds[:-1, None] + columns) % len(tokens)
     return tokens.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
-
-
-def _ungrouped(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    group = query.shape[1] // key.shape[1]
-    return (
-        (query, key, value)
-        if group == 1
-        else (query, key.repeat_interleave(group, 1), value.repeat_interleave(group, 1))
-    )

@@ -5,7 +5,10 @@ the references to the function are replaced instead: in ``torch.nn.functional``,
 and in layers that keep it as an attribute.
 """
 
+import sys
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +29,13 @@ def attach(module: nn.Module, attachments: Attachments) -> None:
         for name, value in list(vars(layer).items()):
             if type(value) is partial and value.func is torch_sdpa:
                 attachments.set(layer, name, partial(scaled_dot_product_attention, *value.args, **value.keywords))
+    if hasattr(owner := sys.modules.get("transformers.integrations.sdpa_attention"), "use_gqa_in_sdpa"):
+        attachments.wrap(owner, "use_gqa_in_sdpa", _takes_grouped_heads)
+
+
+def _takes_grouped_heads(own: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+    """transformers repeats keys and values wherever there is a mask, but a packed row's kernel gets no mask."""
+    return router.packed_row() is not None or own(*args, **kwargs)
 
 
 def scaled_dot_product_attention(

@@ -1,4 +1,4 @@
-"""``ChunkedLoss``."""
+"""Defines the callback ``ChunkedLoss``, which puts a ``Head`` in front of each linear layer that may feed the loss."""
 
 from functools import partial
 
@@ -76,7 +76,7 @@ class ChunkedLoss(Technique):
             or name.endswith(("head", "classifier"))
             or (layer.out_features == max(widths) and widths.count(max(widths)) == 1)
         }
-        # Unasked, only where the logits are larger than what they are made from.
+        # As a default of the strategy, it takes only layers whose output is wider than their input.
         return {
             name: layer
             for name, layer in likely.items()

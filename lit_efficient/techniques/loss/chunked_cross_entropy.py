@@ -28,7 +28,7 @@ class LossOptions:
     pointwise: tuple[Pointwise, ...] = ()
     """Applied to the logits before the loss: a temperature, or a soft cap."""
     waits_for_backward: bool = False
-    """Whether the weight's gradient has room only then. The logits are then computed twice."""
+    """Whether the weight's gradient fits only in backward. The logits are then computed twice."""
 
     @property
     def exact_dtype(self) -> torch.dtype:
@@ -36,7 +36,7 @@ class LossOptions:
 
     @property
     def makes_gradients_early(self) -> bool:
-        """A token's incoming gradient is not known before backward, and fp16 needs the scaler's factor first."""
+        """Whether forward can make the gradients. Per-token losses and fp16's scaler need backward's factors first."""
         return self.reduction != "none" and self.matmul_dtype != torch.float16 and not self.waits_for_backward
 
 
@@ -47,13 +47,15 @@ def chunked_cross_entropy(
     loss = _HeadLoss.apply(hidden, weight, bias, _Job(classes, options, torch.is_grad_enabled(), workspace.current()))
     if options.reduction != "mean":
         return loss
-    # The count stays in the graph, where weighting reads it.
+    # The count stays in the graph, where the weighting of accumulated batches reads it.
     weights = options.class_weights
     return loss / (classes.new_full((), len(classes)) if weights is None else weights[classes].sum())
 
 
 @dataclass(frozen=True)
 class _Job:
+    """The labels and options of one loss. ``run`` is the loop over its chunks, for forward and for backward."""
+
     classes: Tensor
     options: LossOptions
     wants_gradients: bool
@@ -89,7 +91,7 @@ class _Job:
         return losses, [hidden_gradient, weight_gradient, bias_gradient]
 
     def plain(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """The same by torch's own operators, which have a second derivative."""
+        """Compute the loss on the full logits with torch's own operators, which have a second derivative."""
         options, dtype = self.options, self.options.matmul_dtype
         logits = F.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
         logits = logits.to(options.exact_dtype)
@@ -102,7 +104,7 @@ class _Job:
 
 
 class _HeadLoss(torch.autograd.Function):
-    """The summed loss, or one loss a token.
+    """The autograd function of the chunked loss. It gives the summed loss, or one loss for each token.
 
     If they can be, the gradients are made in the forward pass, while each chunk's logits are at hand. That takes the
     same three matrix products as the plain loss. Otherwise backward computes the logits again.

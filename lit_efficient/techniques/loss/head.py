@@ -1,4 +1,4 @@
-"""A linear layer that returns deferred logits: it keeps its input, and computes only what the step asks of them."""
+"""Makes a linear head return deferred logits, which keep its input and compute only what the step asks of them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ from lit_efficient.deferred.tensor import Deferred, deferred
 from lit_efficient.deferred.terms import Linear
 from lit_efficient.techniques.loss.chunked_cross_entropy import LossOptions, chunked_cross_entropy
 
-# Unasked, only logits with this many values, or which would take this share of the room, are deferred.
+# Unless the user has listed ChunkedLoss, logits are deferred only from this many values, or this share of the room.
 _LARGE_LOGITS, _LARGE_SHARE_OF_ROOM = 2**22, 1 / 8
 _COPIES_IN_A_PLAIN_LOSS = 3
 # Below this the matrix products are bound by reading the weights.
@@ -27,15 +27,17 @@ _FEWEST_TOKENS, _CHUNKS_SHARE_OF_ROOM, _CHUNKS_SHARE_OF_SPARE = 16, 1 / 4, 0.6
 
 
 class Head:
+    """The handler of one linear layer. It defers large logits, until a step turns out to need them all at once."""
+
     def __init__(self, name: str, layer: nn.Linear, chunk_tokens: int | None, is_asked: bool) -> None:
         self.name, self.layer, self.asked_tokens, self._is_asked = name, layer, chunk_tokens, is_asked
         self.is_on = True
         self.reads: dict[str, str] = {}
-        """By step, the use that has needed all the logits. The head runs plainly in that step from then on."""
+        """For each kind of step, the use that has needed all the logits. The head runs plainly there from then on."""
         self.tokens_in_a_chunk = 0
-        """In the last loss that ran in chunks."""
+        """The chunk size of the last loss that ran in chunks, or 0 if none has."""
         self.last_size = 0
-        """Of the last logits that were deferred."""
+        """The number of values in the last logits that were deferred."""
         self.why_plain = "did not run, or ran in compiled code; name the head with `head`"
 
     def call(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -55,7 +57,7 @@ class Head:
             return forward(input)
         size = like.shape[:-1].numel() * len(weight)
         is_large = size >= _LARGE_LOGITS or 4 * _COPIES_IN_A_PLAIN_LOSS * size >= _LARGE_SHARE_OF_ROOM * step.room.total
-        # If no gradient ties it down, the weight may be swapped for an average before the logits are used.
+        # Without gradients the weight is copied, as it may be swapped for an average before the logits are used.
         copies = not (torch.is_grad_enabled() and (weight.requires_grad or input.requires_grad))
         is_generating = like.ndim == 3 and like.shape[1] == 1
         if not (size and (is_large or self._is_asked)) or (
@@ -89,15 +91,15 @@ class Head:
 
 @dataclass(frozen=True, eq=False)
 class _InStep:
-    """A head, as the logits of one step know it."""
+    """The ``Head`` of ``deferred/terms.py`` for one call: it sizes chunks by the step's room, and runs the loss."""
 
     head: Head
     step: steps.Step
     weight: Tensor
-    """The one that the call has had, which is a copy if the head is offloaded."""
+    """The weight that the call has used, which is a copy on the device if the head is offloaded."""
 
     def chunk_tokens(self, *, recomputes: bool) -> int:
-        """It also makes room for the chunk, and for the gradient of the weight."""
+        """Choose how many tokens a chunk has, and make room for one chunk and for the weight's gradient."""
         head, room, weight = self.head, self.step.room, self.weight
         gradient, token = self._bytes()
         taken = max(0, gradient - room.freed_for_backward * recomputes)
@@ -110,7 +112,7 @@ class _InStep:
         return head.tokens_in_a_chunk
 
     def _bytes(self) -> tuple[int, int]:
-        """Of the weight's gradient, and of one token in a chunk. On a CPU a chunk in 32 bits is worked on in place."""
+        """The bytes of the weight's gradient, and of one token in a chunk. A CPU works on a 32-bit chunk in place."""
         weight = self.weight
         copies = 1 if weight.is_cpu and not torch.is_autocast_enabled("cpu") else 3
         return 4 * weight.numel() * (weight.requires_grad and torch.is_grad_enabled()), 4 * len(weight) * copies

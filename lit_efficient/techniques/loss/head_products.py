@@ -36,7 +36,7 @@ def write_hidden_gradient(out: Tensor, slope: Tensor, matrix: Tensor) -> None:
 
 
 def add_weight_gradient(total: Tensor, slope: Tensor, hidden: Tensor, *, is_first: bool) -> None:
-    """``total`` is uninitialised before the first."""
+    """Add one chunk's part to the weight's gradient. The first chunk overwrites ``total``, which is uninitialised."""
     add = Tensor.copy_ if is_first else Tensor.add_
     if _suits_onednn(hidden, total):
         columns = hidden.T.contiguous()
@@ -61,7 +61,7 @@ def _suits_onednn(rows: Tensor, matrix: Tensor) -> bool:
 
 @functools.cache
 def onednn_is_faster() -> bool:
-    """By the hardware and not by timing, so that a resumed run rounds as the first did."""
+    """Decide by the hardware and not by timing, so that a resumed run rounds as the first did."""
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     cpuinfo = Path("/proc/cpuinfo")
     description = cpuinfo.read_text() if cpuinfo.exists() else platform.processor()

@@ -1,4 +1,4 @@
-"""Finds the rows and the sequence axes in the arguments of a block. Its check shows whether that was right."""
+"""Guesses which dimensions of a block's arguments are rows and sequence axes. The block's check tests the guess."""
 
 import inspect
 from collections.abc import Callable, Hashable, Sequence
@@ -27,19 +27,19 @@ _TABLE_NAMES = ("position_emb", "pos_emb", "cos", "sin", "freq", "rope", "rotary
 
 
 class Role(NamedTuple):
-    """What one tensor among the arguments is."""
+    """How one tensor among a block's arguments relates to the batch's rows and columns."""
 
     is_mask: bool = False
-    """It says what attention sees, or adds to its scores. Any other has a value for each token."""
+    """Whether it says what attention may see, or is added to the scores. A mask is never packed."""
     row_dim: int | None = None
-    """It may hold several entries a row, such as one for each head."""
+    """The dimension of the batch's rows, if it has one. It may have several entries a row, as for attention heads."""
     axes: tuple[tuple[int, "Axis"], ...] = ()
-    """Each with its dimension."""
+    """Its sequence axes, each as (dimension, axis)."""
 
 
 @dataclass(frozen=True)
 class BlockCall:
-    """``tensors`` are those among the arguments, each with its role. The one at ``hidden`` is the hidden state."""
+    """One call of a block, with a ``Role`` for each of its ``tensors``. ``tensors[hidden]`` is the hidden state."""
 
     arguments: Arguments
     tensors: list[Tensor]
@@ -47,16 +47,16 @@ class BlockCall:
     roles: tuple[Role, ...]
     hidden: int
     axes: tuple["Axis", ...]
-    """The hidden state's, and then any that it attends to."""
+    """The hidden state's sequence axis, followed by any that it attends to, such as an encoder's."""
     form: Hashable
-    """Equal for calls that a block can be expected to treat alike."""
+    """A key that is equal for calls that a block can be expected to treat alike, so that one check serves them."""
 
     @property
     def tokens(self) -> Tokens:
         return self.batch[self.axes[0]]
 
     def rows_first(self, tensor: Tensor) -> Tensor:
-        """Between the block's order of rows and columns and ours, either way."""
+        """Swap the first two dimensions if the block takes its rows second. The same swap converts back."""
         return tensor.transpose(0, 1) if self.roles[self.hidden].row_dim else tensor
 
     def given(self, tensors: Sequence[Tensor]) -> Arguments:
@@ -68,7 +68,7 @@ class BlockCall:
         return replace(self, arguments=arguments, tensors=tree.found_in(arguments))
 
     def packed(self, at: int, tokens: Tokens) -> Tensor:
-        """One of ``tensors``, as a single row of ``tokens``. That computes a deferred one only if it lacks any."""
+        """``tensors[at]`` as a single row of ``tokens``. A deferred one is computed only if it lacks some of them."""
         tensor, row_dim, ((dim, _),) = self.tensors[at], self.roles[at].row_dim, self.roles[at].axes
         if type(tensor) is Deferred:
             if row_dim is not None and (rows := _rows_of(tensor, tokens.unfilled or tokens, row_dim, dim)) is not None:
@@ -83,7 +83,7 @@ class BlockCall:
         return tokens.pack(tensor.movedim((row_dim, dim), (0, 1)))[None].movedim((0, 1), (row_dim, dim))
 
     def padded(self, at: int) -> Tensor:
-        """One of ``tensors`` as a plain one. The padding of a deferred one holds any values."""
+        """``tensors[at]`` as a plain padded tensor. The padding of a deferred one is filled with arbitrary values."""
         tensor, role = self.tensors[at], self.roles[at]
         if type(tensor) is not Deferred:
             return tensor
@@ -118,7 +118,7 @@ def _rows_of(tensor: Deferred, tokens: Tokens, row_dim: int, dim: int) -> Tensor
 
 
 def hidden_in(tensors: list[Tensor]) -> Tensor | None:
-    """The first that looks like a hidden state. For a deferred one it gives a tensor without data of its shape."""
+    """The first tensor that looks like a hidden state, or its meta tensor ``like`` if it is deferred."""
     for each in tensors:
         like = each.like if type(each) is Deferred else each
         if not like.is_nested and like.ndim == 3 and like.is_floating_point():
@@ -127,7 +127,7 @@ def hidden_in(tensors: list[Tensor]) -> Tensor | None:
 
 
 def read_call(block: nn.Module, arguments: Arguments, tensors: list[Tensor], batch: "PackedBatch") -> BlockCall | None:
-    """``None`` unless the hidden state is the padded batch. Blocks that are called alike share the reading."""
+    """Find the role of each argument, once for like calls. ``None`` if the hidden state is not the padded batch."""
     likes: list[Tensor] = []
     kinds: list[Any] = [*arguments[1]]
     for each in tensors:

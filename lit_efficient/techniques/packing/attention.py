@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from lit_efficient.compat import private
 from lit_efficient.core.aside import aside
 from lit_efficient.core.attention import sdpa, varlen
-from lit_efficient.core.attention.call import Call, Mask, Window, merged
+from lit_efficient.core.attention.call import Call, Mask, Window, merged, ungrouped
 from lit_efficient.core.attention.choice import Chooser
 from lit_efficient.core.attention.kernels import Kernel
 from lit_efficient.core.attention.masks import HIDING_BIAS, MaskMemo, Reading, keys_seen
@@ -150,7 +150,9 @@ def _on_padded_rows(call: Call, queries: Tokens, keys: Tokens) -> Tensor:
         flat = packed.new_zeros(tokens.rows * tokens.width, *packed.shape[1:]).index_copy_(0, tokens.positions, packed)
         return flat.unflatten(0, (tokens.rows, tokens.width)).transpose(1, 2)
 
-    call = call._replace(query=padded(call.query, queries), key=padded(call.key, keys), value=padded(call.value, keys))
+    # With a mask, SDPA would take grouped heads to its quadratic kernel.
+    query, key, value = ungrouped(padded(call.query, queries), padded(call.key, keys), padded(call.value, keys))
+    call = call._replace(query=query, key=key, value=value)
     return queries.pack(sdpa.run(call).transpose(1, 2))[None].transpose(1, 2)
 
 

@@ -1,4 +1,4 @@
-"""The padding of the running batch, or of a slice of it, and all that the calls of its blocks share."""
+"""Holds the padding of the running batch, or of a slice of it, and all that the calls of its blocks share."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -16,12 +16,14 @@ Axis = tuple[int, bool]
 
 
 class PackedBatch:
+    """The packer's guess for one batch. It gives the real ``Tokens`` on each sequence axis that a block asks for."""
+
     def __init__(self, spans: list[Spans], device: torch.device, chooser: Chooser) -> None:
         self._spans, self.device, self._chooser = spans, device, chooser
         self.rows, self.readings = len(spans[0].start), MaskReadings(chooser)
         self._tokens: dict[Axis, Tokens | None] = {}
         self.shared: dict[Hashable, Any] = {}
-        """What has been worked out for one block, and serves the next."""
+        """A cache of what one block has worked out about this batch, for the blocks that follow."""
         self.is_misread = False
         """Whether a mask has shown that real tokens attend to what was taken for padding."""
 
@@ -35,7 +37,7 @@ class PackedBatch:
         )
 
     def find(self, axis: Axis) -> Tokens | None:
-        """``None`` if the batch has no axis of about that width."""
+        """The real tokens on ``axis``, or ``None`` if the batch has no axis of about that width."""
         if axis not in self._tokens:
             width, is_whole = axis
             whole = Spans(width, np.zeros(self.rows, dtype=int), np.full(self.rows, width))

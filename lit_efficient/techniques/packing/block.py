@@ -35,17 +35,19 @@ from lit_efficient.techniques.packing.packer import Packer
 from lit_efficient.techniques.packing.tokens import SeesPaddingError
 
 Kind = tuple[str, bool]
-"""Of a call: the step that it is part of, and whether gradients are on."""
+"""The kind of a call: the name of the step that it is part of, and whether gradients are on."""
 Caches = dict[tree.Path, Any]
 
 _MOST_MISREAD_BATCHES = 4
 
 
 class PackedBlock:
+    """The handler of one block. For each kind of call it remembers whether the block can be packed, and how."""
+
     def __init__(self, name: str, layer: nn.Module, packer: Packer) -> None:
         self.name, self.layer, self._packer = name, layer, packer
         self.error = 0.0
-        """The largest that a check has measured."""
+        """The largest relative error that a check of this block has measured."""
         self._findings: Findings[Cleared] | None = None
         self._outcomes: dict[Kind, Cleared | str] = {}
         self._reads: dict[Kind, str] = {}
@@ -79,7 +81,7 @@ class PackedBlock:
         return forward(*args, **kwargs)
 
     def _call_packed(self, forward: Forward, call: BlockCall, own: Caches) -> Any:
-        """``None`` if the block has to run padded. It writes nothing, so a call that fails here can be made again."""
+        """Run the block packed, or return ``None`` to have it run padded. That is safe, as the block writes nothing."""
         batch, step = call.batch, self._packer.step
         if step is None or private.in_backward():  # the recomputation of a slice does what its forward did
             kind, found = batch.shared.get((self, call.form), (None, None))
@@ -107,6 +109,7 @@ class PackedBlock:
         return None
 
     def _choose(self, kind: Kind, call: BlockCall, own: Caches) -> Cleared | str:
+        """Return how to pack this call, or the reason why not. The block is checked first if its state is new."""
         if not all([self._is_first_with(each, call.batch) for each in own.values()]):  # noqa: C419
             return "its key-value cache holds earlier tokens"
         if kind in self._reads or call.batch.is_misread:
@@ -151,7 +154,7 @@ class PackedBlock:
         return found
 
     def _after_failure(self, batch: PackedBatch, error: Exception) -> str:
-        """One batch may have real tokens that look like padding, and the next none."""
+        """Return why a packed call failed, and stop packing the block. Padding that was misread gets a few chances."""
         assert self._findings is not None
         reason = str(error) if isinstance(error, UnsuitableError) else f"it fails ({log.summary(error)})"
         batch.is_misread, self._misread = isinstance(error, SeesPaddingError), self._misread + 1
@@ -170,6 +173,7 @@ class PackedBlock:
         result: Result,
         restore: Callable[[], None] | None = None,
     ) -> Any:
+        """Wrap the packed results as deferred tensors, whose recipe is the block's padded call."""
         assert self._findings is not None
         fingerprint, device, tokens = self._findings.fingerprint, call.batch.device, call.tokens
         again = _PaddedCall(forward, fingerprint, call, found, restore)
@@ -194,7 +198,7 @@ class PackedBlock:
         return made[()] if () in made else tree.replace(result.output, made)
 
     def _watched(self, forward: Forward, call: BlockCall, own: Caches, kind: Kind) -> Any:
-        """Runs padded, and learns whether the padding is read.
+        """Run the first step without gradients padded, but return deferred tensors, to learn if the padding is read.
 
         Without gradients the weights may be swapped for their averages before such a read, and a recipe would be stale.
         """
@@ -217,7 +221,7 @@ class PackedBlock:
 
 
 class _PaddedCall:
-    """The block's call as the step has made it, with the attributes and the weights that the block had then."""
+    """A packed block's recipe: its call on the padded batch, with the attributes and weights that it had then."""
 
     def __init__(
         self,
@@ -233,7 +237,7 @@ class _PaddedCall:
         # Without the tensors, which would keep the deferred ones among them alive.
         self._call = BlockCall(((), {}), [], call.batch, call.roles, call.hidden, call.axes, call.form)
         self._draws_of_tokens, self._draws_of_padding = restore, None
-        # Among them are the means by which the block saves memory.
+        # These contexts include the ``Means`` by which the block saves memory.
         self._contexts: list[ambient.Context] = [*ambient.active, partial(ambient.pushed, router.packed, None)]
 
     def __call__(
@@ -279,7 +283,7 @@ def _without(args: tuple[Any, ...], kwargs: dict[str, Any], own: Caches) -> Argu
 
 
 def _operands(call: BlockCall) -> list[Any]:
-    """For a recipe. Blocks share their masks and tables, and so one copy of each."""
+    """The call's tensors as a recipe's operands. Blocks share their masks and tables, and so one ``Held`` for each."""
     shared, operands = call.batch.shared, []
     for tensor, version in zip(call.tensors, private.versions(call.tensors), strict=True):
         reference, earlier = shared.get(key := (Held, id(tensor), version), (None, None))
@@ -292,7 +296,7 @@ def _operands(call: BlockCall) -> list[Any]:
 
 
 def _unnoticed(tensor: Tensor) -> Tensor:
-    """Its plain value, without that counting as a read of the padding."""
+    """Return the tensor's plain value, without that counting as a read of the padding."""
     if type(tensor) is not Deferred:
         return tensor
     operand = tensor.operand()

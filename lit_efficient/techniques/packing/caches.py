@@ -17,7 +17,7 @@ _DEPTH = 3
 
 
 def withhold(own: Any, call_again: Callable[[], None]) -> Callable[[], None] | None:
-    """``call_again`` is made at the first read. The first time, it gives a function that fills a cache still alive."""
+    """Have the first read of the cache ``own`` run ``call_again``. The first caller gets a function to force that."""
     attributes = object.__getattribute__(own, "__dict__")
     is_first = _CALLS not in attributes
     attributes.setdefault(_CALLS, []).append(call_again)
@@ -28,7 +28,7 @@ def withhold(own: Any, call_again: Callable[[], None]) -> Callable[[], None] | N
 
 
 def throwaway_copy(own: Any) -> Any:
-    """For a check. Making it is no read."""
+    """Copy a cache for a block's check, without that counting as a read."""
     attributes = object.__getattribute__(own, "__dict__")
     kind: Any = type(own).__base__ if _CALLS in attributes else type(own)
     twin = object.__new__(kind)
@@ -37,7 +37,7 @@ def throwaway_copy(own: Any) -> Any:
 
 
 def is_empty(own: Any) -> bool:
-    """A layer keeps its keys or its recurrent state in tensors, once it has any."""
+    """Whether the cache is still empty: none of its layers holds keys or a recurrent state in a tensor."""
     caches = [own, *(each for each in vars(own).values() if hasattr(each, "layers"))]
     states = [value for each in caches for layer in getattr(each, "layers", ()) for value in vars(layer).values()]
     held = [item for value in states for item in (value.values() if isinstance(value, dict) else [value])]

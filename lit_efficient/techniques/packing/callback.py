@@ -1,4 +1,4 @@
-"""``SequencePacking``."""
+"""Defines the callback ``SequencePacking``, which puts a ``PackedBlock`` in front of each block and reports on them."""
 
 from functools import partial
 

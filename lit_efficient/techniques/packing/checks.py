@@ -32,20 +32,23 @@ _FEW_TOKENS, _FEWEST_EQUAL_TOKENS, _MOST_EQUAL_TOKENS, _OTHER_TOKENS = 7, 67, 10
 
 @dataclass(frozen=True)
 class Cleared:
+    """The result of a check that has passed: the ``way`` in which the block may run on real tokens."""
+
     way: PackedRow | RowGroups
     draws: bool
     """Whether the block draws random numbers."""
     error: float
     why_not_one_row: str | None = None
     could_be_captured: bool = False
-    """Whether it would be one graph, whose shapes fillers can make repeat."""
+    """Whether the block can be traced as one graph, so that filler tokens can make its shapes repeat."""
 
 
 def find_way(block: nn.Module, call: BlockCall, with_caches: WithCaches, sizes: Sizes) -> Cleared | str:
-    """A string says why there is none. ``with_caches`` gives the arguments as the step has passed them."""
+    """Return the best way, or why there is none. ``with_caches`` puts the key-value caches back in a call."""
     order = np.argsort(sum(call.batch[axis].lengths for axis in call.axes), kind="stable").tolist()
     takes_parts = any(type(each) is Deferred and each.contents.parts is not None for each in call.tensors)
-    # The longest row shows a window. Behind another one, it also shows positions that run on.
+    # The sample has the longest row, which reveals a sliding window, after other rows, which reveals positions that are
+    # counted across rows. If memory runs out, it is tried with fewer.
     for places in ((0, len(order) // 2, -1), (0, len(order) // 2), (0,)):
         try:
             with private.without_saved_tensor_hooks():  # the recomputation of a slice takes no sample
@@ -58,6 +61,8 @@ def find_way(block: nn.Module, call: BlockCall, with_caches: WithCaches, sizes: 
 
 
 class _Search:
+    """Checks one block on a few rows: first as one packed row, and if that fails in groups of rows."""
+
     def __init__(self, block: nn.Module, sample: BlockCall, with_caches: WithCaches, sizes: Sizes) -> None:
         self._block, self._sample, self._with_caches, self._forward = block, sample, with_caches, own_forward(block)
         self._row = PackedRow(tuple(filter(checkpoints_itself, private.layers_of(block))), sizes)
@@ -65,7 +70,7 @@ class _Search:
         self._draws = self._has_form = False
 
     def best(self, *, takes_parts: bool) -> Cleared | str:
-        """``takes_parts``: an earlier block has left it a bias in groups of rows, which one row would need in full."""
+        """With ``takes_parts`` the block gets a bias in ``PairParts``. That rules out one row, which needs all of it."""
         as_row = Verdict("it would need a bias in full")
         as_row = as_row if takes_parts else self._check(lambda: self._row, self._tokens_stay_apart)
         if as_row.obstacle is not None and self._row.form is not None:
@@ -191,7 +196,7 @@ class _TokenAlone:
 
 
 class _ProductsDropNan(private.PassiveMode):
-    """Attention multiplies what its mask hides by zero, which would leave a NaN. Values show whether the mask works."""
+    """Zeroes NaNs before attention's products, where 0 × NaN would survive a mask. The values then test the mask."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not private.is_higher_order(func) and any(part in func.name() for part in ("bmm", "attention")):

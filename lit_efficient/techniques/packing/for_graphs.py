@@ -1,4 +1,4 @@
-"""Packed attention that the compiler can trace, and shapes that repeat.
+"""Makes a packed block fit for compiling: its attention can be traced, and its number of tokens repeats.
 
 The block gets stand-ins for its masks, whose sizes would differ in every batch. Its attention goes straight to a
 variable-length kernel, with the rows' bounds in a tensor of fixed length.
@@ -38,15 +38,15 @@ class AttentionForm:
     """How a block attends, if it does so once, between its own tokens, and under masks that it was given."""
 
     masks: tuple[tuple[int, bool], ...]
-    """The place of each among the block's tensor arguments, and whether true hides a key."""
+    """For each mask, its place among the block's tensor arguments, and whether true hides a key."""
     causal: bool
     dropout: float
     heads: tuple[tuple[int, int], ...]
-    """The number and the size of those of the queries, the keys and the values."""
+    """The number of heads and their size, for the queries, the keys and the values."""
 
     @classmethod
     def of(cls, call: BlockCall, attentions: list[Call]) -> "AttentionForm | None":
-        """From the calls of attention that one call of the block has made."""
+        """Read the form from the attention calls of one call of the block. ``None`` if they do not have this form."""
         if len(attentions) != 1 or len(call.axes) > 1:
             return None
         (only,) = attentions
@@ -58,7 +58,7 @@ class AttentionForm:
         return cls(places, only.causal, only.dropout, tuple((each.shape[1], each.shape[3]) for each in only[:3]))
 
     def attention_in(self, call: BlockCall, like: Tensor) -> Call:
-        """With the real masks, and one token in place of the others."""
+        """An attention call with the real masks and one dummy token, which is enough to choose a kernel."""
         query, key, value = [autocast(like.new_empty(1, count, 1, size)) for count, size in self.heads]
         masks = tuple([Mask(_with_four_axes(call, at), hides) for at, hides in self.masks])
         return Call(query, key, value, masks, self.dropout, self.causal)
@@ -71,7 +71,7 @@ class Sequences(NamedTuple):
     window: Window
     bounds: Tensor
     ruler: Tensor
-    """No sequence is longer than this tensor. The compiler would take a number for a constant."""
+    """Its length bounds that of every sequence. It is a tensor, as the compiler would take a number for a constant."""
 
     def attend(self, call: Call) -> Tensor:
         if call.query.dtype not in self.kernel.dtypes and ambient.checks and torch.bfloat16 in self.kernel.dtypes:

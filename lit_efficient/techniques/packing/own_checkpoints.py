@@ -23,7 +23,7 @@ _OPTIONS = ("preserve_rng_state", "context_fn", "determinism_check", "debug", "e
 
 
 class OwnCheckpoints:
-    """``is_packing`` says whether the running step's batch has padding to remove."""
+    """Replaces ``checkpoint`` once ``bind`` is called. ``is_packing`` says whether the running batch has padding."""
 
     def __init__(self, module: nn.Module, blocks: Iterable[nn.Module], is_packing: Callable[[], bool]) -> None:
         self._module, self._blocks, self._is_packing = module, set(blocks), is_packing

@@ -1,4 +1,4 @@
-"""Runs a block on one row that holds all real tokens. Only its attention gets the rows back."""
+"""Runs a block on a single row that holds all the batch's real tokens. Only its attention tells the sequences apart."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,20 +31,20 @@ class Result(NamedTuple):
 
     output: Any
     parts: dict[tree.Path, Any]
-    """By their paths in ``output``: the (tokens, features) of each tensor that it has made, or its ``PairParts``."""
+    """For each tensor that the block has made, by its path in ``output``: its (tokens, features), or ``PairParts``."""
     positions: int
-    """That it has computed."""
+    """How many positions the block has computed, with any fillers or padding that was left."""
 
 
 @dataclass(frozen=True)
 class PackedRow:
-    """A way to run a block that its check has cleared."""
+    """The preferred way to run a block on real tokens: it packs the arguments, and redirects the block's attention."""
 
     checkpointing: tuple[nn.Module, ...]
     """The layers in it that checkpoint themselves."""
     sizes: Sizes
     form: AttentionForm | None = None
-    """With it, the attention is one that the compiler can trace."""
+    """If this is set, attention takes the path in ``for_graphs``, which the compiler can trace."""
     shapes: Shapes = Shapes.FREE
 
     def __str__(self) -> str:
@@ -113,7 +113,7 @@ class PackedRow:
             *private.versions(masks),
         )
         if key not in shared:
-            shared[key] = self._sequences(call, form, dtype), masks  # which keeps their identities theirs
+            shared[key] = self._sequences(call, form, dtype), masks  # holding the masks keeps their ids unique
         return shared[key][0]
 
     def _sequences(self, call: BlockCall, form: AttentionForm, dtype: torch.dtype) -> tuple[Tokens, Sequences] | None:
@@ -160,7 +160,7 @@ def _blank_mask(call: BlockCall, mask: Tensor) -> Tensor:
 
 
 def _packed_once(call: BlockCall, at: int, tokens: Tokens) -> Tensor:
-    """Tables that all blocks share, such as rotary angles, are packed for the first."""
+    """Pack one argument. A table that all blocks share, such as rotary angles, is packed only once for a batch."""
     tensor = call.tensors[at]
     if type(tensor) is Deferred or tensor.requires_grad or at == call.hidden or ambient.slices or ambient.checks:
         return call.packed(at, tokens)

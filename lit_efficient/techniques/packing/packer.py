@@ -30,11 +30,13 @@ MOST_REAL_SHARE = 0.9
 
 
 class Packer:
+    """The state that a run's packed blocks share. It wraps each step, and hands the blocks its ``PackedBatch``."""
+
     def __init__(self, run: Run, blocks: Iterable[nn.Module], *, is_asked: bool) -> None:
         self.run, self._device, self._is_asked = run, run.trainer.strategy.root_device, is_asked
         self.sizes = Sizes(has_limit=bool(run.memory_limits))
         self.padding: Padding | None = None
-        """Of the last batch that had any."""
+        """How the last batch that had padding was padded, for the report and the plan."""
         self.step: Step | None = None
         self.steps = 0
         self.ways: dict[object, Cleared | None] = {}
@@ -53,7 +55,7 @@ class Packer:
 
     @property
     def computed_share(self) -> float:
-        """Of the positions that reached blocks in the last step."""
+        """The share of the positions that the blocks really computed in the last step."""
         return self._positions[0] / max(1, self._positions[1])
 
     def count(self, computed: int, padded: int) -> None:
@@ -61,8 +63,8 @@ class Packer:
         self._positions[1] += padded
 
     def batch_for(self, rows: int, width: int) -> PackedBatch | None:
-        """For a block whose input has these first two sizes, in either order. ``None`` if it cannot be packed."""
-        # Other checkpointing than that of slices would not run the block in the same way again.
+        """The batch for a block whose input starts with these two sizes, in either order. ``None`` means run padded."""
+        # A checkpoint around the block would not run it packed again in backward. Only our own slices do.
         is_hidden = private.is_transformed() or (not ambient.slices and private.saved_tensors_are_hooked())
         if is_hidden or not ambient.slices:
             may_match = self.step is not None and self._may_match(rows, width)
@@ -77,7 +79,7 @@ class Packer:
 
     @property
     def has_padding(self) -> bool:
-        """Whether the running step's batch has any that is worth removing."""
+        """Whether the running step's batch has padding that is worth removing."""
         return self.step is not None and self._batch() is not None
 
     def _start(self) -> None:
@@ -102,7 +104,7 @@ class Packer:
         return batch.real_share if packs and (batch := self._batch()) is not None else 1.0
 
     def _may_match(self, rows: int, width: int) -> bool:
-        """A quick look, so that a model without sequences pays next to nothing."""
+        """Whether the batch has a tensor of about these sizes. This cheap test spares models without sequences."""
         if self._shapes is None:
             assert self.step is not None
             tensors = [each for each in tree.tensors(self.step.batch) if not each.is_nested and each.ndim in (2, 3)]
@@ -120,7 +122,7 @@ class Packer:
         hook, rows = self.step.hook, self._finders[self.step.hook].find(self.step.batch)
         if rows is None:
             return None
-        # Looking for padding in floats costs a pass over them, so without a find it is done ever more rarely.
+        # Looking for padding in floats costs a pass over them, so until some is found only batches 1, 2, 4, ... do.
         self._looks[hook] += 1
         with_floats = self._looks[hook].bit_count() == 1 or hook in self._with_padded_floats
         parts = {path: part for path, part in rows.parts.items() if isinstance(part, Tensor)}

@@ -44,6 +44,8 @@ def group_rows(lengths: np.ndarray, slack: float) -> list[np.ndarray]:
 
 
 class _Group:
+    """Some rows of like length, and the columns that they need."""
+
     def __init__(self, rows: np.ndarray, tokens: Tokens) -> None:
         self.rows, self.index = rows, sent(rows, np.int64, tokens.device)
         self.own = self.columns(tokens)
@@ -61,7 +63,7 @@ class _Group:
 
 
 class _Groups:
-    """For the calls of one batch that have the same axes."""
+    """The division of a batch into groups, which all calls with the same sequence axes share."""
 
     def __init__(self, axes: list[Tokens]) -> None:
         self.axes, tokens = axes, axes[0]
@@ -88,7 +90,7 @@ class PairParts:
         return queries.rows if self.has_rows else 1, self.parts[0].shape[1], queries.width, self.keys.width
 
     def joined(self) -> Tensor:
-        """It is right for real queries and keys, and hides the keys outside a group's columns."""
+        """Build the padded tensor. It is right for real queries and keys, and hides keys outside a group's columns."""
         padded, width, pad = [], self.groups.axes[0].width, torch.nn.functional.pad
         for group, part in zip(self.groups.all, self.parts, strict=True):
             own, seen = group.own, group.columns(self.keys)
@@ -100,10 +102,10 @@ class PairParts:
 
 @dataclass(frozen=True)
 class RowGroups:
-    """A way to run a block that its check has cleared."""
+    """The fallback way to run a block on real tokens: it calls the block once for each group, and joins the results."""
 
     hiding: Mapping[int, Bounds]
-    """For some tensor arguments, by their place: the values that they had where padding could have been seen."""
+    """For each mask-like argument, by its place: the range of values with which it hid the padding in the check."""
     pairs: Mapping[tree.Path, tuple[int, bool]] = field(default_factory=dict)
     """For each output with a value for each pair of tokens: the axis of its keys, and whether it differs by row."""
 
@@ -160,7 +162,7 @@ class RowGroups:
 
 
 def hiding_values(call: BlockCall) -> dict[int, Bounds]:
-    """Of each argument that could tell the block where the padding is."""
+    """For each argument that could tell the block where the padding is, the range of values that marks padding."""
     hiding = {}
     for at, tensor in enumerate(call.tensors):
         lowest, highest = bounds_at_padding(call, at) or (0.0, np.inf)
@@ -174,7 +176,7 @@ def hiding_values(call: BlockCall) -> dict[int, Bounds]:
 
 
 def bounds_at_padding(call: BlockCall, at: int) -> Bounds | None:
-    """Of a mask or of token ids, for padded keys and real queries. Of the rows' lengths, beyond the real tokens."""
+    """The least and greatest value of a mask or of ids at the padding, or of stated lengths less the real ones."""
     tensor, role, batch = call.tensors[at].detach(), call.roles[at], call.batch
     if not role.is_mask and (tensor.is_floating_point() or tensor.is_complex()):
         return None

@@ -21,7 +21,7 @@ class SeesPaddingError(UnsuitableError):
 
 
 class Tokens:
-    """The real positions of some rows, one row after another."""
+    """The positions of the real tokens on one sequence axis, row after row. It packs and unpacks tensors by them."""
 
     def __init__(self, spans: Spans, device: torch.device) -> None:
         self.spans, self.device = spans, device
@@ -32,24 +32,24 @@ class Tokens:
         self.count = self.real = len(self.row_of)
         self.offsets = self.lengths.cumsum() - self.lengths
         self.unfilled: Tokens | None = None
-        """The same without the fillers, if it has any."""
+        """The same tokens without the fillers that ``filled`` has added, if there are any."""
 
     def chosen(self, order: Sequence[int] | np.ndarray) -> "Tokens":
-        """Some of them, in this order and perhaps repeated. They serve only to ``pack``."""
+        """Some of the tokens, in this order and perhaps repeated. The result is only good for ``pack``."""
         chosen = Tokens(self.spans, self.device)
         chosen.row_of, chosen.column_of = self.row_of[order], self.column_of[order]
         chosen.count = chosen.real = len(order)
         return chosen
 
     def filled(self, count: int) -> "Tokens":
-        """With copies of the first token after the last. Their results are dropped, so they get no gradient."""
+        """Fill up to ``count`` with copies of the first token. Their results are dropped, so they get no gradient."""
         filled = self.chosen(np.concatenate([np.arange(self.real), np.zeros(count - self.real, dtype=int)]))
         filled.real, filled.unfilled = self.real, self
         return filled
 
     @cached_property
     def indices(self) -> tuple[Index, Index]:
-        """Of a deferred tensor of these tokens that has its rows first, and of one that has them second."""
+        """The ``Index`` for a deferred tensor of these tokens: with the batch's rows first, and with them second."""
         first = Index.of_known(self.is_real[:, :, None], self.device)
         return first, Index(first.rows.transpose(1, 0, 2), self.device)
 
@@ -61,16 +61,16 @@ class Tokens:
 
     @cached_property
     def positions(self) -> Tensor:
-        """In the flattened rows."""
+        """The position of each token in the flattened (rows × width) batch, on the device."""
         return sent(self.row_of * self.width + self.column_of, np.int64, self.device)
 
     @cached_property
     def padding(self) -> Tensor:
-        """(rows, width), on the device."""
+        """A (rows, width) mask on the device that is true at the padding."""
         return sent(~self.is_real, np.bool_, self.device)
 
     def pack(self, padded: Tensor) -> Tensor:
-        """(rows, width, ...) to (tokens, ...). One row stands for all."""
+        """Turn (rows, width, ...) into (tokens, ...). A tensor with a single row is broadcast to all rows."""
         if len(padded) == 1 and self.rows > 1:
             return padded[0].index_select(0, self.places[1])
         return padded.flatten(0, 1).index_select(0, self.positions)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lit_efficient import FlashAttention
+from lit_efficient import ActivationCheckpointing, FlashAttention
 from lit_efficient.compat.attach import Attachments
 from lit_efficient.core.attention import masks
 from lit_efficient.core.attention.choice import Chooser
@@ -166,3 +166,9 @@ def test_a_mask_changed_in_place_is_read_again(card):
 def test_short_rows_cost_no_read_without_flash_attn(reads):
     fit(padded_stack(), text_batches(1), FlashAttention())
     assert not reads
+
+
+def test_a_recomputation_keeps_the_variable_length_kernel(card):
+    gpu, batches = card("fa2"), [encoded(seed=0), encoded([4, 9, 2], seed=1)]
+    compared(decoder(num_hidden_layers=6), batches, ActivationCheckpointing(policy="full"))
+    assert len(gpu.calls) == 2 * 6 * len(batches)

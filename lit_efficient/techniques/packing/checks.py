@@ -70,7 +70,7 @@ class _Search:
         self._draws = self._has_form = False
 
     def best(self, *, takes_parts: bool) -> Cleared | str:
-        """With ``takes_parts`` the block gets a bias in ``PairParts``. That rules out one row, which needs all of it."""
+        """With ``takes_parts`` the block gets a bias in ``PairParts``. One packed row would need it whole."""
         as_row = Verdict("it would need a bias in full")
         as_row = as_row if takes_parts else self._check(lambda: self._row, self._tokens_stay_apart)
         if as_row.obstacle is not None and self._row.form is not None:

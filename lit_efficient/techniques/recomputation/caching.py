@@ -1,4 +1,4 @@
-"""``GradientCaching``."""
+"""Defines ``GradientCaching``, the callback that has ``slicer`` run layers on a few rows of the batch at a time."""
 
 from functools import partial
 from typing import Literal

@@ -1,4 +1,4 @@
-"""``ActivationCheckpointing``."""
+"""Defines ``ActivationCheckpointing``, the callback that chooses which blocks are recomputed in backward, and how."""
 
 from functools import partial
 from typing import Literal
@@ -116,7 +116,7 @@ class ActivationCheckpointing(Technique):
 
 
 def spread(blocks: Layers, fraction: float) -> Layers:
-    """Evenly spaced blocks, from the first: the last one's activations are needed again at once."""
+    """Choose evenly spaced blocks, starting with the first, since backward needs the last one's activations at once."""
     names = list(blocks)
     count = max(1, int(fraction * len(names) + 0.5)) if fraction and names else 0
     return {name: blocks[name] for name in (names[index * len(names) // count] for index in range(count))}

@@ -1,4 +1,4 @@
-"""The ways to divide the arguments of a layer's call, and to join its outputs again."""
+"""Divides the arguments of a layer's call into slices, and joins the slices' outputs again, for ``sliced_layer``."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ Axes = dict[tree.Path, int | None]
 
 @dataclass(frozen=True)
 class Cut:
-    """The tensors that are divided, each with its dimension. All other arguments go to every slice."""
+    """Names the tensors of a call that are divided, each with its dimension. All other arguments go to every slice."""
 
     dims: tuple[tuple[tree.Path, int], ...]
 
@@ -40,7 +40,7 @@ class Cut:
             )
 
     def sample(self, arguments: Arguments, rows: Sequence[int]) -> Arguments:
-        """Copies of some rows, cut off from the graph like every other tensor."""
+        """Return the arguments with copies of only these rows, and with every tensor detached from the graph."""
         dims, tensors = dict(self.dims), tensors_of(arguments)
         new = {path: each.detach() for path, each in tensors.items()}
         new |= {path: torch.stack([new[path].select(dim, row) for row in rows], dim) for path, dim in dims.items()}
@@ -52,7 +52,7 @@ def tensors_of(node: Any) -> dict[tree.Path, Tensor]:
 
 
 def row_cuts(arguments: Arguments) -> list[Cut]:
-    """The likeliest first. A size may equal the number of rows by chance, and rows may come second."""
+    """List the ways to divide a call by rows, likeliest first: sizes may match by chance, and rows may come second."""
     tensors = {path: each for path, each in tensors_of(arguments).items() if each.ndim}
     if not tensors or not all(map(is_plain, tensors.values())) or any(map(is_cache, tree.leaves(arguments).values())):
         return []
@@ -68,7 +68,7 @@ def row_cuts(arguments: Arguments) -> list[Cut]:
 
 
 def position_cuts(arguments: Arguments) -> list[Cut]:
-    """For a layer that takes nothing but hidden states."""
+    """Return the cut along the longest dimension before the features, if the call's only argument is a tensor."""
     tensors = list(tensors_of(arguments).items())
     if (
         len(tensors) != 1
@@ -81,7 +81,7 @@ def position_cuts(arguments: Arguments) -> list[Cut]:
 
 
 def form_of(arguments: Arguments) -> Hashable:
-    """Equal for calls that a layer can be expected to treat alike."""
+    """Return a key that is equal for calls that a layer can be expected to treat alike."""
 
     def form(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
@@ -92,7 +92,7 @@ def form_of(arguments: Arguments) -> Hashable:
 
 
 def find_axes(one: Any, several: Any, count: int) -> Axes:
-    """From the outputs for one row and for ``count``."""
+    """Find the dimension along which each output is joined, by comparing the outputs for one row and for ``count``."""
     small, large = tree.leaves(one), tree.leaves(several)
     if small.keys() != large.keys():
         raise UnsuitableError("its outputs differ in form from one slice to another")
@@ -112,14 +112,14 @@ def find_axes(one: Any, several: Any, count: int) -> Axes:
 
 
 def without_caches(output: Any, on_use: Callable[[], NoReturn] | None = None) -> Any:
-    """The keys and values of all slices would take what recomputing them saves."""
+    """Replace an output's key-value caches by placeholders: those of all slices would take what recomputing saves."""
     return tree.replace(
         output, {path: _NoCache(on_use) for path, leaf in tree.leaves(output).items() if is_cache(leaf)}
     )
 
 
 def compacted(output: Any) -> Any:
-    """A view, such as the first token's state, would keep all that it is a part of alive until slices are joined."""
+    """Copy small views, such as the first token's state, which would keep their whole base alive until the join."""
     plain = {path: each for path, each in tensors_of(output).items() if is_plain(each) and each.is_floating_point()}
     small = {path: each for path, each in plain.items() if 2 * each.nbytes < each.untyped_storage().nbytes()}
     return tree.replace(output, {path: each.clone() for path, each in small.items()})
@@ -152,6 +152,8 @@ def _is_equal(first: Any, second: Any) -> bool:
 
 
 class _NoCache:
+    """Stands in for a key-value cache that was dropped from an output, and calls ``on_use`` if the step reads it."""
+
     def __init__(self, on_use: Callable[[], NoReturn] | None) -> None:
         self._on_use = on_use
 

@@ -1,4 +1,4 @@
-"""Keeps a step within the memory limit from the inside, with no trial.
+"""Keeps a step within the memory limit while it runs, without a trial step beforehand.
 
 A batch no larger than one that has left room to spare runs untouched. In any other, activations are counted as they
 come, and the oldest blocks drop theirs when room runs short. If that is not enough, ``ladder`` adds the next means:
@@ -42,7 +42,7 @@ _FIRST_PATIENCE = 64
 
 
 class Fitting(Technique):
-    """Brought by the strategy, and by each callback that takes a memory limit."""
+    """Starts the run's ``Fitter``. The strategy adds this callback, and so does each one that takes a memory limit."""
 
     _stage = Stage.FITTING
     _in_evaluation = True
@@ -54,7 +54,7 @@ class Fitting(Technique):
 
 @dataclass
 class _Experience:
-    """What the counted calls of one of the four steps have shown."""
+    """Records what counting has shown of the memory of one step hook, such as ``training_step``."""
 
     trained: list[bool]
     ladder: Ladder
@@ -68,7 +68,7 @@ class _Experience:
     need: float | None = None
     peak: float | None = None
     ceiling: float = math.inf
-    """What a real shortage has shown of the room. It is lifted again after ``wait`` calls, as a shortage may pass."""
+    """A cap on the room, set after memory has really run out. It is lifted after ``wait`` calls, as that may pass."""
     wait: int = 0
     patience: int = _FIRST_PATIENCE
     needs_every_means: bool = False
@@ -76,6 +76,8 @@ class _Experience:
 
 
 class Fitter:
+    """Wraps each step of a run, decides whether to count its activations, and learns from the count what it needs."""
+
     def __init__(self, run: Run) -> None:
         self._run, self.budget = run, budget_of(run)
         self._device, self._weights = self.budget.device, private.weights_of(run.module)
@@ -100,7 +102,7 @@ class Fitter:
             run.attachments.wrap(run.trainer.strategy, "backward", self._manual_backward)
 
     def after_shortage(self, hook: str) -> None:
-        """Memory has really run out in that step. Its next call uses every means, and later ones leave more room."""
+        """Note that the step has run out of memory. Its next call uses every means; later ones leave more room."""
         self._run.is_plain_step = False
         if (known := self._known.get(hook)) is not None:
             known.needs_every_means, known.roomy_size = True, 0
@@ -110,12 +112,12 @@ class Fitter:
         return self._known[hook].need if hook in self._known else None
 
     def footprint(self, hook: str) -> Footprint | None:
-        """Of the last counted call of that step."""
+        """Return the memory that the last counted call of that step took, or ``None`` if no call was counted."""
         known = self._known.get(hook)
         return None if known is None or known.peak is None else replace(known.fixed, activations=known.peak)
 
     def forget(self) -> None:
-        """Another technique has changed what a step needs."""
+        """Discard what was learnt, because another technique has changed what a step needs."""
         self._known.clear()
         self.least, self.is_cramped = Footprint(), False
 
@@ -135,7 +137,7 @@ class Fitter:
         return [Applied("activations", outcome), *rows, *[NextStep("", advice)] * self.budget.could_split]
 
     def _experience(self, hook: str) -> _Experience:
-        """Unfrozen layers bring gradients, state and activations, so nothing that was learnt before them holds."""
+        """Return the step's record. It starts afresh when weights are frozen or unfrozen, as that changes the need."""
         if hook not in self._known or self._known[hook].trained != [each.requires_grad for each in self._weights]:
             self._weights = private.weights_of(self._run.module)
             self._known[hook] = _Experience([each.requires_grad for each in self._weights], Ladder(self._run))
@@ -165,7 +167,7 @@ class Fitter:
                 step.room.close()
 
     def _is_tiny(self, known: _Experience, size: int) -> bool:
-        """Whether it would fit if each value of the batch left a value for each weight."""
+        """Whether the step would fit even if each value of the batch left an activation for each weight."""
         values = size + sum(each.numel() for each in self._weights if not nn.parameter.is_lazy(each))
         return known.ceiling == math.inf and 0 < 16 * size * values <= self.budget.limit.usable
 
@@ -214,7 +216,7 @@ class Fitter:
                     blocks.bound(name)
 
     def _give_up(self, hook: str, known: _Experience, need: float) -> None:
-        """With memory to spare the step goes on, so that the error can give its whole need."""
+        """Raise if the limit cannot be kept. While the device has memory the step goes on, to show its whole need."""
         if need + known.fixed.total - self.movable > self.budget.limit.most and limits.free_memory(self._device) < need:
             raise self._error(hook, replace(known.fixed, activations=need))
 
@@ -299,7 +301,7 @@ def _share(step: Step) -> float:
 
 
 def _size_of(batch: Any) -> int:
-    """The values in its tensors, also in those of an object of the user's own, such as a graph."""
+    """Count the values in a batch's tensors, including those inside an object of the user's own, such as a graph."""
     leaves = tree.found_in(batch) or [
         each for leaf in tree.leaves(batch).values() for each in (leaf, *getattr(leaf, "__dict__", {}).values())
     ]
@@ -307,7 +309,7 @@ def _size_of(batch: Any) -> int:
 
 
 def _recomputable(module: nn.Module) -> Layers:
-    """The repeated blocks, or without any the largest children."""
+    """Find the layers to recompute: the repeated blocks, or else the outermost sibling layers that keep activations."""
     if found := find_blocks("blocks", None, module):
         return found
     found = {name.lstrip("."): each for name, each in layers_within("", module).items() if has_activations(each)}

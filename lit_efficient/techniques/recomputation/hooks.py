@@ -18,7 +18,7 @@ from lit_efficient.core.generators import generator_states
 
 
 class UsersHooks:
-    """For one call of a block. Until ``attachments`` close, it stands in for the hooks, and so in their copies."""
+    """Wraps the user's hooks for one call of a block. Copies of the hooks taken meanwhile keep the wrappers."""
 
     def __init__(self, inner: list[nn.Module], device: torch.device, attachments: Attachments) -> None:
         self._device, self._is_first_run, self._only_look = device, True, True

@@ -37,7 +37,7 @@ _LIKE_SIZE = 0.8
 
 
 class Ladder:
-    """For one of the four steps."""
+    """Tries ``RUNGS`` in order until a layer's call fits, and remembers which it took. Each step hook has its own."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._budget = run, budget_of(run)
@@ -61,7 +61,7 @@ class Ladder:
         room: CountedRoom,
         lowest: tuple[int, int],
     ) -> Any:
-        """``lowest`` are the rungs to start from, if the call can be made again and if it cannot."""
+        """Call the layer. ``lowest`` has two rungs to start from: for a call that can be repeated, and for others."""
         state, needs = self._saved_state(layer, arguments), self._needs.setdefault((name, torch.is_grad_enabled()), [])
         rung = max([lowest[state is None], *(rung for least, rung in needs if size >= _LIKE_SIZE * least)])
         while True:
@@ -111,7 +111,7 @@ class Ladder:
         return output
 
     def _saved_state(self, layer: nn.Module, arguments: Arguments) -> SavedState | None:
-        """``None`` if the layer's call cannot be made again without a hook, a cache or another rank noticing."""
+        """Save what a second call must start from. Return ``None`` if a hook, a cache or another rank would notice."""
         if layer not in self._contents:
             self._contents[layer] = Contents(layer, reads_all=torch.is_grad_enabled())
         contents = self._contents[layer]
@@ -129,7 +129,7 @@ class Ladder:
 
 
 def _leaves_too_little(room: CountedRoom, arguments: Arguments, output: Any) -> bool:
-    """Whether slices of rows are the better way, although the call has fitted. Little follows a loss."""
+    """Whether a call that has fitted leaves too little room for the rest of the step. Little follows a loss."""
     if any(type(each) is Tensor and not each.ndim for each in tree.tensors(output)):
         return False
     first = next(iter(tree.found_in(arguments)), None)

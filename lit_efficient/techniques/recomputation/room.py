@@ -33,7 +33,7 @@ _SHRINKING = {_aten.new_full, _aten.gather, _aten.sum, _aten.mean, _aten.amax, _
 
 
 class Means(NamedTuple):
-    """How the layers of one call save memory."""
+    """Says how the layers inside one call save memory. Each rung of the ``Ladder`` is one of these."""
 
     recomputes: bool = True
     """Whether blocks may be recomputed."""
@@ -47,7 +47,7 @@ class Means(NamedTuple):
 
 
 means: list[Means] = []
-"""The last holds for the running layer. It is part of the layer's context, so its recomputation has the same."""
+"""A stack whose last entry holds for the running layer. It is part of the layer's context, so recomputation sees it."""
 
 
 class ShortageError(torch.OutOfMemoryError):
@@ -55,13 +55,18 @@ class ShortageError(torch.OutOfMemoryError):
 
 
 class _Held(NamedTuple):
+    """Refers to a call whose activations can still be dropped, and gives their size in bytes."""
+
     call: weakref.ref[RecomputedCall]
     size: int
     is_block: bool
 
 
 class CountedRoom(Room):
-    """For one step. ``give_up`` gets the bytes that are needed when no means is left, and may raise."""
+    """Keeps the activations of one step within ``total`` bytes, by dropping those that can be recomputed.
+
+    When no means is left, ``give_up`` is called with the bytes that are needed, and may raise.
+    """
 
     def __init__(self, device: torch.device, total: float, give_up: Callable[[float], None]) -> None:
         self.total, self._device, self._give_up = total, device, give_up
@@ -93,7 +98,7 @@ class CountedRoom(Room):
 
     @property
     def free(self) -> float:
-        """With all dropped that can be."""
+        """The bytes that would be free if all activations that can be recomputed were dropped."""
         return self.total - self.live + sum(each.size for each in self._held if each.call() is not None)
 
     def hold(self, call: RecomputedCall, size: int, *, is_block: bool, at_once: bool = False) -> None:
@@ -104,12 +109,12 @@ class CountedRoom(Room):
             self.drop_all()
 
     def may_park(self, group: Group) -> None:
-        """A block has dropped all but these inputs. On CUDA they go to the host if room runs short."""
+        """Note the inputs of a block that has dropped all else. On CUDA they go to the host if room runs short."""
         if self.meter is None:
             self._to_park.append(weakref.ref(group))
 
     def start_again(self, least: float) -> None:
-        """A layer's call was stopped, and what it held is gone."""
+        """Reset the counts after a layer's call was stopped, and what it held was freed."""
         self._held = deque(each for each in self._held if each.call() is not None)
         self.least, self.largest, self._in_flight = least, 0, 0.0
         self.blocks, self.dropped_blocks, self.parked = sum(each.is_block for each in self._held), 0, 0
@@ -119,7 +124,7 @@ class CountedRoom(Room):
             self._drop_oldest()
 
     def make(self, size: float, *, is_certain: bool = True, may_stop: bool = True) -> None:
-        """Unless it ``is_certain`` that the step needs so much, it is no reason to end the run."""
+        """Make room for ``size`` more bytes. A need that is only a guess (not ``is_certain``) never ends the run."""
         total = self.total + self.for_checks * bool(ambient.checks)
         while (need := self.live + size) > total and (self._held or self._to_park):
             self._drop_oldest() if self._held else self._park_oldest()
@@ -135,13 +140,13 @@ class CountedRoom(Room):
         self._reserved = max(self._reserved, size)
 
     def before_layer(self) -> None:
-        """CUDA has no word before each operator, so it gets room for as much as the last layer has saved."""
+        """On CUDA, where operators are not watched, make room for as much as the previous layer has saved."""
         self.largest = 0
         if self.meter is None:
             self.make(self._last_saved + self._in_flight, is_certain=False, may_stop=False)
 
     def after_layer(self, saved: list[Tensor]) -> None:
-        """Its backward will need as much as there is now, and room for the gradients on their way."""
+        """Make room for the layer's backward, which needs all that is live now, and the gradients on their way."""
         if self.meter is not None:
             self.meter.add(saved)  # compiled code allocates past the meter
         else:
@@ -153,7 +158,7 @@ class CountedRoom(Room):
         self.make(largest)
 
     def before_backward(self) -> None:
-        """The step has returned, or starts a backward itself."""
+        """Make room for backward. This is called when the step returns, or starts a backward itself."""
         self.make(max(self._reserved, self._in_flight, 2 * self.largest), is_certain=False, may_stop=False)
 
     def close(self) -> None:
@@ -179,6 +184,8 @@ class CountedRoom(Room):
 
 
 class _Meter(MemoryMeter):
+    """Counts tensors on a device other than CUDA, and has the ``CountedRoom`` make room before each operator."""
+
     def __init__(self, device: torch.device, room: CountedRoom) -> None:
         super().__init__(device)
         self._room, self._was_in_backward = room, False

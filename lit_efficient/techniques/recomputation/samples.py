@@ -1,4 +1,4 @@
-"""A few values of each tensor that a layer saves, by which its second run is compared with its first."""
+"""Samples a few values of the tensors that a layer saves and returns, to compare its recomputation with its forward."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -16,13 +16,14 @@ _ACTIVATION_VALUES = 32
 
 
 def is_telling(saved: Tensor) -> bool:
-    """Any other may be a kernel's workspace, with any values in it. Compiled code saves matrices without a graph."""
+    """Whether a saved tensor is an activation, and not a kernel's workspace, which may hold any values."""
+    # Compiled code saves matrices without a graph.
     is_activation = saved.grad_fn is not None or (saved.ndim == 2 and not saved.requires_grad)
     return is_activation and saved.is_floating_point() and is_plain(saved) and saved.ndim > 0 and saved.numel() > 0
 
 
 def diagonal(tensor: Tensor) -> Tensor:
-    """A view of a few values, whatever the strides."""
+    """Return a view of a few values along the tensor's diagonal, whatever its strides."""
     return tensor.as_strided(*_diagonal_layout(tensor.shape, tensor.stride()))
 
 
@@ -40,7 +41,7 @@ def spread_over(output: Any) -> list[Tensor]:
 
 
 class Sample:
-    """Values of one run, to compare another with. ``saved`` has views of saved tensors, by their place in its order."""
+    """Holds values from a forward pass. ``saved`` has views of the saved tensors, keyed by the order of saving."""
 
     def __init__(self, saved: Mapping[int, Tensor], of_output: list[Tensor], device: torch.device) -> None:
         views = [*saved.values(), *of_output]
@@ -50,7 +51,7 @@ class Sample:
         self._tolerance = 2e-2 if is_half else 1e-5 if device.type == "cpu" else 1e-3
 
     def differs(self, views: list[Tensor]) -> Tensor:
-        """A flag on the device."""
+        """Whether ``views`` differ from the sample by more than rounding. It is a tensor, so the host need not wait."""
         values = _joined(views, self._device)
         if values.shape != self._values.shape:
             return torch.tensor(True)

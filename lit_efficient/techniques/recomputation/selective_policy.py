@@ -23,7 +23,7 @@ from lit_efficient.techniques.recomputation.call import Policy
 from lit_efficient.techniques.recomputation.store import Group, Kept
 
 Position = int
-"""Counts the costly operations of one call of a block."""
+"""The index of a costly operation among those in one call of a block."""
 
 Work = Callable[[Any], float]
 """From an operation's arguments, the multiplications that each value of its result takes."""
@@ -47,13 +47,15 @@ _ATTENTION = (
 
 @dataclass
 class _Result:
+    """Describes the result of one costly operation, which may be kept so that recomputation can skip the operation."""
+
     key: Hashable
     work: float
     bytes: int
     value: Any = None
     """The result with copies in the place of its tensors, if it was copied."""
     restore_generators: Callable[[], None] | None = None
-    """To where the operation left them, so that skipping it does not shift later dropout masks."""
+    """Sets the generators to where the operation left them, so that skipping it does not shift later dropout masks."""
 
 
 class _Watcher(private.DispatchMode):
@@ -84,9 +86,9 @@ class _Watcher(private.DispatchMode):
 
 
 class SelectivePolicy(_Watcher, Policy):
-    """Copies results as they appear: models and compiled code go on to change them in place.
+    """Copies the results of costly operations in forward, at once, as models and compiled code change them in place.
 
-    ``likely`` spares copying those that the last call did not keep.
+    If ``likely`` has the positions that the last call kept, only those are copied.
     """
 
     def __init__(self, device: torch.device, likely: set[Position] | None) -> None:
@@ -110,7 +112,7 @@ class SelectivePolicy(_Watcher, Policy):
         return self
 
     def note_saved(self) -> None:
-        """Recomputation stops at the last saved tensor, so a result after that would be kept for nothing."""
+        """Mark the results so far as useful. Recomputation stops at the last saved tensor, so later ones are not."""
         self._needed = len(self._results)
 
     def keep_best(self, room: float, group: Group) -> set[Position]:
@@ -127,12 +129,14 @@ class SelectivePolicy(_Watcher, Policy):
         return best
 
     def recomputation(self) -> "_Reuse":
-        """The results are handed over, so a second backward through the block computes them."""
+        """Hand the kept results to a mode that reuses them. A second backward through the block has to compute them."""
         results, self._results = self._results, []
         return _Reuse({result.key: result for result in results})
 
 
 class _Reuse(_Watcher):
+    """Returns the kept results during recomputation, instead of running their operations again."""
+
     def __init__(self, results: dict[Hashable, _Result]) -> None:
         super().__init__()
         self._results = results

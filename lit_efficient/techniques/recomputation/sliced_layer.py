@@ -1,4 +1,4 @@
-"""One layer that may run in slices of its rows, or in tiles of its positions, each recomputed in backward.
+"""Runs one layer in slices of its rows, or in tiles of its positions, and recomputes each in backward.
 
 The block check has to show first that the layer treats those by themselves, and writes nothing.
 """
@@ -52,7 +52,7 @@ _WIDENED_SHARE_OF_ROOM = 0.25
 
 @dataclass(frozen=True)
 class Slicing:
-    """What a check has shown of a layer."""
+    """Records what the block check has shown of a layer: how to divide its call, and the memory that a row takes."""
 
     cut: Cut
     axes: Axes
@@ -60,9 +60,9 @@ class Slicing:
     values_in_a_row: int = 1
     fixed_bytes: float = 0
     row_bytes: float = torch.inf
-    """At the peak of forward and backward."""
+    """The bytes that each row adds to the peak of forward and backward."""
     boundary_bytes: float = 1
-    """Of a row's inputs and outputs, which slices keep."""
+    """The bytes of a row's inputs and outputs, which are kept even in slices."""
 
     def bytes_of_a_row(self, arguments: Arguments) -> float:
         growth = self.cut.values_in_a_row(arguments) / self.values_in_a_row
@@ -70,19 +70,19 @@ class Slicing:
 
 
 class Parts(NamedTuple):
-    """How one call is divided."""
+    """Says how one call is divided: the size of each slice, and which slices are recomputed."""
 
     sizes: Sequence[int]
     inside: Means
     """How the layers in each slice save memory."""
     kept: int = 0
-    """The last so many slices are not recomputed."""
+    """The number of slices at the end that are not recomputed."""
     room: CountedRoom | None = None
-    """It holds the activations of the others for as long as it can."""
+    """The room that holds the other slices' activations for as long as they fit. Without one, none are held."""
 
 
 class SlicedLayer:
-    """``unit`` is what its slices consist of: ``"row"`` or ``"token"``."""
+    """Checks that a layer can run in slices, and runs it so. ``unit`` is what is divided: ``"row"`` or ``"token"``."""
 
     def __init__(self, run: Run, name: str, unit: str) -> None:
         self.name, self.layer, self._unit = name, run.module.get_submodule(name), unit
@@ -93,7 +93,7 @@ class SlicedLayer:
         """Why its last call was not in slices."""
 
     def slicing(self, forward: Forward, arguments: Arguments, cuts: list[Cut], room: float) -> Slicing | None:
-        """By the first of ``cuts`` that a check has cleared. ``forward`` has no technique in front of it."""
+        """Find the first of ``cuts`` that passes the check, if any. ``forward`` has no technique in front of it."""
         if not cuts or arguments[1].get("use_cache"):
             self.obstacle = "its key-value cache is asked for" if cuts else "its arguments show no rows"
             return None
@@ -109,7 +109,7 @@ class SlicedLayer:
         return None if isinstance(found, str) else found
 
     def run(self, forward: Forward, arguments: Arguments, found: Slicing, parts: Parts) -> Any:
-        """After an ``UnsuitableError`` the caller can make the call whole, since the layer writes nothing."""
+        """Run the layer in slices. After an ``UnsuitableError`` it can be called whole, since it writes nothing."""
         fingerprint = self._findings.fingerprint
         before = probe.checksum(fingerprint.tensors)
         try:
@@ -248,12 +248,12 @@ class SlicedLayer:
         return "there is no room to check it"
 
     def _axes(self, call: Any, cut: Cut, arguments: Arguments) -> Axes:
-        """If the check has been trusted, and so has not run."""
+        """Find the dimensions along which outputs are joined, for when the check was trusted and so has not run."""
         with isolated(self.layer, self._store.device), torch.no_grad():
             return find_axes(call(cut.sample(arguments, [0])), call(cut.sample(arguments, [0, 1])), 2)
 
     def _measured(self, forward: Forward, arguments: Arguments, found: Slicing) -> Slicing:
-        """From one row and from two. If there is no room for those, a row counts as too large for any slice."""
+        """Measure a row's memory from calls on one row and on two. If not even one fits, a row counts as infinite."""
         peaks, cut, device = [], found.cut, self._store.device
         found = replace(found, values_in_a_row=cut.values_in_a_row(arguments), row_bytes=torch.inf, fixed_bytes=0)
         try:

@@ -30,7 +30,7 @@ _LEAST_SAVING = 2
 
 
 class Slicer:
-    """A service of the run. It acts while the running ``Means`` has slices, and always if ``is_asked``."""
+    """Intercepts a run's layers, and slices their calls when the current ``Means`` says so, or if ``is_asked``."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._device = run, run.trainer.strategy.root_device
@@ -41,10 +41,10 @@ class Slicer:
         self._outer_rows: list[int] = []
         self._free: float | None = None
         self.error = 0.0
-        """The largest that a check has measured."""
+        """The largest error that a check has measured between slices and the whole call."""
         self.sliced: dict[str, str] = {}
         self.passed_over: dict[str, str] = {}
-        """How each layer has last run."""
+        """``sliced`` and ``passed_over`` say for the report how each layer has last run."""
 
     def bind(self, chosen: Layers) -> None:
         for name, layer in chosen.items():
@@ -73,7 +73,7 @@ class Slicer:
             return forward(*args, **kwargs)
 
     def ends_in_a_head(self, layer: nn.Module) -> bool:
-        """Its logits would be joined in full, where a slice of the layers before it leaves them deferred."""
+        """Whether the layer ends in a wide output head. Slices would join its logits, which could stay deferred."""
         linear = [each for each in private.layers_of(layer) if isinstance(each, nn.Linear)]
         heads: list[Head] = [each for each in self._run.services.get(Head, []) if each.layer in linear]
         found = (each for each in heads if each.layer is linear[-1] or each.tokens_in_a_chunk or "head" in each.name)
@@ -115,7 +115,7 @@ class Slicer:
 
 
 def has_activations(layer: nn.Module) -> bool:
-    """A single operation keeps nothing but its inputs."""
+    """Whether a layer keeps activations worth recomputing. A single operation keeps nothing but its inputs."""
     is_torchs = type(layer).__module__.startswith("torch.") and not isinstance(layer, nn.RNNBase)
     is_single = getattr(type(layer), "is_one_operation", False) or isinstance(layer, nn.MultiheadAttention)
     return has_weights(layer) and not (is_single or (is_torchs and not any(True for _ in layer.children())))

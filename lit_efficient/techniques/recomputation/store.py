@@ -24,7 +24,7 @@ class Link:
         self.device, self._side = device, torch.cuda.Stream(device)
 
     def to_host(self, source: Tensor, target: Tensor | None = None) -> tuple[Tensor, Any]:
-        """Gives the copy, which is ``target`` if there is one, and the event of its end."""
+        """Start a copy to the host. Return the copy (``target``, if given) and the CUDA event that marks its end."""
         if target is None:
             target = torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=True)
         return target, self._start(target, source)
@@ -39,7 +39,7 @@ class Link:
         torch.cuda.current_stream(self.device).wait_event(done)
 
     def wait_on_host(self, done: Any) -> None:
-        """Before host memory that a copy fills is used."""
+        """Hold the host until a copy is done, so that the memory which it fills can be used."""
         done.synchronize()
 
     def _start(self, target: Tensor, source: Tensor) -> Any:
@@ -50,7 +50,7 @@ class Link:
 
 
 class Kept:
-    """A private copy of a tensor, with its strides, which decide what kernels and compiled graphs are chosen."""
+    """Holds a private copy of a tensor, with its strides, which decide what kernels and compiled graphs are chosen."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._layout = (tensor.shape, tensor.stride())
@@ -88,7 +88,7 @@ class Kept:
 
 
 class Store:
-    """One for a run. It holds nothing itself, so what a failed step kept goes with that step's graph."""
+    """Lets blocks share copies of their inputs. It holds them weakly, so a failed step's copies go with its graph."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -100,7 +100,7 @@ class Store:
         return Group(self)
 
     def copy_once(self, tensor: Tensor) -> tuple[Kept, bool]:
-        """The copy of a tensor, which all blocks that get it share, and whether it is new."""
+        """Return the copy of a tensor, which all blocks that get the tensor share, and whether the copy is new."""
         version, reference = self._copies.get(tensor, (None, None))
         kept = reference() if version == private.version(tensor) else None
         if kept is not None:
@@ -111,7 +111,7 @@ class Store:
 
 
 class Group:
-    """What one call of a block keeps. If it is parked, it returns to the device one block early."""
+    """Gathers the copies that one call of a block keeps. If parked, they return to the device one block early."""
 
     def __init__(self, store: Store) -> None:
         self.device, self._store = store.device, store
@@ -120,7 +120,7 @@ class Group:
         self.bytes = 0
 
     def keep_input(self, tensor: Tensor) -> Kept:
-        """A copy, since the block or its caller may change the input in place, as in ``x += block(x)``."""
+        """Keep a copy of an input, since the block or its caller may change it in place, as in ``x += block(x)``."""
         kept, is_new = self._store.copy_once(tensor)
         self.add(kept, counts=is_new)
         return kept

@@ -1,4 +1,4 @@
-"""The global state that a forward pass runs in, and that is gone by the time of backward."""
+"""Carries the global state of a forward pass over to its recomputation, as that state is gone by backward."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +24,8 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
 
 
 class Surroundings:
+    """Records the random generators, autocast, default dtype, attention backends and active contexts of this moment."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._restore_generators = remember_generators(device)
@@ -36,7 +38,7 @@ class Surroundings:
         ]
 
     def enter(self, attachments: Attachments) -> None:
-        """Bring them back until the attachments close."""
+        """Restore the recorded state until ``attachments`` close."""
         attachments.callback(remember_generators(self._device))
         self._restore_generators()
         for context in self._contexts:

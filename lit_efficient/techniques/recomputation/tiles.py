@@ -27,7 +27,7 @@ _SIZE_OF_A_TILE = 1.5
 
 
 class Tiles:
-    """For one block. They act while the running ``Means`` has them."""
+    """Intercepts the per-token layers of one block, and runs them in tiles when the current ``Means`` says so."""
 
     def __init__(self, run: Run, name: str) -> None:
         self._run, self._name, self._is_bound = run, name, False

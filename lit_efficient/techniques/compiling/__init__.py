@@ -1,1 +1,1 @@
-"""``Compile``: runs blocks, or the whole model, through ``torch.compile``."""
+"""Implements ``Compile``, which runs blocks, or the whole model, through ``torch.compile``."""

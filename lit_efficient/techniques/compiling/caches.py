@@ -18,7 +18,7 @@ def indices_in(block: nn.Module) -> set[int]:
 
 
 def deferred(real: Any, indices: set[int]) -> Any:
-    """A stand-in that writes to ``real`` only in ``finish``, or ``None`` if that could change what the block gets."""
+    """Return a stand-in that writes to ``real`` only in ``finish``, or ``None`` if the block could notice that."""
     if len(indices) > 1:
         return real  # a whole stack is one graph anyway
     if type(real).__name__ != "DynamicCache" or real.offloading or not indices:
@@ -37,7 +37,7 @@ def finish(stand_in: Any) -> None:
 
 
 class _StandIn:
-    """Holds back the first update. Any other use passes that on, and goes to the real cache."""
+    """Stands in for a cache, and holds back its first update. Any other use applies that, and goes to the cache."""
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self._held or not self._is_open:

@@ -1,4 +1,4 @@
-"""``Compile``."""
+"""Defines ``Compile``, the callback that chooses the layers to compile, hands them to ``regions``, and reports."""
 
 from collections.abc import Callable
 from functools import partial

@@ -26,18 +26,20 @@ _serial_numbers = itertools.count()
 
 
 class _OutOfMemory(BaseException):
-    """Carries its cause past the tracer, which takes every ``Exception`` of a backend for that backend's failure."""
+    """Carries an out-of-memory error past Dynamo, which takes every ``Exception`` of a backend for a failed compile."""
 
 
 @dataclass
 class _Family:
-    """The compiled code that the layers of one kind share."""
+    """Holds the compiled code that the layers of one kind share, with an entry for each value of ``dynamic``."""
 
     entries: dict[bool | None, Forward] = field(default_factory=dict)
     compiles: int = 0
 
 
 class Compiler:
+    """Runs layers' calls through ``torch.compile`` with one backend and mode. Layers of one kind share their graphs."""
+
     def __init__(self, backend: str | Forward, mode: str | None, dynamic: bool | None, *, shapes_vary: bool) -> None:
         self.name = backend if isinstance(backend, str) else getattr(backend, "__name__", type(backend).__name__)
         self._backend, self._mode, self.dynamic, self.shapes_vary = backend, mode, dynamic, shapes_vary
@@ -51,7 +53,7 @@ class Compiler:
 
     @property
     def shapes(self) -> Shapes:
-        """Inductor compiles once, and records a CUDA graph for each size. The other backend traces each anew."""
+        """What a new shape costs: for CUDA graphs, Inductor only records it, but the other backend traces anew."""
         if self.dynamic is False or (self.captures and self._backend == cuda_graphs.BACKEND):
             return Shapes.COMPILED
         return Shapes.RECORDED if self.captures else Shapes.FREE

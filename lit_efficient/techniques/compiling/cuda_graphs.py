@@ -1,4 +1,4 @@
-"""What CUDA graphs need around them. A replay writes over the last one's results, so none may outlive a step."""
+"""Copies outputs and gradients out of CUDA graphs, since each replay writes over the results of the last one."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from lit_efficient.core import tree
 
 BACKEND = "cudagraphs"
 MODES = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
-"""With each, the same mode without them."""
+"""Maps each mode of ``torch.compile`` that uses CUDA graphs to the same mode without them."""
 
 
 def are_asked(backend: object, mode: str | None) -> bool:
@@ -19,7 +19,7 @@ def are_asked(backend: object, mode: str | None) -> bool:
 
 
 def copied_out(output: Any, given: Iterable[Any]) -> Any:
-    """The step may keep what a block returns."""
+    """Clone the tensors that a block has made, since the step may keep them beyond the next replay."""
     inputs, leaves = set(map(id, given)), {(): output} if type(output) is Tensor else tree.leaves(output)
     made = {path: each for path, each in leaves.items() if isinstance(each, Tensor) and id(each) not in inputs}
     return tree.replace(output, {path: each.clone() for path, each in made.items()})
@@ -27,7 +27,7 @@ def copied_out(output: Any, given: Iterable[Any]) -> Any:
 
 @contextmanager
 def gradients_copied_out(weights: Iterable[Tensor]) -> Iterator[None]:
-    """Autograd takes a weight's first gradient as it is, and the next micro-batch would then add to the graph's."""
+    """Copy new gradients after backward. Autograd adopts the graph's own tensor, which the next replay overwrites."""
     without = [weight for weight in weights if weight.grad is None]
     yield
     new = [(weight, weight.grad) for weight in without if weight.grad is not None and not weight.grad.is_sparse]

@@ -17,7 +17,7 @@ from lit_efficient.techniques.recomputation.store import Kept
 
 
 def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """Only those in tuples: the block may add to a list or a dictionary that its caller reads afterwards."""
+    """List the tensor arguments, also in tuples. Lists and dicts are left alone, as the block may add to them."""
     found = []
     for each in (*args, *kwargs.values()):
         found += [each] if isinstance(each, Tensor) else tensors_in(each, {}) if type(each) is tuple else []
@@ -25,7 +25,7 @@ def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
 
 
 def with_tensors(args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Iterable[Tensor]) -> Arguments:
-    """The arguments with these in the place of those that ``tensors_in`` finds."""
+    """Return the arguments with ``tensors`` in the place of those that ``tensors_in`` finds."""
     given = iter(tensors)
     values = [
         next(given) if isinstance(each, Tensor) else with_tensors(each, {}, given)[0] if type(each) is tuple else each
@@ -36,7 +36,7 @@ def with_tensors(args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Iterabl
 
 @contextmanager
 def standing_alone(given: list[Tensor]) -> Iterator[list[Tensor]]:
-    """The tensors, with replacements for those that are views. What is written to these reaches the originals."""
+    """Yield the tensors, with replacements for those that are views. What is written to these reaches the originals."""
     tensors = {id(each): each for each in given if type(each) is Tensor and is_plain(each)}
     twins = {key: twin for key, tensor in tensors.items() if (twin := _alone(tensor)) is not tensor}
     copies = {key: private.version(twin) for key, twin in twins.items() if twin.data_ptr() != tensors[key].data_ptr()}

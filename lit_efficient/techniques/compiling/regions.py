@@ -1,4 +1,4 @@
-"""The layers whose calls are compiled, and what has to stay outside their graphs."""
+"""Intercepts the layers whose calls are compiled, and keeps caches, checkpointing and logging outside their graphs."""
 
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -38,7 +38,7 @@ from lit_efficient.techniques.compiling.inputs import standing_alone, tensors_in
 
 
 def largest_parts(module: nn.Module, intercepted: set[nn.Module]) -> Layers:
-    """Every layer that can be compiled whole, outer ones first. The step shows which of them it calls.
+    """Find every layer that can be compiled whole, outer ones first. The step shows which of them it calls.
 
     A layer that another technique intercepts can be a part, but cannot lie inside one. Metrics are in no part.
     """
@@ -58,6 +58,8 @@ def largest_parts(module: nn.Module, intercepted: set[nn.Module]) -> Layers:
 
 
 class Region:
+    """Runs one layer's calls compiled once the block check has passed, and otherwise eagerly, noting ``why_eager``."""
+
     def __init__(self, name: str, layer: nn.Module, regions: "Regions") -> None:
         self.name, self.layer, self._regions, self._compiler = name, layer, regions, regions.compiler
         self._kind, self._settings = kind_of(layer), repr(layer)
@@ -120,7 +122,7 @@ class Region:
         return self._run(forward, args, kwargs)
 
     def _check(self, forward: Forward, arguments: Arguments) -> Verdict:
-        """On all of its arguments, since a few rows would need a graph of their own."""
+        """Compare the compiled layer with the eager one on the whole call, as a few rows would need their own graph."""
 
         def outputs(run: Callable[..., Any], given: Arguments) -> list[Tensor]:
             return [each for each in tree.tensors(run(*given)) if each.is_floating_point()]
@@ -159,7 +161,7 @@ class Region:
         return cuda_graphs.copied_out(output, [*tensors, *alone]) if self._compiler.captures else output
 
     def _dynamic(self, tensors: list[Tensor]) -> bool | None:
-        """Depends only on the shapes, so that a recomputation gets the graph that its forward got."""
+        """Choose ``dynamic`` for a call. Only shapes decide, so a recomputation gets the graph that its forward got."""
         if self._compiler.dynamic is not None:
             return self._compiler.dynamic
         if self._compiler.captures:  # a CUDA graph serves one shape, and only packed rows come in several
@@ -182,7 +184,7 @@ class Region:
 
 
 class Regions:
-    """They act in training steps and in their backward, where the model's own checkpointing calls its blocks again."""
+    """Holds each ``Region`` of a run. They act in training steps, and in backward, where checkpointing calls blocks."""
 
     def __init__(
         self, run: Run, parts: Layers, compiler: Compiler, is_divided: Callable[[], bool], was_planned: bool
@@ -213,7 +215,7 @@ class Regions:
         self.switch(True)
 
     def switch(self, is_on: bool) -> None:
-        """Between two steps."""
+        """Turn compiling on or off. Call this only between two steps."""
         self._is_on = is_on
         for region in self._regions:
             region.bind(is_on)
@@ -255,7 +257,7 @@ class Regions:
                 raise
 
     def outcomes(self) -> tuple[Layers, dict[str, Layers]]:
-        """The compiled layers, and the others by the reason why they are not."""
+        """Return the compiled layers, and the others grouped by the reason why they run eagerly."""
         by_reason: dict[str | None, Layers] = {}
         for region in self._regions:
             if region.has_run or not any(each.has_run for each in region.inner):

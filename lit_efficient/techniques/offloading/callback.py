@@ -1,4 +1,4 @@
-"""The callback ``Offloading``, which checks its settings, hands the run to ``placement``, and reports what it costs."""
+"""Defines ``Offloading``, the callback that checks its settings, hands the run to ``placement``, and reports."""
 
 from functools import partial
 from typing import Any, Literal

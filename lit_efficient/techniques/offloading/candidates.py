@@ -19,7 +19,7 @@ _GOLDEN_RATIO = 0.618
 
 @dataclass(eq=False)
 class Candidate:
-    """A layer whose weights travel together."""
+    """Describes a layer that can be offloaded. Its weights move between the host and the device together."""
 
     name: str
     layer: nn.Module
@@ -38,16 +38,16 @@ class Candidate:
 
     @property
     def is_recomputed(self) -> bool:
-        """An embedding's backward needs no weight, and a head's comes at once. Any other would keep its copies."""
+        """Whether the layer is recomputed, to free its copies. Embeddings keep none, and a head's backward is next."""
         return not (self.is_head or isinstance(self.layer, nn.Embedding))
 
     def working_bytes(self, *, trains: bool) -> float:
-        """On the device while it runs: its weights and their 16-bit casts, the next block's, and gradients of both."""
+        """Return its bytes on the device while it runs: weights, 16-bit casts, the next block's, and both gradients."""
         return self.bytes / 2 + (1 + self.is_block) * (self.bytes + trains * self.trained_bytes)
 
 
 def find_candidates(module: nn.Module, targets: Sequence[str] | None, heads: Collection[nn.Module]) -> list[Candidate]:
-    """In the order of offloading: frozen layers first, and blocks spread out, so that others hide their transfers."""
+    """List the layers in the order of offloading: frozen ones first, and blocks spread out to hide their transfers."""
     layers = find_blocks("Offloading's `targets`", targets, module)
     blocks = {layer for layer in layers.values() if next(layer.children(), None) is not None}
     if targets is None:
@@ -65,7 +65,7 @@ def find_candidates(module: nn.Module, targets: Sequence[str] | None, heads: Col
 
 
 def all_offloaded(need: Footprint, module: nn.Module, candidates: list[Candidate]) -> tuple[Footprint, float]:
-    """What is left of ``need`` on the device, and the bytes that the host holds."""
+    """Return what is left of ``need`` on the device with all candidates offloaded, and the bytes on the host."""
     weights = {weight for each in candidates for weight in each.weights}
     trained = [each for each in module.parameters() if each.requires_grad]
     share = sum(each.nbytes for each in trained if each in weights) / max(1, sum(each.nbytes for each in trained))
@@ -85,7 +85,7 @@ def layers_of(candidates: Collection[Candidate]) -> Layers:
 
 
 def _largest_with_weights(parent: nn.Module, prefix: str, whole: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
-    """The layers in ``whole``, and beside those the outermost ones that have weights of their own."""
+    """Yield the layers in ``whole``, and beside those the outermost ones that have weights of their own."""
     for name, layer in parent.named_children():
         has_own = has_forward(layer) and bool(private.weights_in([layer]))
         if layer in whole or (has_own and whole.isdisjoint(layer.modules())):
@@ -95,6 +95,6 @@ def _largest_with_weights(parent: nn.Module, prefix: str, whole: set[nn.Module])
 
 
 def _holds_on(layer: nn.Module) -> bool:
-    """Whether it keeps references to its weights, writes to them, or gives them sparse gradients."""
+    """Whether a layer must stay on the device: it keeps references to its weights, writes to them, or is sparse."""
     is_table = isinstance(layer, nn.Embedding | nn.EmbeddingBag)
     return isinstance(layer, nn.RNNBase) or (is_table and (bool(layer.sparse) or layer.max_norm is not None))

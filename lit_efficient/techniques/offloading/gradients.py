@@ -16,7 +16,7 @@ from lit_efficient.techniques.recomputation.store import Link
 
 
 def handle_for(weight: Tensor, slot: Slot | None, link: Link, arrives_after: int) -> Tensor:
-    """A device tensor without data, whose gradient goes to ``weight`` once backward has come back to that moment."""
+    """Return a device tensor without data, whose gradient reaches ``weight`` once backward is at ``arrives_after``."""
     on_the_way: list[Any] = []
     token = _Arrive.apply(weight, link.device, on_the_way)
     private.postpone(token.grad_fn, arrives_after)
@@ -37,6 +37,8 @@ class Copy(torch.autograd.Function):
 
 
 class _Send(torch.autograd.Function):
+    """Starts to copy a weight's gradient to the host in backward, and leaves the transfer in ``on_the_way``."""
+
     @staticmethod
     def forward(ctx: Any, token: Tensor, shape: torch.Size, slot: Slot | None, link: Link, on_the_way: Any) -> Tensor:
         ctx.set_materialize_grads(False)
@@ -54,6 +56,8 @@ class _Send(torch.autograd.Function):
 
 
 class _Arrive(torch.autograd.Function):
+    """Waits in backward for the transfer that ``_Send`` has started, and gives the gradient to the host's weight."""
+
     @staticmethod
     def forward(ctx: Any, weight: Tensor, device: torch.device, on_the_way: list[Any]) -> Tensor:
         ctx.set_materialize_grads(False)

@@ -1,4 +1,4 @@
-"""Serves the code that takes all of a model's weights to be on one device.
+"""Keeps code working that assumes that all of a model's weights are on one device.
 
 That is the step's own code outside the offloaded layers, Lightning's moves of the module and of optimizer state, and
 torch's gradient scaler.
@@ -62,7 +62,7 @@ def move_all_but(weights: Collection[Tensor], module: nn.Module, move: Callable[
 
 
 def move_state(weight: Tensor, optimizers: list[Optimizer]) -> None:
-    """To the weight's device. A count of steps is for the host to read, unless a fused kernel reads it."""
+    """Move a weight's optimizer state to its device. The step count stays on the host, unless the kernel is fused."""
     for optimizer in (each for each in optimizers if weight in getattr(each, "state", {})):
         state, is_fused = optimizer.state[weight], any(group.get("fused") for group in optimizer.param_groups)
         for name in (each for each in state if each != "step" or is_fused or weight.is_cpu):
@@ -70,7 +70,7 @@ def move_state(weight: Tensor, optimizers: list[Optimizer]) -> None:
 
 
 def load_optimizer_state(optimizers: list[Optimizer], checkpoint: Mapping[str, Any]) -> None:
-    """Lightning would move all of it to the device."""
+    """Load optimizer state so that each part lies beside its weight. Lightning would move all of it to the device."""
     for optimizer, saved in zip(optimizers, checkpoint["optimizer_states"], strict=False):
         optimizer.load_state_dict(saved)
         for weight in [each for each in optimizer.state if isinstance(each, Tensor)]:
@@ -78,7 +78,7 @@ def load_optimizer_state(optimizers: list[Optimizer], checkpoint: Mapping[str, A
 
 
 def report_the_device(module: nn.Module, device: torch.device, attachments: Attachments) -> None:
-    """The ``device`` of a model of transformers or diffusers is that of its first weight, and inputs are sent there."""
+    """Make transformers and diffusers models report ``device``, not their first weight's, as inputs are sent there."""
     models = set(module.modules())
     for base in {base for each in models for base in type(each).__mro__}:
         is_theirs = base.__module__.startswith(("transformers.", "diffusers."))

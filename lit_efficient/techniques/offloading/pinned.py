@@ -1,4 +1,4 @@
-"""Host memory that a CUDA device can read and write while the host goes on.
+"""Allocates pinned host memory, which a CUDA device can read and write while the host goes on.
 
 torch rounds each pinned allocation up to a power of two, which would waste a third. So tensors get parts of a few
 large slabs. Each part is a storage of its own, so that a checkpoint holds only what it names.
@@ -14,14 +14,14 @@ _LARGEST_SLAB, _ALIGNMENT = 2**32, 512
 
 
 class Slot:
-    """Room for one tensor of the shape and layout of ``like``."""
+    """Reserves a part of a pinned slab for one tensor with the shape, dtype and layout of ``like``."""
 
     def __init__(self, slab: torch.UntypedStorage, start: int, like: Tensor) -> None:
         self._slab, self._start, self._like = slab, start, torch.empty_like(like, device="meta")
         self._in_use: weakref.ref[torch.UntypedStorage] | None = None
 
     def take(self) -> Tensor | None:
-        """``None`` while any tensor still has this memory."""
+        """Return a tensor in this memory, or ``None`` while an earlier tensor still uses it."""
         if self._in_use is not None and self._in_use() is not None:
             return None
         storage, like = self._slab[self._start : self._start + self._like.nbytes], self._like
@@ -30,7 +30,7 @@ class Slot:
 
 
 def slots_for(tensors: Sequence[Tensor]) -> list[Slot]:
-    """One for each. The largest go first, each into the first slab that has room."""
+    """Allocate a pinned slot for each tensor. The largest are placed first, each in the first slab that has room."""
     sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors]
     left, slots = sum(sizes), {}
     used: list[tuple[torch.UntypedStorage, int]] = []

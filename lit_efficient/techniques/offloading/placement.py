@@ -28,14 +28,14 @@ from lit_efficient.techniques.offloading.streaming import Streamer
 from lit_efficient.techniques.recomputation.fitting import Fitter
 
 _HOST = torch.device("cpu")
-# Of any usual optimizer, in multiples of its weights.
+# No usual optimizer has more state than this multiple of its weights. It is assumed until the optimizers exist.
 _MOST_STATE = 3.0
 # Shares of the limit. A model that is far too large leaves activations the most, as one more layer then costs little.
 _LEAST_ROOM, _MOST_ROOM, _FURTHER_ROOM = 0.1, 0.5, 0.15
 
 
 class Placement:
-    """Of one run. ``share`` is that of the candidates to offload, or ``None`` for as few as the limit needs."""
+    """Offloads a run's layers: the ``share`` of all candidates, or with ``None`` as few as the memory limit needs."""
 
     def __init__(self, run: Run, find: Callable[[], list[Candidate]], share: float | None, *, is_asked: bool) -> None:
         self._run, self._find, self._share, self._is_asked = run, find, share, is_asked
@@ -51,7 +51,7 @@ class Placement:
         run.attachments.wrap(run.trainer.strategy, "setup_precision_plugin", self._hide_state)
 
     def settle(self, *, may_shrink_state: bool) -> None:
-        """The optimizers exist. With ``may_shrink_state`` a leaner one gets its chance first."""
+        """Place the weights once the optimizers exist. With ``may_shrink_state``, a leaner one is tried first."""
         for state, weight, own in self._waiting_state:
             state[weight] = own
         self._state_ratio = 0
@@ -68,7 +68,7 @@ class Placement:
             self._run.attachments.wrap(self._run.trainer.strategy, "on_train_batch_start", self._before_batch)
 
     def bytes_of(self, weights: Iterable[Tensor]) -> float:
-        """With their gradients and optimizer state, on either side."""
+        """Return the bytes of these weights with their gradients and optimizer state, on the host or on the device."""
         beside = (1 + self._state_ratio) * self._run.fitting
         return sum(each.nbytes * (1 + beside * each.requires_grad) for each in weights)
 
@@ -84,7 +84,7 @@ class Placement:
         mixed_devices.move_all_but(self._waiting, module, move)
 
     def _hide_state(self, set_up: Callable[[], None]) -> None:
-        """Next, Lightning moves to the device any state that an optimizer starts with."""
+        """Take the waiting weights' state out of the optimizers, before Lightning moves all state to the device."""
         set_up()
         for state in (getattr(each, "state", {}) for each in self._run.trainer.optimizers):
             self._waiting_state += [(state, each, state.pop(each)) for each in list(state) if each in self._waiting]
@@ -96,11 +96,11 @@ class Placement:
         self._state_ratio = state / max(1, sum(meter.bytes_of(weights, each) for each in (_HOST, self._device)))
 
     def _need(self) -> float:
-        """On the device, before any activations."""
+        """Return the bytes that are needed on the device before any activations."""
         return self._others + self.bytes_of(each for each in self._weights if each not in self.on_host)
 
     def _fits(self, more: float = 0) -> bool:
-        """The strategy begins to offload only where nothing else fits, and so without the usual margin."""
+        """Whether the need fits. The strategy offloads only as a last resort, so it keeps no margin until then."""
         return self._need() + more <= (self._limit.usable if self._is_asked or self.on_host else self._limit.most)
 
     def _free(self, size: float) -> None:
@@ -115,7 +115,7 @@ class Placement:
         self._offload(chosen)
 
     def _before_batch(self, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """Slices would send all weights once for each, so where some are offloaded already, more are the better way."""
+        """Offload more layers if the last step needed the room. That beats slices, each of which sends all weights."""
         hook(*args, **kwargs)
         fitter, limit, before = self._run.service(Fitter), self._limit, len(self.on_host)
         if fitter.movable and (fitter.least.total > limit.most or (fitter.is_cramped and self.on_host)):
@@ -153,7 +153,7 @@ class Placement:
         self.streamer.bind([each for each in self.candidates if not self.on_host.keys().isdisjoint(each.weights)])
 
     def _move(self, weight: Tensor, values: Tensor) -> None:
-        """The parameter stays the same object, so optimizers and hooks keep it."""
+        """Move a weight with its gradient and state. It stays the same object, so optimizers and hooks keep it."""
         gradient, weight.grad = weight.grad, None
         weight.data = values
         weight.grad = None if gradient is None else gradient.to(values.device)

@@ -31,12 +31,14 @@ from lit_efficient.techniques.recomputation.store import Link
 
 
 class _Upload(NamedTuple):
+    """Holds the device's copy of each weight of one layer, and the CUDA event that marks the end of the transfer."""
+
     copies: dict[Tensor, Tensor]
     done: Any
 
 
 class Streamer:
-    """``on_host`` has the offloaded weights, each with the memory for its gradient."""
+    """Sends layers their weights as they run. ``on_host`` maps each offloaded weight to the slot for its gradient."""
 
     def __init__(self, run: Run, on_host: dict[Tensor, Slot | None]) -> None:
         self._run, self._on_host, self._device = run, on_host, run.trainer.strategy.root_device
@@ -73,7 +75,7 @@ class Streamer:
         self._previous = {later: earlier for earlier, later in self._next.items()}
 
     def finish(self, *_: Any) -> None:
-        """A pass has ended, and the host's weights may change."""
+        """Wait for all transfers and drop the copies, because a pass has ended and the host's weights may change."""
         for upload in self._uploads.values():
             upload.done.synchronize()
         self._uploads, self._handles, self._last = {}, {}, None
@@ -109,7 +111,7 @@ class Streamer:
         return output
 
     def _fetch(self, own: Candidate) -> _Upload:
-        """Also starts on the block that comes next. Slices pass through the blocks in order during backward too."""
+        """Get a layer's copies, and start on the next block's. Slices go through blocks forwards in backward too."""
         is_reversed = private.in_backward() and self._previous.get(own, own) is not self._last
         if private.in_backward() and not self._uploads:
             private.after_backward(self.finish)
@@ -125,7 +127,7 @@ class Streamer:
 
     @contextmanager
     def _on_device(self, own: Candidate, layer: nn.Module, copies: dict[Tensor, Tensor]) -> Iterator[None]:
-        """A check or ``functional_call`` may have put stand-ins in the weights' places. Those are copied plainly."""
+        """Swap the weights for device copies. Stand-ins from a check or ``functional_call`` are copied plainly."""
         tables = map(private.weight_table, private.layers_of(layer))
         places = [(table, name, each) for table in tables for name, each in table.items() if _is_on_host(each)]
         with private.unseen_by_modes():
@@ -157,7 +159,7 @@ class Streamer:
             return forward(*args, **kwargs)
 
     def _judge(self, name: str, was_written: Callable[[], bool]) -> None:
-        """Reads the answer for the call before, so that the device has this call's work while the host waits."""
+        """Raise if the previous call wrote to its weights. Asking a call late keeps the device busy during the wait."""
         (earlier, is_found), self._unjudged = self._unjudged, (name, was_written)
         if is_found():
             raise _refusal(earlier)

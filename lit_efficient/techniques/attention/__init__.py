@@ -1,1 +1,1 @@
-"""``FlashAttention``: three ways in (``direct``, ``multihead``, ``eager``), one ``router``, and the kernels."""
+"""Implements ``FlashAttention``. ``direct``, ``multihead`` and ``eager`` catch calls, and ``router`` runs them."""

@@ -1,4 +1,4 @@
-"""``FlashAttention``."""
+"""Defines ``FlashAttention``, the callback that routes a model's attention to fused kernels, and reports which ran."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -88,7 +88,7 @@ class FlashAttention(Technique):
 
 
 def _hand_written_rows(steps: "Routing", entries: list[tuple[str, Outcome]]) -> Iterator[tuple[str, str]]:
-    """For the layers whose softmax no entry explains."""
+    """Yield report rows for the layers with a hand-written softmax attention that no journal entry explains."""
     explained = {subject for subject, outcome in entries if outcome.kernel is None}
     explains_transformers = any(outcome.reason == eager.STAYS_IN_COMPILED_CODE for _, outcome in entries)
     names_of: dict[type, list[str]] = defaultdict(list)
@@ -104,7 +104,7 @@ def _hand_written_rows(steps: "Routing", entries: list[tuple[str, Outcome]]) -> 
 
 
 class Routing:
-    """Marks where steps begin and end. Outside them attention is routed alike, but nothing is reported or raised."""
+    """Tells the router where steps begin and end. Outside steps it routes alike, but reports and raises nothing."""
 
     def __init__(self, run: Run, routing: router.Router) -> None:
         self.router = routing

@@ -34,7 +34,7 @@ def attach(module: nn.Module, attachments: Attachments) -> None:
 
 
 def _takes_grouped_heads(own: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
-    """transformers repeats keys and values wherever there is a mask, but a packed row's kernel gets no mask."""
+    """Keep transformers from repeating keys and values for a packed row, whose kernel never gets the mask."""
     return router.packed_row() is not None or own(*args, **kwargs)
 
 
@@ -93,7 +93,7 @@ def _routed(
 
 
 def _laid_out(output: Tensor, query: Tensor, kernel: str | None) -> Tensor:
-    """``output`` in memory as ``kernel`` would have left it, since the model may go on with ``view``."""
+    """Lay ``output`` out in memory as ``kernel`` would have left it, since the model may go on with ``view``."""
     if kernel is None:  # a copy, because only fused kernels mind their output being changed in place
         return output.clone(memory_format=torch.contiguous_format)
     if kernel == sdpa.MEMORY_EFFICIENT:
@@ -110,7 +110,7 @@ def _laid_out(output: Tensor, query: Tensor, kernel: str | None) -> Tensor:
 
 @torch.compiler.disable
 def _for_subclasses(*args: object, **kwargs: object) -> Tensor:
-    """Subclasses such as ``CausalBias`` know the function by comparing it with the one in ``F``, so that goes back."""
+    """Call SDPA with torch's own function back in ``F``, since subclasses such as ``CausalBias`` look for it there."""
     with Attachments() as attachments:
         if getattr(F, _NAME) is scaled_dot_product_attention:
             attachments.set(F, _NAME, torch_sdpa)

@@ -1,4 +1,4 @@
-"""transformers models that were built with ``attn_implementation="eager"``. The others call SDPA by themselves.
+"""Routes the attention of transformers models built with ``attn_implementation="eager"``. The others call SDPA.
 
 The configuration and the masks stay as they are. Only the model file's attention function is replaced, and only for
 layers on which it proves to be plain softmax attention.
@@ -41,6 +41,8 @@ def attach(module: nn.Module, attachments: Attachments) -> None:
 
 
 class EagerAttention:
+    """Stands in for a model file's ``eager_attention_forward``, and sends plain softmax attention to the router."""
+
     def __init__(self, original: Callable[..., Any], layers: set[nn.Module]) -> None:
         self._original = original
         self._extras = [name for name in inspect.signature(original).parameters if name not in _UNDERSTOOD]
@@ -92,7 +94,7 @@ class EagerAttention:
         return bool(self._is_plain[layer])
 
     def _agrees(self, layer: nn.Module, call: Call, options: dict[str, Any]) -> bool:
-        """Compare on made-up inputs: a new model's own scores are too small to show a cap or a clamp."""
+        """Compare with SDPA on made-up inputs, as a new model's own scores are too small to show a cap or a clamp."""
         generator = torch.Generator().manual_seed(0)
 
         def drawn(heads: int, size: int, spread: float) -> Tensor:

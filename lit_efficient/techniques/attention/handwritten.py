@@ -14,7 +14,7 @@ _LAYER_PRODUCTS = ("Mm", "Addmm", "Linear", "Convolution")
 
 
 def layers_with_softmax_attention(loss: Tensor, module: nn.Module) -> dict[str, nn.Module]:
-    """By name. Each is the layer around the projection that is nearest to the scores."""
+    """Find the layers with such attention, by name. Each is the layer around the projection nearest to the scores."""
     users: dict[Node, list[Node]] = defaultdict(list)
     nodes = list(nodes_below(loss.grad_fn))
     for node in nodes:
@@ -33,7 +33,7 @@ def layers_with_softmax_attention(loss: Tensor, module: nn.Module) -> dict[str, 
 
 
 def _attention_layer(module: nn.Module, name: str) -> str:
-    """From the holder of a weight, up past torch's basic layers and adapters on them."""
+    """Walk up from the layer that holds a weight, past torch's basic layers and adapters, to the attention layer."""
     while name:
         layer = module.get_submodule(name)
         is_basic = type(layer).__module__.startswith("torch.") or not any(layer.children())

@@ -1,4 +1,4 @@
-"""Keeps which kernel ran where, and tells the user."""
+"""Records which attention kernel ran in which layer, for the report and the log."""
 
 import hashlib
 import inspect
@@ -17,6 +17,8 @@ _traced: dict[str, dict[Outcome, None]] = {}
 
 
 class Journal:
+    """Collects the outcomes of a run's attention calls, and raises if the ``backend`` that was asked for cannot run."""
+
     def __init__(self, module: nn.Module, backend: str, circumstances: object) -> None:
         self._backend = backend
         self._layers = Counter(kind.__name__ for layer in module.modules() for kind in type(layer).__mro__)
@@ -54,7 +56,7 @@ class Journal:
             raise cannot_run(self._backend, refusal.reason)
 
     def first_batch(self) -> list[tuple[str, Outcome]]:
-        """What has run so far. From here on, each new outcome gets a log line."""
+        """Return the outcomes so far, for the report. From here on, each new outcome gets a log line."""
         entries = list(self._entries) or [(_COMPILED, outcome) for outcome in _traced.get(self.fingerprint, ())]
         self._told = {outcome for _, outcome in entries}
         return entries
@@ -64,7 +66,7 @@ class Journal:
         return f"{class_name} × {count}" if count > 1 else class_name
 
     def _calling_layer(self) -> str:
-        """From the call stack, since hooks on the layers would travel with copies of the module."""
+        """Name the calling layer from the stack, since hooks on the layers would travel with copies of the module."""
         frame = inspect.currentframe()
         while frame is not None:
             owner = frame.f_code.co_qualname.rpartition(".")[0].rpartition(".")[2]

@@ -1,4 +1,4 @@
-"""``nn.MultiheadAttention``, which by itself builds a mask for every head, and by default keeps all its weights."""
+"""Routes ``nn.MultiheadAttention``, which by itself builds a mask for every head and keeps all attention weights."""
 
 import copy
 from functools import partial
@@ -26,6 +26,8 @@ def attach(module: nn.Module, attachments: Attachments) -> None:
 
 
 class MultiheadForward:
+    """Stands in for one layer's ``forward``. It hands attention to a packed row, the router, or else torch."""
+
     def __init__(self, layer: nn.MultiheadAttention) -> None:
         self.layer = layer
 
@@ -86,7 +88,7 @@ def _call(
 def _is_usual(
     layer: nn.MultiheadAttention, query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None, mask: Tensor | None
 ) -> bool:
-    """What is not goes to torch's forward, which has the errors for it, and whose call of SDPA is still routed."""
+    """Whether the call is of the usual form. Others go to torch's forward, which raises or calls the routed SDPA."""
     if layer.bias_k is not None or layer.bias_v is not None or layer.add_zero_attn:
         return False
     if query.ndim != 3 or key.ndim != 3 or key.shape[:-1] != value.shape[:-1]:

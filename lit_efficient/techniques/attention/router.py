@@ -1,4 +1,4 @@
-"""Sends each call down its chosen way, in eager and in compiled code."""
+"""Sends each call of attention to the kernel that was chosen for it, in eager and in compiled code."""
 
 from typing import Protocol
 
@@ -19,23 +19,25 @@ _AS_IT_WAS, _FUSED, _REPAIRED = -1, -2, -3
 
 
 class Router:
+    """Pairs a run's ``Chooser``, which picks the kernels, with its ``Journal``, which records them."""
+
     def __init__(self, chooser: Chooser, journal: Journal) -> None:
         self.chooser, self.journal = chooser, journal
         self.fingerprint = journal.fingerprint
 
 
 active: list[Router] = []
-"""The last one serves all threads, because backward recomputes blocks on a thread of its own."""
+"""A stack whose last router serves all threads, because backward recomputes blocks on a thread of its own."""
 
 
 class PackedRow(Protocol):
-    """The attention of a block that runs on one packed row."""
+    """Computes the attention of a block that runs on one packed row. Packing implements it."""
 
     def attend(self, call: Call) -> Tensor: ...
 
 
 packed: list[PackedRow | None] = []
-"""The last one gets every call of attention, ahead of any router."""
+"""A stack whose last entry, unless it is ``None``, gets every call of attention ahead of any router."""
 
 
 def packed_row() -> PackedRow | None:
@@ -43,20 +45,20 @@ def packed_row() -> PackedRow | None:
 
 
 def is_on() -> bool:
-    """Exported and transformed code gets torch's own attention, as does a reference that outlives the run."""
+    """Whether calls are routed now. They are not in exported, traced or transformed code, nor after the run."""
     if not active or private.is_exporting() or torch.jit.is_tracing():
         return False
     return not private.inside_function_transform()
 
 
 def attend(call: Call) -> Tensor | None:
-    """(rows, heads, queries, size), or ``None`` if the model's own way is as good as any."""
+    """Return the attention as (rows, heads, queries, size), or ``None`` if the model's own way is as good as any."""
     return _attend_compiled(call) if torch.compiler.is_dynamo_compiling() else _attend_eagerly(call)
 
 
 @torch.compiler.assume_constant_result
 def note_quadratic(reason: str, compiled: bool) -> None:
-    """Record an attention that never becomes a call."""
+    """Record that an attention cannot be routed, and so keeps its quadratic memory."""
     active[-1].journal.note(Outcome(None, reason), compiled=compiled)
 
 

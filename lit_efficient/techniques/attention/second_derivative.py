@@ -1,4 +1,4 @@
-"""Fused kernels have no second derivative. Attention that had one before it was routed keeps it."""
+"""Keeps the second derivative of attention that had one before it was routed, as fused kernels have none."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from lit_efficient.core.attention.plan import Plan
 
 
 def with_second_derivative(output: Tensor, call: Call, plan: Plan | None) -> Tensor:
-    """``output``, whose backward under ``create_graph=True`` computes the attention again by the formula."""
+    """Return ``output`` with a backward that, under ``create_graph=True``, computes the attention again unfused."""
     if not output.requires_grad:
         return output
     masks = call.masks if plan is None else ()  # a plan says the same, without their memory
@@ -29,6 +29,8 @@ def with_second_derivative(output: Tensor, call: Call, plan: Plan | None) -> Ten
 
 
 class _TwiceDifferentiable(torch.autograd.Function):
+    """Passes the gradient on to the fused kernel, or differentiates ``formula`` if backward is building a graph."""
+
     @staticmethod
     def forward(ctx: Any, output: Tensor, formula: Any, *inputs: Tensor) -> Tensor:
         ctx.formula, ctx.count = formula, len(inputs)

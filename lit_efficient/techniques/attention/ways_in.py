@@ -5,7 +5,7 @@ from lit_efficient.techniques.attention import direct, multihead
 
 
 class WaysIn:
-    """A service of the run. While neither technique is acting, the stand-ins hand each call on to torch."""
+    """Attaches the stand-ins once for a run. While neither technique is acting, they hand each call on to torch."""
 
     def __init__(self, run: Run) -> None:
         direct.attach(run.module, run.attachments)

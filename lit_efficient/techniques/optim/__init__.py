@@ -1,1 +1,1 @@
-"""Techniques that change how the optimizer computes."""
+"""Implements ``LeanOptimizer``, which fuses the user's optimizer or replaces it by one with less state."""

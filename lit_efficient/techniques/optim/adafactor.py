@@ -1,4 +1,4 @@
-"""Adafactor (Shazeer and Stern, 2018) whose step size is the learning rate, so that it follows a schedule.
+"""Implements Adafactor (Shazeer and Stern, 2018) with the learning rate as its step size, so it follows a schedule.
 
 torch's own multiplies the rate by each tensor's size, caps it by the step count, waits for the device twice a tensor,
 and factors only the last two axes, which saves nothing for a convolution.
@@ -81,7 +81,7 @@ def _update(weight: Tensor, gradient: Tensor, state: dict[str, Any], group: dict
 
 
 def _as_matrices(shape: torch.Size) -> tuple[int, ...]:
-    """A vector, one matrix (as for a convolution), or a stack of matrices (as for experts)."""
+    """Return the shape to factor in: a vector, one matrix (as for a convolution), or a stack (as for experts)."""
     sizes = [size for size in shape if size > 1]
     if len(sizes) < 2:
         return (-1,)

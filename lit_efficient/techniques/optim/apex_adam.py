@@ -1,4 +1,4 @@
-"""Apex's FusedAdam, made to update as torch's AdamW does. Importing this file imports Apex."""
+"""Adapts Apex's FusedAdam so that it updates as torch's AdamW does. Importing this file imports Apex."""
 
 import inspect
 from collections import defaultdict
@@ -15,6 +15,8 @@ from lit_efficient.techniques.optim.state import saved_states
 
 
 class FusedAdam(optimizers.FusedAdam):
+    """Extends Apex's optimizer with a step count for each weight, groups that are added later, and 32-bit loading."""
+
     zero_grad = Optimizer.zero_grad  # Apex's takes no `set_to_none`
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -33,7 +35,7 @@ class FusedAdam(optimizers.FusedAdam):
         return loss
 
     def _by_step_count(self, group: dict[str, Any]) -> list[dict[str, Any]]:
-        """Apex counts steps by group, which gives a weight that has missed some the wrong bias correction."""
+        """Split a group by step count. Apex counts by group, which skews bias correction if a weight missed steps."""
         weights: dict[int, list[Tensor]] = defaultdict(list)
         for weight in group["params"]:
             if weight.grad is not None:

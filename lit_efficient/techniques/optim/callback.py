@@ -1,4 +1,4 @@
-"""The callback ``LeanOptimizer``, which fuses or replaces the optimizers of a run."""
+"""Defines ``LeanOptimizer``, the callback that fuses or replaces the optimizers of a run."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -97,7 +97,7 @@ class LeanOptimizer(Technique):
         return [Applied(kind, f"now {outcome}"), *cautions]
 
     def _cautions(self, old: Optimizer) -> list[tuple[str, str]]:
-        """Rows on settings that are kept, but mean something else now."""
+        """Return report rows on the settings that are kept, but mean something else to the new optimizer."""
         kind, rows = type(old).__name__, []
         rate_means = RECIPES[self.name].rate_means
         if not swap.is_adam(old):

@@ -1,4 +1,4 @@
-"""bitsandbytes' optimizers, as its authors advise them. Importing this file imports bitsandbytes."""
+"""Sets up bitsandbytes' 8-bit optimizers as its authors advise. Importing this file imports bitsandbytes."""
 
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,6 +17,8 @@ _pages: WeakKeyDictionary[Any, dict[tuple[int, str], Tensor]] = WeakKeyDictionar
 
 
 class _Careful(optim.optimizer.Optimizer8bit):
+    """Extends an 8-bit optimizer to keep 32 bits for chosen weights, keep their layout, and page loaded state too."""
+
     precise: frozenset[Tensor] = frozenset()
     """Weights whose state keeps 32 bits: embeddings, whose rare rows get gradients far larger than their mean."""
     waiting: dict[int, dict[str, Tensor]] | None = None
@@ -38,7 +40,7 @@ class _Careful(optim.optimizer.Optimizer8bit):
             p.data, p.grad = data.copy_(p.data), gradient
 
     def load_state_dict(self, state_dict: dict[str, Any], move_to_device: bool = True) -> None:
-        """State that will be paged waits outside ``state``, all of which Lightning would move to the device."""
+        """Load the state. What will be paged waits outside ``state``, which Lightning would move to the device."""
         super().load_state_dict(state_dict, move_to_device=False)
         self.waiting = {}
         for weight, state in self.state.items():
@@ -65,7 +67,7 @@ class _Careful(optim.optimizer.Optimizer8bit):
         return self.is_paged and weight.is_cuda and weight.numel() >= _SMALLEST_PAGED
 
     def _page(self, weight: Tensor) -> None:
-        """Here and not when the state is made, because state from a checkpoint is not paged either."""
+        """Move a weight's state to paged memory. Paging it only when it is made would miss state from a checkpoint."""
         state, pages = self.state[weight], _pages.setdefault(self, {})
         for key in state.keys() & _LARGE:
             if (id(weight), key) not in pages:
@@ -76,12 +78,16 @@ class _Careful(optim.optimizer.Optimizer8bit):
 
 
 class Lion8bit(_Careful, optim.Lion8bit):
+    """Adds the changes of ``_Careful`` to bitsandbytes' 8-bit Lion."""
+
     pass
 
 
 class AdamW8bit(_Careful, optim.AdamW8bit):
+    """Extends bitsandbytes' 8-bit AdamW so that it can take over the state of torch's AdamW."""
+
     def state_from_moments(self, weight: Tensor, moments: dict[str, Any]) -> dict[str, Any]:
-        """This optimizer's state for a weight that has the state ``moments`` in torch's AdamW."""
+        """Return this optimizer's state for a weight that has the state ``moments`` in torch's AdamW."""
         state: dict[str, Any] = {"step": int(moments["step"])}
         for (moment, values, scales, levels), signed in zip(_MOMENTS, (True, False), strict=True):
             state[values] = moments[moment].float().contiguous()
@@ -95,7 +101,7 @@ class AdamW8bit(_Careful, optim.AdamW8bit):
 
 
 def moments_from_state(state: dict[str, Any]) -> dict[str, Any]:
-    """The state that torch's AdamW would have."""
+    """Convert one weight's 8-bit state to the state that torch's AdamW would have."""
     moments: dict[str, Any] = {"step": state["step"]}
     for moment, values, scales, levels in _MOMENTS:
         moments[moment] = state[values]

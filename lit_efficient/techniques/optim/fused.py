@@ -89,7 +89,7 @@ class _Fusion:
         self._works: dict[tuple[Any, ...], bool] = {}
 
     def has_kernel(self, group: dict[str, Any], weights: list[Tensor]) -> bool:
-        """Each kind of weight is tried once. That may be in mid-run, for a layer that was frozen until then."""
+        """Whether fused kernels work for these weights. Each kind is tried once, in mid-run if it was frozen before."""
         settings = {key: group[key] for key in _SETTINGS if key in group}
         in_use = tuple(map(bool, settings.values()))
         kinds = {(weight.device, weight.dtype, in_use) for weight in weights}
@@ -133,7 +133,7 @@ class _Fusion:
 
 
 def _have_one_layout(weights: list[Any], states: list[dict[str, Any]]) -> bool:
-    """Fused kernels walk the memory of a weight, its gradient and its state side by side."""
+    """Whether each weight, its gradient and its state lie alike in memory, as fused kernels walk them side by side."""
     for weight, state in zip(weights, states, strict=True):
         is_usual = weight.is_contiguous()
         if not (is_usual or (weight.ndim == 4 and weight.is_contiguous(memory_format=torch.channels_last))):

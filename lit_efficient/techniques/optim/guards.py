@@ -36,6 +36,8 @@ def guard_scaling(trainer: Trainer, attachments: Attachments, *, hold_schedules:
 
 
 class _Skips:
+    """Notices when the gradient scaler skips an update, and warns once if gradients overflow even unscaled."""
+
     def __init__(self, scaler: torch.amp.GradScaler) -> None:
         self._scaler = scaler
         self.has_just_skipped = self._has_warned = False
@@ -55,7 +57,7 @@ class _Skips:
 
 
 def is_checked_by_a_callback(trainer: Trainer) -> bool:
-    """``LeanOptimizer`` checks the weights itself, once it is known which optimizer will update them."""
+    """Whether the run has a ``LeanOptimizer``, which checks 16-bit weights itself once their optimizer is known."""
     return any(isinstance(each, Technique) and each._stage == Stage.OPTIMIZER for each in callbacks_of(trainer))
 
 

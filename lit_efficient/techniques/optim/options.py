@@ -20,7 +20,7 @@ _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
 
 
 def checked_options(name: str, given: object) -> dict[str, Any]:
-    """The options as plain numbers, which they need not be in YAML (``1e-4``)."""
+    """Check the options and return them as numbers, since YAML may give a string, as it does for ``1e-4``."""
     if given is None or given == {}:
         return {}
     if not isinstance(given, Mapping):

@@ -1,4 +1,4 @@
-"""The optimizers that ``LeanOptimizer`` can put in the place of the user's, by name."""
+"""Lists by name the optimizers that ``LeanOptimizer`` can put in the place of the user's, and builds them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ _USUAL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 @dataclass(frozen=True)
 class Order:
-    """What a new optimizer is for."""
+    """Holds what a recipe needs to build an optimizer: its name, the weights, their module and the user's options."""
 
     name: str
     weights: list[Tensor]
@@ -41,6 +41,8 @@ class Order:
 
 @dataclass(frozen=True)
 class Recipe:
+    """Says how one of ``LeanOptimizer``'s optimizers is built, and which settings it takes."""
+
     build: Callable[[Order], tuple[Optimizer, str]]
     """Gives an optimizer with its own default settings, and what the report says of it."""
     settings: tuple[str, ...]
@@ -134,4 +136,4 @@ RECIPES = {
 }
 
 ALIASES = {"adamw_bnb_8bit": "adamw_8bit", "paged_adamw_8bit": "adamw_8bit_paged"}
-"""transformers' spellings."""
+"""Maps the names that transformers has for these optimizers to those in ``RECIPES``."""

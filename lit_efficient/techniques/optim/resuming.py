@@ -25,7 +25,7 @@ converted: WeakSet[Optimizer] = WeakSet()
 
 @dataclass(frozen=True)
 class Choice:
-    """What a run asks of ``LeanOptimizer``, as checkpoints store it."""
+    """Records the name and the options that a run gave to ``LeanOptimizer``, as checkpoints store them."""
 
     name: str = FUSED
     options: Mapping[str, Any] | None = None
@@ -34,7 +34,7 @@ class Choice:
 def load(
     load_state_dict: Callable[[State], None], saved: State, optimizer: Optimizer, was: Choice, now: Choice
 ) -> None:
-    """``was`` is the choice of the run that saved the checkpoint."""
+    """Load ``saved``, converting it if ``was``, the choice of the run that saved it, has other state than ``now``."""
     # Paging changes no state. Whether Apex is used depends on the machine.
     is_same = was.name.removesuffix("_paged") == now.name.removesuffix("_paged") != "adamw_apex_fused"
     load_state_dict(saved if is_same else _converted(saved, optimizer, was.name, now.name))
@@ -72,7 +72,7 @@ def _converted(saved: State, optimizer: Optimizer, old_name: str, name: str) -> 
 
 
 def _flattened(state: State) -> State:
-    """bitsandbytes saves its tensors one level down."""
+    """Flatten one weight's state, since bitsandbytes saves its tensors one level down."""
     inner = [value for value in state.values() if isinstance(value, dict)]
     return {key: value for level in (state, *inner) for key, value in level.items()}
 

@@ -1,4 +1,4 @@
-"""AdamW for bf16 weights. torchao's rounds only the weights at random, so its second moment hardly decays."""
+"""Defines AdamW for bf16 weights. torchao's rounds only the weights at random, so its second moment hardly decays."""
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial

@@ -15,7 +15,7 @@ _OF_THE_KERNEL = ("fused", "foreach", "capturable")
 
 
 def innermost(optimizer: Optimizer) -> Iterator[Optimizer]:
-    """The optimizer itself, or those that it wraps, as Lookahead and SAM do."""
+    """Yield the optimizer itself, or the ones that it wraps, as Lookahead and SAM do."""
     held = [each for value in vars(optimizer).values() for each in (value if isinstance(value, list) else [value])]
     inner = [each for each in held if isinstance(each, Optimizer) and each is not optimizer]
     for each in dict.fromkeys(inner):
@@ -52,7 +52,7 @@ def refuse_lost_settings(optimizer: Optimizer, name: str) -> None:
 
 
 def swap(optimizer: Optimizer, new: Optimizer, recipe: Recipe, options: Mapping[str, Any]) -> None:
-    """The groups stay the same objects. What only the old optimizer read stays in them, for schedulers that set it."""
+    """Turn ``optimizer`` into ``new``. Its groups stay the same objects, with the old keys that schedulers may set."""
     is_same_family = is_adam(optimizer) or type(optimizer) is type(new)
     kept = recipe.settings if is_same_family else ("lr", "weight_decay")
     defaults = {**new.defaults, "weight_decay": 0.0}
@@ -73,5 +73,5 @@ def swap(optimizer: Optimizer, new: Optimizer, recipe: Recipe, options: Mapping[
 
 
 def group_options(optimizer: Optimizer, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that every group takes as they are."""
+    """Return the options that every parameter group takes as they are. ``lr`` is scaled instead, in ``rates``."""
     return {key: value for key, value in options.items() if key in optimizer.defaults and key != "lr"}

@@ -65,7 +65,7 @@ class Accumulation:
 
     @property
     def _acts(self) -> bool:
-        """Not where an optimizer repeats the last batch of a window, which Lightning's weight then has to serve."""
+        """Whether this call is weighted. It is not in a trial, nor when an optimizer repeats a window's last batch."""
         is_repeated = self._closed_at == self._place and self._trainer.accumulate_grad_batches > 1
         return self._window.is_shared and not (ambient.trials or is_repeated)
 

@@ -28,7 +28,7 @@ class Finding:
     cause: str = ""
     """Why a split is not exact, or why nothing could be compared."""
     error: float | None = None
-    """Of the gradient, by the best rule or else by ``guess``; ``None`` if nothing was compared."""
+    """The gradient's relative error by the best rule, or else by ``guess``. It is ``None`` if nothing was compared."""
     sample: str = ""
     passed: list[Weighting] = field(default_factory=list)
     """The rules that gave the gradient."""
@@ -58,7 +58,7 @@ class Comparer:
     """False where real steps hide the graph that trials would read denominators from."""
 
     def run(self, layout: Layout, rows_that_fit: int) -> Comparison:
-        """On a few unlike rows: on fewer if memory is short, and on others if they give no gradient."""
+        """Compare on a few unlike rows: on fewer if memory is short, and on others if they give no gradient."""
         count = max(2, min(MOST_SAMPLE_ROWS, layout.count))
         for reach in (0.6, 1.0, -0.5):
             rows = unlike_rows(layout, max(2, min(count, max(rows_that_fit, 3))), reach)

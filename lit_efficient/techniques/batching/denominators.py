@@ -33,9 +33,9 @@ class Weight(NamedTuple):
 
     count: Number  # type: ignore[assignment]
     form: int = 0
-    """Stands for the loss's factors, and for the proportions between the counts of its terms."""
+    """A code for the loss's factors, and for the proportions between the counts of its terms."""
     unit: int = 0
-    """Stands for what is counted."""
+    """A code for what is counted, such as labels of so many classes."""
     may_be_constant: bool = False
     """True for a divisor that has yet to show that it grows with the batch."""
 
@@ -54,7 +54,7 @@ class LossReading:
 
     @property
     def form(self) -> Hashable:
-        """Changes when the loss gains or loses a term."""
+        """A key that changes when the loss gains or loses a term."""
         return COMPILED if self.is_compiled else (min(self.terms, _MOST_TERMS), len(self.denominators))
 
 
@@ -87,11 +87,13 @@ def silence_if_empty(loss: Tensor, count: Number) -> None:
 
 
 def unless_clamped(count: Number, loss: Tensor) -> Number:
-    """Reads 0 / 1 as a batch without labels, since ``count.clamp(min=1)`` is a common guard."""
+    """Return ``count``, but 0 for a loss of 0 / 1, since ``count.clamp(min=1)`` often guards a batch without labels."""
     return choose((count == 1) & (as_number(loss) == 0), 0.0, count)
 
 
 class _Term(NamedTuple):
+    """A term is one mean in a loss: the ``size`` that it averages over, and the ``factor`` that it is multiplied by."""
+
     size: Number
     factor: float
     unit: Hashable
@@ -99,7 +101,7 @@ class _Term(NamedTuple):
 
 
 def weight_in_graph(loss: Tensor, rows: int | None) -> Weight | None:
-    """``None`` unless the loss is made of means, none of which is over pairs of the batch's ``rows``.
+    """Read the batch's weight from a loss made of means, none over pairs of its ``rows``. Any other gives ``None``.
 
     One batch cannot show whether a factor is a constant, or whether two terms count alike. Those go into the form, so
     that batches are weighted against each other only where they are the same.
@@ -168,7 +170,7 @@ def _scaled_terms(node: Node, factor: float, rows: int | None) -> list[_Term] | 
 
 
 def _arithmetic(top: Edge | None) -> list[tuple[Node, bool]]:
-    """The nodes from ``top`` down to its terms, each with whether it is a term."""
+    """List the nodes from ``top`` down to the loss's terms, each with whether it is a term."""
     found: dict[Node, bool] = {}
     pending = [] if top is None else [top]
     while pending:
@@ -202,7 +204,7 @@ def _is_sum(node: Node) -> bool:
 
 
 def _is_our_loss(node: Node) -> bool:
-    """The chunked loss sums, and then divides by its labels."""
+    """Whether the node is this library's own, such as the chunked loss, which sums before it divides by its labels."""
     return getattr(private.function_of(node), "__module__", "").startswith("lit_efficient.")
 
 
@@ -216,5 +218,5 @@ def _on_host(count: Number) -> float | None:
 
 
 def _code(value: object) -> int:
-    """Not ``hash``, which differs from rank to rank."""
+    """Return a positive number that stands for ``value`` on every rank, which ``hash`` would not."""
     return 1 + zlib.crc32(repr(value).encode())

@@ -36,12 +36,12 @@ _TRIES_AT_SMALLEST = 3
 
 @dataclass(frozen=True)
 class Shortage:
-    """The step has run out of memory on these ``rows``."""
+    """A shortage records that the step has run out of memory on these ``rows``."""
 
     rows: range
     message: str
     is_refusal: bool
-    """``Fitting`` has found that nothing fits, as opposed to an allocation that failed."""
+    """Whether ``Fitting`` has found that nothing fits, as opposed to an allocation that failed."""
 
 
 class Executor(ABC):
@@ -66,14 +66,14 @@ class Executor(ABC):
 
     @abstractmethod
     def _finish(self, returned: dict[str, Any] | None) -> Any:
-        """Gives what the step would have for the whole batch. ``returned`` is joined from its micro-batches."""
+        """Return the step's output for the whole batch. ``returned`` is joined from its micro-batches."""
 
     def _clear(self) -> None:
         """Drop what a failed attempt or the last update has left, before a trial or another attempt."""
         self._output = None
 
     def _execute(self, layout: Layout) -> Any:
-        """The sizer has to have seen the batch."""
+        """Run a batch that the sizer has seen, and start again after a shortage, or if the split needs a new check."""
         failed: list[range] = []
         while True:
             groups = self._divide(layout)
@@ -107,7 +107,7 @@ class Executor(ABC):
             self._output = None
 
     def _divide(self, layout: Layout) -> list[range]:
-        """The rows of each micro-batch. This runs the trials that it takes to know them, if any."""
+        """Return the rows of each micro-batch, after running the trials that it takes to know them, if any."""
         sizer, check, ranks = self._sizer, self._check, self._ranks
         is_possible = not isinstance(layout, OpaqueLayout) and not check.communicates
         could_split = is_possible and (self._settings.splits_any_step or not check.is_inexact)
@@ -130,7 +130,7 @@ class Executor(ABC):
         return is_possible and (self._check.is_exact or self._settings.splits_any_step)
 
     def _run_check(self, layout: Layout) -> None:
-        """It needs a few rows together, even where micro-batches are to have one."""
+        """Check whether the step may be split. That takes a few rows together, even if micro-batches have one."""
         sizer, rows = self._sizer, max(3, self._settings.rows(layout))
         if sizer.is_at_risk(layout) and layout.count > 1:
             rows = min(sizer.rows_that_fit(layout), max(3, sizer.rows(layout)))
@@ -141,7 +141,7 @@ class Executor(ABC):
         return Replayer(self._metrics, self._step, layout.count, room, trains=self._hook == TRAINING)
 
     def _attempt(self, layout: Layout, groups: list[range]) -> tuple[Recording, Shortage | None, bool]:
-        """Also says whether the micro-batches have shown something that the check has not seen."""
+        """Run the batch once. Return its recording, the shortage if any, and whether the split needs a new check."""
         module, forms, rows = self._module, set[Hashable](), groups[0]
         with Attachments() as attachments:
             if self._is_split and not self._ranks.in_lockstep:

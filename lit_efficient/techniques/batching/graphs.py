@@ -29,7 +29,7 @@ def shape_of(edge: Edge) -> tuple[int, ...]:
 
 
 def top_of(loss: Tensor) -> Edge | None:
-    """Below the node through which DDP may pass all that a step returns."""
+    """Return the top of the loss's graph, below the node through which DDP may pass all that a step returns."""
     node, output = loss.grad_fn, loss.output_nr
     if node is not None and kind_of(node) == "_DDPSink":
         node, output = node.next_functions[output]

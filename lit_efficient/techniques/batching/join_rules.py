@@ -63,7 +63,7 @@ class JoinRules:
         return None
 
     def rows_to_compare(self, values: Mapping[Any, Sequence[Part]]) -> list[tuple[Sequence[int], Sequence[int]]]:
-        """Pairs of micro-batches to learn from, if real micro-batches differ in a value that has not shown its way yet.
+        """Choose pairs of micro-batches to learn from, if real ones differ in a value whose way is still undecided.
 
         A rare event is in one half of the micro-batch that stands out. That half twice tells a sum from the other
         ways, and the two halves together tell a mean from an extreme.
@@ -126,7 +126,7 @@ class JoinRules:
 
 
 def _usual_ways(parts: Sequence[Part], reduction: str | None, *, is_loss: bool = False) -> Iterator[Join]:
-    """The likeliest ways, going by the values' type and name alone."""
+    """Yield the likeliest ways to join the values, going by their type and name alone."""
     value = parts[0].value
     if is_scalar(value):
         if reduction in _BY_REDUCTION:
@@ -151,7 +151,7 @@ def _all_ways(whole: Any, parts: Sequence[Part], reduction: str | None) -> Itera
 
 
 def _runs(join: Join, parts: Sequence[Part]) -> bool:
-    """Without the cost of joining."""
+    """Whether ``join`` can be applied to these parts, which is told without the cost of joining them."""
     if isinstance(join, Chain):
         return len({part.value.shape[1:] for part in parts if not isinstance(part.value, list)}) <= 1
     values = [part.value for part in parts]

@@ -40,8 +40,10 @@ class Join:
 
 @dataclass(frozen=True)
 class Total(Join):
+    """This adds the values up, which is right for counts and sums."""
+
     unless_constant: bool = False
-    """For Python integers not yet seen to be a count or a constant, such as a step number that was still 0."""
+    """Whether equal Python numbers are kept, not added: they may be a constant, such as a step number of 0."""
 
     def __call__(self, parts: Sequence[Part]) -> Any:
         values = [part.value for part in parts]
@@ -50,6 +52,8 @@ class Total(Join):
 
 @dataclass(frozen=True)
 class Extreme(Join):
+    """This takes the largest of the values, or the smallest."""
+
     largest: bool
 
     def __call__(self, parts: Sequence[Part]) -> Any:

@@ -43,14 +43,14 @@ class Layout(ABC):
 
     @abstractmethod
     def micro_batches(self, groups: Sequence[range]) -> Iterator[MicroBatch]:
-        """Copies, each made when it is asked for."""
+        """Yield a copy of each group of rows, made only when it is asked for."""
 
     @abstractmethod
     def sample(self, rows: Sequence[int]) -> "Layout":
-        """A small batch of copies of these rows, for trials."""
+        """Return a small batch of copies of these rows, for trials."""
 
     def whole(self) -> MicroBatch:
-        """The batch itself. A step may change it in place, so this layout moves to a copy."""
+        """Return the batch itself as one micro-batch. A step may change it in place, so this layout keeps a copy."""
         whole = MicroBatch(self.batch, range(self.count))
         self._move_to(tree.fresh(self.batch))
         vars(self).pop("tensors", None)
@@ -61,29 +61,29 @@ class Layout(ABC):
 
     @cached_property
     def tensors(self) -> list[Tensor]:
-        """With those that objects of the user's own hold."""
+        """The batch's tensors, including those inside objects of the user's own."""
         leaves = tree.leaves(self.batch).values()
         held = (each for leaf in leaves for each in (leaf, *getattr(leaf, "__dict__", {}).values()))
         return [each for each in held if isinstance(each, Tensor)]
 
     @cached_property
     def row_size(self) -> int:
-        """The values in one row."""
+        """The average number of tensor elements in one row."""
         return max(1, sum(each.numel() for each in self.tensors) // self.count)
 
     @cached_property
     def width(self) -> int | None:
-        """Of its widest tensor of sequences."""
+        """The width of the batch's widest tensor of sequences, or ``None`` if it has none."""
         tokens = [tensor for tensor in self.tensors if tensor.ndim == 2 and not tensor.is_floating_point()]
         features = [tensor for tensor in self.tensors if tensor.ndim == 3 and tensor.is_floating_point()]
         return max((tensor.shape[1] for tensor in tokens or features if not tensor.is_nested), default=None)
 
     def lengths(self) -> np.ndarray:
-        """What looks like the real tokens of each row."""
+        """Estimate the number of tokens in each row, without its padding."""
         return np.full(self.count, self.width or 1)
 
     def by_length(self) -> list[int]:
-        """The rows, the shortest first."""
+        """Return the indices of the rows, the shortest row first."""
         return np.argsort(self.lengths(), kind="stable").tolist()
 
 

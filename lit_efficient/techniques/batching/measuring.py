@@ -13,6 +13,8 @@ from lit_efficient.techniques.recomputation.room import GRADIENTS_IN_FLIGHT
 
 
 class Measurement(NamedTuple):
+    """A measurement holds the bytes that one call of the step has taken."""
+
     peak: float
     """The most bytes that the call held, beside weights and one set of gradients."""
     kept: float = 0
@@ -24,7 +26,7 @@ class Measurement(NamedTuple):
 def measure(
     trainer: Trainer, module: LightningModule, step: StepFunction, batch: Any, most: float, *, trains: bool, split: bool
 ) -> Measurement:
-    """The step may change ``batch``. Above ``most`` bytes, the trial ends as if it had run out of memory."""
+    """Measure a trial step, which may change ``batch``. Above ``most`` bytes, it ends as if out of memory."""
     device = trainer.strategy.root_device
     with trial(trainer, module, pretends=True):
         for weight in with_dense_gradients(module) if trains else ():

@@ -22,7 +22,7 @@ class Metrics:
         self._blanks: dict[str, tuple[AnyMetric, AnyMetric, dict[int, AnyMetric]]] = {}
 
     def find(self, *, only_synced: bool) -> dict[str, AnyMetric]:
-        """With ``only_synced``, those that would exchange data with other ranks in a step."""
+        """Find the module's metrics by name: with ``only_synced``, just those that sync across ranks in a step."""
         found = {name: each for name, each in self.module.named_modules() if isinstance(each, AnyMetric)}
         found = {name: each for name, each in found.items() if not only_synced or _is_synced(each)}
         for name, metric in found.items():
@@ -48,7 +48,7 @@ class Metrics:
         return spares[call]
 
     def step_value(self, name: str, fed: AnyMetric) -> Any:
-        """What one call on the whole batch would have returned, and left for Lightning to log."""
+        """Return what the metric's ``forward`` would have for the whole batch, and leave it for Lightning to log."""
         for own, twin in _pairs(self[name], fed):
             if twin.update_called:
                 private.set_step_value(own, private.compute(twin, across_ranks=own.dist_sync_on_step))

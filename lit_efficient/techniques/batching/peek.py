@@ -23,7 +23,7 @@ _SEED_OFFSET = 0x9E3779B9
 
 
 class Peek:
-    """A map-style dataset is read through a copy of its sampler. What is read from a stream is kept and given back."""
+    """A peek reads a loader's first batches unnoticed: through a copy of its sampler, or by giving samples back."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.loader = loader
@@ -32,7 +32,7 @@ class Peek:
         self._stream = _Stream(loader.dataset) if self.is_stream and not loader.num_workers else None
 
     def stand_in(self, batch_size: int | None = None) -> DataLoader[Any]:
-        """A loader that can be iterated without effect on the real one."""
+        """Return a loader that can be iterated without effect on the real one."""
         loader, dataset = self.loader, self.loader.dataset
         sources = {name: getattr(loader, name) for name in ("sampler", "batch_sampler", "generator")}
         changes = copy.deepcopy(sources, {id(dataset): dataset})
@@ -42,7 +42,7 @@ class Peek:
         return resized(_with(loader, changes | {"dataset": self._stream or dataset}), batch_size)
 
     def first_batch(self, batch_size: int | None = None) -> Any:
-        """``None`` if the loader is empty."""
+        """Return the first batch, at ``batch_size`` if that is given, or ``None`` if the loader is empty."""
         # A dataset may count its reads, or pop its rows from a list.
         saved = SavedState(Contents(nn.Module()), [] if self.is_stream else _datasets_of(self.loader), _CPU)
         try:
@@ -57,7 +57,7 @@ class Peek:
         return self._stream is None or len(self._stream.taken) >= count
 
     def samples_in_stream(self) -> int | None:
-        """How many there are, if peeking has reached the end."""
+        """Return the number of samples in the stream, or ``None`` if peeking has not reached its end."""
         return len(self._stream.taken) if self._stream is not None and self._stream.has_ended else None
 
     def give_back(self, loader: DataLoader[Any]) -> None:
@@ -67,6 +67,8 @@ class Peek:
 
 
 class _Stream(IterableDataset[Any]):
+    """This wraps an ``IterableDataset``, keeps the samples that peeking takes, and yields them first in training."""
+
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self._borrower: DataLoader[Any] | None = None
@@ -102,7 +104,7 @@ class _Stream(IterableDataset[Any]):
 
     @contextmanager
     def _own_generators(self) -> Iterator[None]:
-        """With the run's own, put back afterwards, later samples would repeat these."""
+        """Peek with separately seeded generators. With the run's own put back, later samples would repeat these."""
         with generators_restored(_CPU):
             if self._generators is None:
                 seed = (torch.initial_seed() + _SEED_OFFSET) % 2**32
@@ -141,7 +143,7 @@ class _Stream(IterableDataset[Any]):
 
 
 def _anew(dataset: Any, *earlier: Iterator[Any]) -> Iterator[Any]:
-    """Holds the ``earlier`` iterators: freeing a generator closes any source that it shares with this one."""
+    """Iterate anew, and keep the ``earlier`` iterators alive, as freeing one would close a source that they share."""
     yield from dataset
 
 
@@ -191,7 +193,7 @@ def is_distributed(loader: DataLoader[Any]) -> bool:
 
 
 def resized(loader: DataLoader[Any], batch_size: int | None) -> DataLoader[Any]:
-    """A loader of the same class and settings, with batches of another size."""
+    """Return a loader of the same class and settings, with batches of another size."""
     if batch_size is None:
         return loader
     batch_sampler: Any = copy.copy(loader.batch_sampler)

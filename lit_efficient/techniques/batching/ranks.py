@@ -29,7 +29,7 @@ Item = TypeVar("Item")
 
 @atexit.register
 def _let_gloo_finish() -> None:
-    """Its threads free their last tensors late, and abort the process if Python has begun to shut down by then.
+    """Wait at exit for gloo's threads, which free tensors late, and abort the process if Python is shutting down.
 
     ``destroy_process_group`` joins them only if nothing else holds the group, and a device mesh does.
     """
@@ -38,7 +38,7 @@ def _let_gloo_finish() -> None:
 
 
 class Ranks:
-    """Unless ``together``, each rank decides for itself."""
+    """This makes the ranks of a run agree on flags, counts and gradients. Unless ``together``, each decides alone."""
 
     def __init__(self, trainer: Trainer, module: LightningModule, *, together: bool = True) -> None:
         self._strategy, self._module = trainer.strategy, module
@@ -62,7 +62,7 @@ class Ranks:
         return bool(self.largest(flag)[0])
 
     def largest(self, *numbers: int) -> list[int]:
-        """Of each number, on any rank."""
+        """Return the maximum of each number over all ranks."""
         if not self.are_several:
             return list(numbers)
         found = torch.tensor(numbers, dtype=torch.int64, device="cpu")
@@ -96,7 +96,7 @@ class Ranks:
 
     @contextmanager
     def trials(self, are_wanted: bool) -> Iterator[bool]:
-        """Says whether trials may run inside. Under an engine, all ranks gather the weights if one wants any."""
+        """Yield whether trials may run inside. With sharding, all ranks gather the weights if one wants a trial."""
         if self._engine is None:
             yield True
         elif not (self._has_room_for_trials and self.any(are_wanted)):
@@ -113,7 +113,7 @@ class Ranks:
             self._engine.scale_gradients(factor)
 
     def share_buffers(self) -> None:
-        """As the DDP wrapper does at the start of a plain evaluation step."""
+        """Broadcast the module's buffers, as the DDP wrapper does at the start of a plain evaluation step."""
         if self._wrapper is not None:
             with Attachments() as attachments:
                 attachments.set(self._module, "forward", lambda _: None)
@@ -121,7 +121,7 @@ class Ranks:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """Steps inside run on the bare module."""
+        """Run the steps inside on the bare module, without the DDP wrapper."""
         with Attachments() as attachments:
             attachments.set(self._strategy, "model", self._module)
             yield

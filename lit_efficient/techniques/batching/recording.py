@@ -151,7 +151,7 @@ class Recording:
         self._output = tree.replace(extras, dict.fromkeys(leaves)) | (self._output or {})
 
     def joinable(self) -> dict[Key, list[Part]]:
-        """The values apart from metrics and their results, which the metrics themselves join."""
+        """Return the recorded values apart from metrics and their results, which the metrics themselves join."""
         return {key: each for key, each in self.parts.items() if not isinstance(each[0].value, _MetricResult | Metric)}
 
     def pass_on(self, rules: JoinRules) -> dict[str, Any] | None:

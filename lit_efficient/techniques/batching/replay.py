@@ -36,7 +36,7 @@ Result = TypeVar("Result")
 ROUNDING = 2e-5
 """A relative error up to this is rounding in any model, so no noise has to be measured."""
 
-# Of the whole gradient. Some tensors, such as a key's bias, have a gradient that is nothing but rounding.
+# An error below this share of the whole gradient passes, as some gradients, such as a key bias's, are only rounding.
 _NEGLIGIBLE = 1e-7
 _NOISE_ALLOWANCE, _MOST_NOISE = 5, 0.05
 _FP16_SCALE = 128
@@ -54,7 +54,7 @@ class Call:
     reading: LossReading = field(default_factory=LossReading)
     gradient: Sketch = field(default_factory=dict)
     weights: Weights = field(default_factory=dict)
-    """Filled in later; the recorded values refer to it."""
+    """The call's weight by each rule. It is filled in later, and the recorded values refer to this very dict."""
 
     def weight(self, rule: Weighting) -> float:
         return 0.0 if self.loss is None else float(rule(self.micro_batch, self.loss, self.reading))
@@ -106,7 +106,7 @@ class Replayer:
         return 5 * ROUNDING if self.full_precision else 2e-2
 
     def whole(self, sample: Layout) -> Replay | Failure:
-        """This settles the precision for the replays that it is compared with."""
+        """Run the sample unsplit. This also settles the precision for the replays that it is compared with."""
         self.full_precision |= self.trains
         outcome = self.split(sample, [range(sample.count)])
         if isinstance(outcome, Failure) and self.full_precision and self._is_16_bits:
@@ -119,7 +119,7 @@ class Replayer:
         return self._in_trial(partial(self._run, sample, groups, scale))
 
     def matches(self, found: Sketch, whole: Replay) -> bool:
-        """Tensor by tensor. If the error needs it, the noise is measured, by rounding the whole differently."""
+        """Whether each gradient matches the whole's, within the noise that a differently rounded run shows."""
         expected = whole.gradient
         sizes = {name: float(values.double().norm()) for name, values in expected.items()}
         floor, gaps = _NEGLIGIBLE * length(expected), distances(found, expected)
@@ -137,7 +137,7 @@ class Replayer:
         )
 
     def mixing(self, sample: Layout, *, may_divide: bool) -> str | None:
-        """Where the step's code lets one row reach another, whatever their values."""
+        """Say where the step's code lets one row reach another, whatever their values, or return ``None``."""
         found: list[str | None] = []
 
         def follow() -> None:

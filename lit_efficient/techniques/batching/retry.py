@@ -1,4 +1,4 @@
-"""The one exception to calling a step once: after it has run out of memory outside a layer, it is called again.
+"""This module calls a step again if it runs out of memory outside a layer, the one exception to calling it once.
 
 Plain Lightning would die there. Before the second call, gradients, generators, buffers, metrics, logs and the module's
 own attributes are put back, and that call uses every means to save memory. No second set of gradients is kept, so if
@@ -22,7 +22,7 @@ from lit_efficient.techniques.recomputation.fitting import Fitter
 
 
 class Retry(Technique):
-    """The strategy's. Where ``MicroBatching`` is in the run, that starts a batch again itself."""
+    """This callback calls a step again after it has run out of memory, unless ``MicroBatching`` does that itself."""
 
     _stage = Stage.RETRY
     _in_evaluation = True
@@ -38,6 +38,8 @@ class Retry(Technique):
 
 
 class _Retrier:
+    """A retrier wraps a run's steps, saves the state before each, and puts it back for the second call."""
+
     def __init__(self, run: Run) -> None:
         self._run, self._fitter, self._contents = run, run.service(Fitter), Contents(run.module)
         self._epoch = run.trainer.current_epoch
@@ -72,7 +74,7 @@ class _Retrier:
         raise self._fitter.budget.error(f"`{hook}`, {obstacle},", self._fitter.budget.fixed(), failure)
 
     def _save(self, hook: str, batch: Any) -> Callable[[bool], str | None]:
-        """Gives the function that puts all back, or says why it cannot."""
+        """Save the state before a step. Return a function that puts it back, or says why it cannot."""
         trainer, module = self._run.trainer, self._run.module
         if trainer.current_epoch != self._epoch or not trainer.global_step:  # layers may be added or built late
             self._epoch, self._contents = trainer.current_epoch, Contents(module)

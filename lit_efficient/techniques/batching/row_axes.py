@@ -11,7 +11,7 @@ from lit_efficient.compat import private
 from lit_efficient.core import tree
 
 STATISTIC = "statistic"
-"""A tensor that was reduced over the rows."""
+"""The mark of a tensor that was reduced over the rows."""
 
 _REDUCTIONS = {"sum", "nansum", "mean", "prod", "logsumexp", "norm", "linalg_vector_norm", "count_nonzero"}
 _REDUCTIONS |= {"var", "std", "var_mean", "std_mean", "median", "nanmedian", "mode", "any", "all"}
@@ -24,7 +24,7 @@ _PAIRS = "it compares rows with each other"
 
 
 class RowAxis(NamedTuple):
-    """``dim`` runs over ``count`` rows with ``inner`` entries each, perhaps several times over."""
+    """This locates the rows in a tensor: ``dim`` runs over ``count`` rows of ``inner`` entries, perhaps repeatedly."""
 
     dim: int
     count: int  # type: ignore[assignment]
@@ -43,7 +43,7 @@ class RowAxes(private.DispatchMode):
         self.of = WeakIdKeyDictionary()
         """A ``RowAxis`` or ``STATISTIC``, by tensor."""
         self.mixing: str | None = None
-        """How the last such operator brought rows together."""
+        """How the last operator that mixed rows did so, in words for the user."""
         for tensor, dim in seeds:
             self._set(tensor, RowAxis(dim, tensor.shape[dim]))
 
@@ -128,7 +128,7 @@ class RowAxes(private.DispatchMode):
 
 
 def _in_view(view: Tensor, step: int, count: int) -> RowAxis | None:
-    """In memory, rows are still ``step`` apart."""
+    """Find the axis of rows in a view, from the fact that they are still ``step`` apart in memory."""
     strides = enumerate(view.stride()) if _is_plain(view) and step else ()
     axes = (RowAxis(dim, count, step // stride) for dim, stride in strides if stride and step % stride == 0)
     return next((axis for axis in axes if view.shape[axis.dim] % axis.length == 0), None)

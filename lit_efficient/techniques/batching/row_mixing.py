@@ -19,7 +19,7 @@ from lit_efficient.techniques.batching.row_axes import STATISTIC, RowAxes, RowAx
 
 
 class RowMixing(TorchFunctionMode):
-    """This mode judges only the user's code, since libraries mix rows to part them again, as in routing or packing."""
+    """This mode notes where the user's code mixes rows. Libraries may, as they part them again after routing."""
 
     def __init__(self, axes: RowAxes, may_divide: bool) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class RowMixing(TorchFunctionMode):
 
 @contextmanager
 def watching_rows(seeds: Iterable[tuple[Tensor, int]], *, may_divide: bool = False) -> Iterator[RowMixing]:
-    """``seeds`` are tensors, each with the dimension of its rows. ``may_divide``: by a known denominator."""
+    """Follow rows from ``seeds``, each a tensor and its row dimension. ``may_divide`` allows dividing by a count."""
     with RowAxes(seeds) as axes, RowMixing(axes, may_divide) as mixing:
         yield mixing
 
@@ -69,7 +69,7 @@ def _slice_of(name: str, args: Any, axis: RowAxis) -> Any:
 
 
 def _cuts(entry: Any, axis: RowAxis, size: int) -> bool:
-    """The halves of two joined batches are no cut, and neither is the one row of a loop over all."""
+    """Whether a slice picks rows by place. Halves of two joined batches do not count, nor does a loop's single row."""
     if type(entry) is not slice or not all(type(each) in (int, type(None)) for each in (entry.start, entry.stop)):
         return False
     start, stop = entry.start or 0, entry.stop or 0

@@ -24,7 +24,7 @@ def sample_split(count: int, fewest_rows: int) -> list[range] | None:
 
 
 def shrinking(layout: Layout, rows: list[int], fewest: int, most: int) -> Iterator[Layout]:
-    """Samples of at ``most`` so many of ``rows``, ever fewer, and then of a few columns in which they still differ."""
+    """Yield ever smaller samples of ``rows``, of at ``most`` so many, and then a few columns in which they differ."""
     count = min(len(rows), most)
     while count >= fewest:
         yield layout.sample(_spread(rows, count))
@@ -37,7 +37,7 @@ def shrinking(layout: Layout, rows: list[int], fewest: int, most: int) -> Iterat
 
 
 def differences(layout: Layout) -> set[Hashable]:
-    """The ways in which its rows differ that a loss may count."""
+    """Return the ways in which a batch's rows differ that a loss may count."""
     return set(layout.profile.differences) if isinstance(layout, RowLayout) else set()
 
 
@@ -46,7 +46,7 @@ def _spread(rows: list[int], count: int) -> list[int]:
 
 
 def unlike_rows(layout: Layout, count: int, reach: float) -> list[int]:
-    """Rows that differ in every way that the batch's rows do, from its shortest ``reach`` (its longest if negative)."""
+    """Pick rows that differ as the batch's do, from the share ``reach`` of its shortest (longest, if negative)."""
     if not isinstance(layout, RowLayout):
         return [int(layout.count * (1 - abs(reach)))] * min(count, layout.count)
     lengths, by_length = layout.lengths(), layout.by_length()
@@ -66,7 +66,7 @@ def unlike_rows(layout: Layout, count: int, reach: float) -> list[int]:
 
 
 def narrowed(sample: Layout, width: int) -> RowLayout | None:
-    """``width`` columns around the end of the shortest row, where rows still differ; ``None`` if there are none."""
+    """Cut a sample to ``width`` columns around the end of its shortest row, or return ``None`` if that is not safe."""
     if not isinstance(sample, RowLayout) or sample.width is None or sample.width <= 2 * width:
         return None
     lengths = {path for axis in (sample.profile.guess.axes if sample.profile.guess else ()) for path in axis.lengths}

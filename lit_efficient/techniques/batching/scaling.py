@@ -79,7 +79,7 @@ class BatchScaling(Technique):
 
 
 class _Scaler:
-    """Lets Lightning build throwaway optimizers on a stand-in loader, searches, and has both made again."""
+    """A scaler has Lightning build throwaway optimizers on a stand-in loader, finds the size, and has both remade."""
 
     def __init__(self, settings: BatchScaling, run: Run) -> None:
         self._settings, self._run, self._trainer = settings, run, run.trainer
@@ -110,7 +110,7 @@ class _Scaler:
             set_up(trainer)
 
     def scale(self) -> list[tuple[str, str]]:
-        """Returns the rows of the report."""
+        """Choose the batch size, set the optimizers up for it, and return the rows of the report."""
         if peek.batch_size_of(self._loader) is None:
             return self._unchanged("the training data is not one DataLoader with a `batch_size`")
         if self._peek is None:
@@ -188,7 +188,7 @@ class _Scaler:
         return self._peek is not None and self._peek.has_samples(size) and trials.fits(size)
 
     def _smallest(self, trials: SizeTrials, usual: int) -> int:
-        """Start small, since nothing is known yet; but BatchNorm or `squeeze()` may need more than a row."""
+        """Find the smallest size that runs. BatchNorm or `squeeze()` may need more than one row."""
         for size in dict.fromkeys((1, min(2, usual), usual)):
             try:
                 fits = trials.fits(size)
@@ -217,7 +217,7 @@ class _Scaler:
         return min(caps, default=(max(_MOST_FROM_STREAM, before), "the cap for a stream; `max_size` sets another"))
 
     def _caps_for_intervals(self, samples: int) -> Iterator[tuple[int, str]]:
-        """Settings that count batches need an epoch to keep enough of them."""
+        """Yield the caps, each with its reason, that leave an epoch enough batches for settings that count them."""
         trainer = self._trainer
         share, interval = trainer.limit_train_batches, trainer.val_check_interval
         if isinstance(share, float) and share < 1:
@@ -227,7 +227,7 @@ class _Scaler:
             yield max(1, samples // interval), "the most that leaves `val_check_interval` batches in an epoch"
 
     def _requested(self, request: Callable[[], Any]) -> Any:
-        """The loader that was looked at is the one that trains, so the module is asked for it once."""
+        """Give Lightning the loader that was peeked at, so that the module is asked for its loader only once."""
         loader, self._loader = self._loader, None
         return request() if loader is None else loader
 
@@ -240,7 +240,7 @@ class _Scaler:
         return process(loader)
 
     def _resizing_own_loaders(self) -> Attachments:
-        """For a `configure_optimizers` that counts its steps with `len(self.train_dataloader())`."""
+        """Resize what `train_dataloader()` returns, since `configure_optimizers` may count its steps from that."""
         attachments, owner = Attachments(), self._source.instance
         if self._size is not None and packages.is_a(owner, LightningModule, LightningDataModule):
             attachments.wrap(owner, "train_dataloader", lambda request: peek.resized(request(), self._size))

@@ -35,7 +35,7 @@ _PASSES_OF_AN_UPDATE = 5
 
 
 class SizeTrials:
-    """A size is predicted from the smaller ones before it is loaded, so that no trial goes far over the limit."""
+    """This measures and times batch sizes. Each is first predicted from others, so no trial goes far over the limit."""
 
     def __init__(self, run: Run, peek: Peek) -> None:
         self._trainer, self._module, self._peek = run.trainer, run.module, peek
@@ -44,16 +44,16 @@ class SizeTrials:
         self._failure: str | None = None
         self._least: Footprint | None = None
         self.ran_dry = False
-        """A stream had too few samples for some size."""
+        """Whether a stream had too few samples for some size."""
         self.needs: dict[int, Footprint] = {}
-        """Of the sizes that ran."""
+        """The memory that each size took, for the sizes that fitted."""
 
     @cached_property
     def _fixed(self) -> Footprint:
         return self.budget.fixed()
 
     def fits(self, size: int) -> bool:
-        """Errors other than running out of memory pass."""
+        """Whether a step on ``size`` rows fits the limit. Any error other than running out of memory is raised."""
         if has_lazy_weights(self._module):
             raise ValueError("lazy layers get their shapes in the first step")
         self._failure = None
@@ -69,16 +69,16 @@ class SizeTrials:
         return False
 
     def seconds(self, size: int) -> float:
-        """Of a step with its update, which a larger batch spreads over more rows."""
+        """Time a step on ``size`` rows with its update, which a larger batch spreads over more rows."""
         timings = [attempt(partial(self._time, self._load(size))) for _ in range(_TIMINGS)]
         return min((each for each in timings if not isinstance(each, Failure)), default=math.inf)
 
     def error(self, size: int) -> MemoryLimitError:
-        """For the smallest size, which did not fit."""
+        """Make the error for a run in which even the smallest size did not fit."""
         return self.budget.error(f"A training step on a batch of {size}", self._least or self._fixed, self._failure)
 
     def _predicted(self, size: int) -> float:
-        """On the line through the two nearest sizes. The peak is convex, so above them that runs low if anything."""
+        """Predict the peak linearly from the two nearest sizes. It is convex, so above them this errs low."""
         nearest = sorted(self.needs, key=lambda known: abs(known - size))[:2]
         if len(nearest) < 2:
             return 0

@@ -12,7 +12,7 @@ Fits = Callable[[int], bool]
 
 
 def largest(first: int, cap: int, fits: Fits, precision: float = 0.0) -> int:
-    """The largest value up to ``cap`` that fits, to a share of ``precision``. ``first`` is taken to.
+    """Find the largest value up to ``cap`` that fits, to a share of ``precision``. ``first`` is assumed to fit.
 
     It doubles before it bisects, so that no value is tried that is far above one that has passed.
     """

@@ -22,12 +22,12 @@ from lit_efficient.techniques.batching.trial import CommunicatesError, Failure, 
 from lit_efficient.techniques.recomputation.fitting import Fitter
 
 INEXACT_SPLIT = "inexact_split"
-"""The entry of a strategy's ``allow``."""
+"""The entry of a strategy's ``allow`` that permits micro-batches whose gradient is not the whole batch's."""
 
 _MOST_TRIALS = 32
 _LEAST_GROWTH, _MOST_GROWTH = 1.15, 8
 _SHARE_OF_ROOM = 0.78
-"""What a micro-batch fills. Nearer the limit, ``Fitting`` would count every call, and recompute to be safe."""
+"""The share of the room that a micro-batch fills. With more, ``Fitting`` would count every call, and recompute."""
 _ROWS_THAT_ANY_STEP_TAKES = 4
 _BYTES_FOR_A_FEATURE = 32
 """More than any layer keeps for one feature of one position."""
@@ -67,7 +67,7 @@ class _Known(NamedTuple):
         return self.rows * self.row_size
 
     def bytes_for_a_row(self, row_size: int) -> float:
-        """At most, in a call that is no smaller. Attention grows with the square of a row's length."""
+        """Bound the bytes of a row in a call that is no smaller. Attention grows with the square of a row's length."""
         return max(self.found.peak, self.found.reserved) / self.values * row_size * max(1, row_size / self.row_size)
 
 
@@ -116,7 +116,7 @@ class Sizer:
         self._trials_left = _MOST_TRIALS
 
     def see(self, layout: Layout) -> None:
-        """A new batch, before anything else is asked about it."""
+        """Take note of a new batch. Call this before asking anything else about that batch."""
         trainer, weights = self._run.trainer, private.weights_of(self._run.module)
         trained = [weight.requires_grad for weight in weights]
         if trained != self._trained:  # layers that thaw bring gradients, state and activations
@@ -137,7 +137,7 @@ class Sizer:
 
     @property
     def room_for_check(self) -> float:
-        """With that of gradients and optimizer state which do not exist yet."""
+        """The bytes that a check may take, including those of gradients and optimizer state that do not exist yet."""
         return self.budget.limit.usable - self.budget.held().total - self._batch_bytes
 
     def is_at_risk(self, layout: Layout) -> bool:
@@ -146,7 +146,7 @@ class Sizer:
         return self._measures and _BYTES_FOR_A_FEATURE * layout.count * layout.row_size * features > self.room
 
     def rows(self, layout: Layout) -> int:
-        """The most in a micro-batch."""
+        """Return the most rows that a micro-batch of this batch may have."""
         asked, fitting = self.settings.rows(layout), self.rows_that_fit(layout)
         return asked if asked <= fitting else self._aligned(layout, fitting)
 
@@ -164,7 +164,7 @@ class Sizer:
         return self.is_at_risk(layout) and self._predicted_rows(layout) < self.settings.rows(layout)
 
     def run_trials(self, layout: Layout, step: StepFunction) -> str | None:
-        """Each is predicted to fit by the one before it. Gives the reason if the step cannot be measured."""
+        """Measure ever more rows, as far as the last trial predicts them to fit. If that fails, return the reason."""
         order, tried = layout.by_length(), 0
         while self._trials_left > 0 and (predicted := int(self._predicted_rows(layout))) < self.settings.rows(layout):
             rows = min(predicted, _MOST_GROWTH * tried or predicted) or (1 if self._known else 2 * tried or 1)
@@ -185,7 +185,7 @@ class Sizer:
         return None
 
     def after_call(self, layout: Layout, rows: int) -> None:
-        """Of a real micro-batch, whose activations may have been counted."""
+        """Learn from a real micro-batch, if ``Fitting`` has counted its activations."""
         fitter = self._run.services.get(Fitter)
         if not self.uses_trials and fitter is not None and (need := fitter.need(self._hook)) != self._last_need:
             self._last_need = need
@@ -194,7 +194,7 @@ class Sizer:
                 self._known = [_Known(rows, layout.row_size, Measurement(need))]
 
     def _aligned(self, layout: Layout, rows: int) -> int:
-        """The matrices of sequences have rows × width lines, so giving up rows would gain them nothing."""
+        """Round rows down to a fast multiple, except for sequences, whose matrices have rows × width lines anyway."""
         return rows if layout.width else aligned_sizes.round_down(rows, self._multiples)
 
     def _measure(self, sample: Layout, step: StepFunction) -> Measurement | Failure:
@@ -224,7 +224,7 @@ class Sizer:
 
 
 def divide(layout: Layout, rows: int, fewest: int) -> list[range]:
-    """Runs of consecutive rows. The last two share theirs out if the last would have too few."""
+    """Divide a batch into runs of ``rows`` rows. The last two share theirs if the last has fewer than ``fewest``."""
     fewest = 1 if isinstance(layout, HookLayout) else fewest
     rows = max(rows, fewest)
     groups = [range(start, min(start + rows, layout.count)) for start in range(0, layout.count, rows)]

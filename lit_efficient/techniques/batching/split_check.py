@@ -38,11 +38,11 @@ class SplitCheck:
         self.asked, self.joins = AskedWeighting(module, weight_by), JoinRules()
         self.finding: Finding | None = None
         self.rule: Weighting | None = None
-        """The one that passed, or else the best guess."""
+        """The weighting that passed the check, or else the best guess."""
         self._refuted: set[Weighting] = set()
         self._traits: set[Hashable] = set()
         self._differences: set[Hashable] | None = None
-        """Those of the rows checked so far, while other rows could still tell another story."""
+        """The ways in which the checked rows differed. It is ``None`` if other rows could not change the outcome."""
         self._has_news = False
         self._checks = self._batches = self._next_try = 0
 
@@ -52,7 +52,7 @@ class SplitCheck:
 
     @property
     def is_inexact(self) -> bool:
-        """Shown to be wrong, as opposed to not checked."""
+        """Whether a split was shown to be wrong, as opposed to not checked."""
         return self.finding is not None and self.finding.error is not None and not self.is_exact
 
     @property
@@ -82,7 +82,7 @@ class SplitCheck:
         return self._differences is not None and not differences(layout) <= self._differences
 
     def see(self, traits: set[Hashable]) -> bool:
-        """Takes the forms of loss and the names of values of a batch that was split. True if they need a check."""
+        """Note the loss's forms and the values' names in a split batch, and return whether they need a new check."""
         is_new, was_compiled = not traits <= self._traits, COMPILED in self._traits
         if is_new and self._checks < _MOST_CHECKS and self.finding is not None and self.finding.error is not None:
             self._traits |= traits
@@ -93,7 +93,7 @@ class SplitCheck:
         self._batches += 1
 
     def run(self, layout: Layout, replayer: Replayer, rows_that_fit: int) -> None:
-        """On this batch's rows. All ranks call this together."""
+        """Check the split on rows of this batch. All ranks call this together."""
         self._checks, self._next_try, self._has_news = self._checks + 1, self._batches + 2**self._checks, False
         comparison = self._compare(layout, replayer, rows_that_fit)
         finding, whole, split = comparison.finding, comparison.whole, comparison.split

@@ -40,7 +40,7 @@ class TrainingExecutor(Executor):
         ranks = Ranks(run.trainer, run.module)
         ranks.refuse_static_graph()
         super().__init__(run, owner, TRAINING, ranks, settings, weight_by)
-        if run.accumulates and not ranks.in_lockstep:  # the earlier batches' are set aside while one runs
+        if run.accumulates and not ranks.in_lockstep:  # earlier gradients are set aside while a batch runs
             self._sizer.budget.copies_of_gradients += 1
         self._window = Window(run.trainer, ranks, adds_up=weight_by == "sum")
         self._short_epoch = ShortEpochWarning(run.trainer)
@@ -150,7 +150,7 @@ class TrainingExecutor(Executor):
         return any(weight.grad is not None for weight in self._weights)
 
     def _trainable_loss(self, output: Any) -> Tensor | None:
-        """``None`` if the step has skipped these rows, or returned a constant for them."""
+        """Return the step's loss, or ``None`` if the step has skipped these rows, or returned a constant for them."""
         loss = loss_of(output)
         if loss is not None and loss.requires_grad:
             return loss
@@ -176,7 +176,7 @@ class TrainingExecutor(Executor):
         saved.restore()
 
     def _weight_of_whole(self, batch: MicroBatch, loss: Tensor) -> Weight | None:
-        """By the rule that a split batch would have, and without one by the loss's graph."""
+        """Weigh an unsplit batch by the rule that a split one would have, or without a rule by the loss's graph."""
         check = self._check
         rule = check.rule if check.is_exact or self._settings.splits_any_step or check.asked.is_given else None
         if rule is None and not check.asked.is_given:

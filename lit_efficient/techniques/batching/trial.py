@@ -103,13 +103,13 @@ class StepState(SavedState):
 
 
 def has_lazy_weights(module: nn.Module) -> bool:
-    """Their first call has to be a real one, since it draws their values."""
+    """Whether the module has lazy weights, whose first call draws their values and so cannot be a trial."""
     return any(map(nn.parameter.is_lazy, private.weights_of(module)))
 
 
 @contextmanager
 def trial(trainer: Trainer, module: LightningModule, *, pretends: bool = False) -> Iterator[None]:
-    """A trial that ``pretends`` to reach the other ranks has the right sizes, and wrong values."""
+    """Undo the steps run inside. Collectives raise, or if it ``pretends``, give the right sizes with wrong values."""
     contents = Contents(module)
     saved = StepState(trainer, contents)
     try:
@@ -137,7 +137,7 @@ def trial(trainer: Trainer, module: LightningModule, *, pretends: bool = False) 
 
 
 def backward(loss: Tensor, scale: float = 1.0) -> None:
-    """``loss.backward()`` that keeps torch function modes on, so that checkpointed blocks recompute alike."""
+    """Run ``loss.backward()`` with torch function modes kept on, so that checkpointed blocks recompute alike."""
     # A call that names a tensor is itself sent to the modes, which are then off until it returns.
     torch.autograd.backward([get_gradient_edge(loss)], [torch.full_like(loss, scale)])
 

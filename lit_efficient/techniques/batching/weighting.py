@@ -48,6 +48,8 @@ class Summed(Weighting):
 
 @dataclass(frozen=True)
 class BySamples(Weighting):
+    """The weight is the number of rows, which is right for a loss that is a mean over samples."""
+
     def __call__(self, micro_batch: MicroBatch, loss: Tensor, reading: LossReading) -> Number:
         return float(len(micro_batch.rows))
 
@@ -93,6 +95,8 @@ class ByLabels(Weighting):
 
 @dataclass(frozen=True)
 class ByHook(Weighting):
+    """The weight is what the module's ``efficient_loss_weight`` returns for the micro-batch."""
+
     hook: Callable[[Any], Any] = field(compare=False)
 
     def __call__(self, micro_batch: MicroBatch, loss: Tensor, reading: LossReading) -> Number:
@@ -113,7 +117,7 @@ class ByHook(Weighting):
 
 
 def label_counts(batch: Any) -> list[Weighting]:
-    """Every way to count labels in ``batch`` that its values suggest. Tensors with a -100 in them come first."""
+    """List every way to count labels in ``batch`` that its values suggest. Tensors with a -100 in them come first."""
     rules: list[Weighting] = []
     for path, leaf in tree.leaves(batch, is_leaf=lambda node: isinstance(node, list) and len(node) > 8).items():
         if not isinstance(leaf, Tensor) or leaf.is_sparse or leaf.is_complex() or not leaf.ndim or not leaf.numel():
@@ -129,7 +133,7 @@ def label_counts(batch: Any) -> list[Weighting]:
 
 
 def denominators(readings: Sequence[LossReading], rows: Sequence[int]) -> list[Weighting]:
-    """The denominators that grow with the data. ``readings`` and ``rows`` are the whole's, then its micro-batches'."""
+    """Return rules for the denominators that grow with the data. Both arguments list the whole, then its parts."""
     rules: list[Weighting] = []
     for position, whole in enumerate(readings[0].denominators):
         counts = [float(each.denominators[position]) if position < len(each.denominators) else 0.0 for each in readings]
@@ -162,7 +166,7 @@ class AskedWeighting:
         return allowed if self.hook is None else [self.hook]
 
     def guess(self, reading: LossReading, counted: Sequence[Weighting]) -> Weighting:
-        """For where no rule is proven. ``counted`` are the rules that count labels, the likeliest first."""
+        """Guess a rule where none is proven. ``counted`` are the rules that count labels, the likeliest first."""
         if self.hook is not None or self.weight_by == "sum":
             return self.hook or Summed()
         if self.weight_by != "samples" and counted:
@@ -170,7 +174,7 @@ class AskedWeighting:
         return Summed() if self.weight_by == "auto" and reading.has_sum else BySamples()
 
     def rule(self, micro_batch: MicroBatch, reading: LossReading) -> Weighting:
-        """One guess for the whole run, so that all weights are in one unit."""
+        """Return the guessed rule. It is chosen once for the whole run, so that all weights are in one unit."""
         if self._guess is None:
             innermost = [ByDenominator(len(reading.denominators) - 1)] if reading.denominators else []
             labels = label_counts(micro_batch.batch) if self.prefers_graph else []
@@ -179,7 +183,7 @@ class AskedWeighting:
 
 
 def obstacle_in(module: LightningModule) -> str | None:
-    """Why no weights would make several calls of this module one, whatever its loss."""
+    """Say why no weighting could make several calls of this module equal one, or return ``None``."""
     for name, weight in module.named_parameters():
         if sites.are_users(private.gradient_hooks(weight)):
             return f"a hook sees each call's part of the gradient of {name}"

@@ -28,7 +28,7 @@ class WeightedMean:
         self.total: Number = 0.0
 
     def add(self, weight: Number, times: float = 1.0) -> Number:
-        """Gives the divisor for a term's weight. The first term, so many ``times`` over, is the guess."""
+        """Add a term's weight, and return its divisor, which is the guess: the first weight, so many ``times`` over."""
         if self.guess is None:
             self.guess = self._raised(choose(weight > 0, weight, 1.0) * times)
         self.total = self.total + weight
@@ -40,7 +40,7 @@ class WeightedMean:
         return 1.0 if self.guess is None else self.guess / choose(self.total > 0, self.total, self.guess)
 
     def _raised(self, guess: Number) -> Number:
-        """A first term with few labels must not make the later ones overflow. Powers of two round alike."""
+        """Raise a low guess towards the usual one, so that fp16 does not overflow. A power of two adds no rounding."""
         if self._usual_guess is None:
             return guess
         shortfall = torch.as_tensor(self._usual_guess / guess).clamp(min=1)
@@ -77,7 +77,7 @@ class Window:
             self.open()
 
     def copy(self) -> "Window":
-        """For a batch that may yet run out of memory, and then must not have counted."""
+        """Copy the window for a batch that may yet run out of memory, and then must not have counted."""
         other, mean = object.__new__(Window), object.__new__(WeightedMean)
         vars(mean).update(vars(self._mean))
         vars(other).update(vars(self), _mean=mean)
@@ -113,7 +113,7 @@ class Window:
         return weight.count / self._mean.add(mean)
 
     def closing_factor(self) -> Number:
-        """For the gradients of the whole window, once its last batch is weighed."""
+        """Return the factor for the gradients of the whole window, once its last batch is weighed."""
         if self._first is None:
             return 1.0
         # A mean is not shrunk by a short window. What may be no mean keeps Lightning's scale.
@@ -121,7 +121,7 @@ class Window:
         return choose(is_mean, float(self._trainer.accumulate_grad_batches), self._batches) * self._mean.correction
 
     def describe(self, rows: int) -> str:
-        """For the report. ``rows`` are those of one batch on all ranks, or 0 if they are not known."""
+        """Describe the window for the report. ``rows`` are those of one batch on all ranks, or 0 if unknown."""
         batches, ranks = self._trainer.accumulate_grad_batches, self._trainer.world_size
         total = f" of {rows * batches} rows" * (rows > 0)
         return f"{batches} batch(es) on each of {ranks} rank(s), weighted as one batch{total}"
@@ -165,7 +165,7 @@ class ShortEpochWarning:
 
 
 def stepped_weights(trainer: Trainer) -> list[Tensor]:
-    """A weight in no optimizer keeps its old gradient, which must not be scaled again with every window."""
+    """List the weights in an optimizer. Any other keeps its old gradient, which must not be scaled in every window."""
     groups = (group for optimizer in trainer.optimizers for group in optimizer.param_groups)
     return list(dict.fromkeys(weight for group in groups for weight in group["params"]))
 

@@ -1,1 +1,1 @@
-"""The techniques. Each is plain PyTorch functions and a thin callback."""
+"""Holds the techniques that save time or memory. Each consists of plain PyTorch functions and a thin callback."""

@@ -1,4 +1,4 @@
-"""``ChannelsLast``.
+"""Defines ``ChannelsLast``, the callback that runs convolutions in torch's channels-last memory format.
 
 The layout acts inside the outermost layer that the block check clears, and ends there. So the step itself gets every
 tensor as it would have lain in memory anyway.
@@ -35,7 +35,7 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS = nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d
 _CHECKED_ROWS = 4
 _inside: list[None] = []
-"""Has an entry while convolutions are to give channels-last."""
+"""Has an entry while a layer runs whose convolutions should use channels-last."""
 
 
 def convolutions_in(module: nn.Module) -> Layers:
@@ -75,6 +75,8 @@ class ChannelsLast(Technique):
 
 
 class Layout:
+    """Intercepts the layers with convolutions, and runs the outermost that pass the block check in channels-last."""
+
     def __init__(self, run: Run, *, is_asked: bool) -> None:
         self._attachments, self._is_asked = run.attachments, is_asked
         self._is_sharded = lockstep_of(run.trainer) is not None
@@ -164,7 +166,7 @@ def _in_order(images: Tensor, order: list[int] | None) -> Tensor:
 
 
 def _convolve(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The output too, since the layout of an input with one channel says nothing."""
+    """Run a convolution in channels-last. The output is converted too, as a one-channel input has no telling layout."""
     if not _inside:
         return forward(*args, **kwargs)
     return _channels_last(forward(*map(_channels_last, args), **kwargs))

@@ -21,7 +21,7 @@ from lit_efficient.core.technique import Report, Run, Technique
 
 
 class FusedNorms(Technique):
-    """One of the strategy's defaults. It changes nothing but rounding."""
+    """Runs RMS norms through ``F.rms_norm``, which changes nothing but rounding. The strategy adds it by default."""
 
     _stage = Stage.NORMS
     _in_evaluation = True

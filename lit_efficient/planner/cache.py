@@ -24,11 +24,13 @@ _MOST_GROWTH = 2
 
 @dataclass(frozen=True)
 class Timed:
+    """Records the switches that an earlier run has chosen by timing, and how large that run was."""
+
     setup: Switches
     batches: float
     """The run's length. A much longer run has time to try more."""
     width: int
-    """Of the first batch's sequences, which shuffling changes."""
+    """The width of the first batch's sequences. Shuffling changes it, so it need only match roughly."""
     speeds: dict[str, float]
 
     def suits(self, batches: float, width: int) -> bool:
@@ -36,7 +38,7 @@ class Timed:
 
 
 class TimingCache:
-    """One file for each setting, in ``LIT_EFFICIENT_CACHE``. Nothing depends on reading or writing it."""
+    """Keeps a file of timings for each setting in ``LIT_EFFICIENT_CACHE``. Failing to read or write it is harmless."""
 
     def __init__(self, run: Run, batch: Any, setting: object) -> None:
         folder = os.environ.get("LIT_EFFICIENT_CACHE", platformdirs.user_cache_dir("lit_efficient"))
@@ -64,12 +66,12 @@ class TimingCache:
                 written.replace(self._file)
 
     def _digest(self, timed: object) -> str:
-        """Tells a file that is damaged, or was made for another setting."""
+        """Return the checksum that exposes a file that is damaged, or was made for another setting."""
         return hashlib.sha256(json.dumps([self._key, timed], sort_keys=True).encode()).hexdigest()
 
 
 def widths_of(batch: Any) -> list[int]:
-    """Of each tensor of sequences."""
+    """Return the width of each tensor of sequences in a batch."""
     tensors = [each for each in tree.tensors(batch) if not each.is_nested]
     tokens = [each for each in tensors if each.ndim == 2 and not each.is_floating_point()]
     return [each.shape[1] for each in tokens or (each for each in tensors if each.ndim == 3)]

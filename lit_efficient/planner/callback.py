@@ -1,4 +1,4 @@
-"""The callback through which ``EfficientStrategy`` plans."""
+"""Defines ``Planner``, the callback through which ``EfficientStrategy`` chooses its techniques."""
 
 from collections.abc import Collection
 from typing import Any
@@ -14,6 +14,8 @@ from lit_efficient.techniques.compiling.callback import Compile
 
 
 class Planner(Technique):
+    """Makes the ``Plan`` of a training run, and adds its rows to the report. Only the strategy adds this callback."""
+
     _stage = Stage.PLANNING
     _plan: Plan | None = None
     _planned_run: Run | None = None

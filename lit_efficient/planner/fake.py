@@ -1,4 +1,4 @@
-"""Fake tensors: they have a shape and take no memory, and the operators on them are not computed.
+"""Provides the fake tensors of ``lightning estimate``, which have a shape, take no memory, and are not computed.
 
 To every check of type, device and address they are ordinary CPU tensors, so each technique treats them as in a real
 run. Their storage maps an empty file and reads as zeros. The batch stays real, as its masks and labels decide shapes.
@@ -35,6 +35,8 @@ def is_fake(tensor: Tensor) -> bool:
 
 
 class _Form(NamedTuple):
+    """Describes a tensor without its values, which is all that it takes to make a fake one."""
+
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -50,7 +52,7 @@ class _Form(NamedTuple):
 
 
 class FakeTensors(private.DispatchMode):
-    """Inside, new weights are fake, and so is what is computed from a fake tensor or is very large."""
+    """Under this mode new weights are fake, and so is any result that comes from a fake tensor or is very large."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -85,7 +87,7 @@ class FakeTensors(private.DispatchMode):
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
-        """Outside, data of any size is prepared for real."""
+        """Mark the step, in which large results are fake. Outside it, data of any size is prepared for real."""
         self._reads.clear()
         with Attachments() as attachments:
             attachments.set(self, "_in_step", True)
@@ -129,7 +131,7 @@ class FakeTensors(private.DispatchMode):
         return all(each.nbytes <= (most if _holds_values(each.dtype) else _LARGEST_REAL) for each in made)
 
     def _results(self, func: Any, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> Any:
-        """Their forms; nothing if they are sparse or share an operand's memory; ``_UNKNOWN`` if values decide."""
+        """Return the results' forms: ``None`` if sparse or aliasing an operand, ``_UNKNOWN`` if values decide."""
         if not all(map(_is_dense, given)):
             return None
         key = func, repr(_mapped(_Form.of, (args, kwargs), Tensor))
@@ -194,7 +196,7 @@ def cannot_run(site: Site | None, reason: str) -> SettingsError:
 
 
 def _on_fakes(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
-    """The result and the operands, as torch's own fake tensors."""
+    """Run an operator on torch's own fake tensors, and return its result and those operands."""
     forms = _mapped(_Form.of, (args, kwargs), Tensor)
     with private.fake_tensor_mode():
         args, kwargs = _mapped(lambda form: torch.empty_strided(*form[:2], dtype=form.dtype), forms, _Form)
@@ -209,18 +211,18 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def _holds_values(dtype: torch.dtype) -> bool:
-    """Floats or quantized ones, as opposed to masks and indices."""
+    """Whether a dtype is for floats or quantized floats, as opposed to masks and indices."""
     return dtype.is_floating_point or dtype == torch.uint8
 
 
 def _has_real_indices(given: list[Tensor]) -> bool:
-    """Then those decide the shape, as the lengths of a packed sequence do."""
+    """Whether the indices are all real, so that they can decide a shape, as a packed sequence's lengths do."""
     indices = [each for each in given if not each.is_floating_point()]
     return bool(indices) and not any(map(is_fake, indices))
 
 
 def _is_for_a_metric() -> bool:
-    """Metrics check their inputs' values, and take little memory whatever those are."""
+    """Whether torchmetrics is calling. Metrics check their inputs' values, and take little memory for any values."""
     return any(
         frame.f_globals.get("__name__", "").startswith("torchmetrics") for frame, _ in traceback.walk_stack(None)
     )
@@ -246,7 +248,7 @@ def _tensors(node: Any) -> list[Tensor]:
 
 
 def _mapped(function: Any, node: Any, kind: type) -> Any:
-    """Operators take and give only lists, tuples and dictionaries. This runs several times for each call."""
+    """Apply ``function`` to each ``kind`` in lists, tuples and dicts. It runs for every operator, so it is simple."""
     if isinstance(node, kind):
         return function(node)
     if isinstance(node, dict):

@@ -15,7 +15,7 @@ _LEAST_ROOM = 0.05
 
 
 class LeanChoice:
-    """It decides before the first update, when the step has shown its need and the optimizer has no state yet."""
+    """Chooses a lean optimizer before the first update, when the step has shown its need and no state exists yet."""
 
     def __init__(self, run: Run, permissions: Permissions) -> None:
         self._run, self._fitter = run, run.service(Fitter)
@@ -43,7 +43,7 @@ class LeanChoice:
     def _first_update(
         self, update: Callable[..., Any], optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any
     ) -> Any:
-        """AdamW calls its closure once, before all else, so the closure may as well come first."""
+        """Run the closure before the update, to learn the step's need. AdamW would call it once, and first, anyway."""
         if not self._fitter.relief:
             return update(optimizer, closure, *args, **kwargs)
         loss = closure()
@@ -52,7 +52,7 @@ class LeanChoice:
         return update(optimizer, lambda: loss, *args, **kwargs)
 
     def _swap_if_short(self, activations: float) -> None:
-        """For the mildest that leaves this much room on every rank."""
+        """If ``activations`` do not fit on every rank, swap in the mildest lean optimizer that leaves room for them."""
         run, budget = self._run, self._fitter.budget
         while self._choices:
             is_short = budget.fixed().total + max(activations, budget.for_update()) > budget.limit.most

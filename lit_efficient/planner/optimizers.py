@@ -1,4 +1,4 @@
-"""The lean optimizers that may stand in for the user's, and the state that each would hold."""
+"""Lists the lean optimizers that may stand in for the user's, and works out the memory that each would take."""
 
 import importlib.util
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from lit_efficient.techniques.optim import swap
 
 
 def is_plain_adamw(optimizer: torch.optim.Optimizer) -> bool:
-    """Or an Adam that makes the same updates."""
+    """Whether it is torch's AdamW without special settings, or an Adam that makes the same updates."""
     is_special = any(group.get(key) for group in optimizer.param_groups for key in swap.NOT_KEPT)
     return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not (
         is_special or swap.has_coupled_decay(optimizer)
@@ -21,7 +21,7 @@ def is_plain_adamw(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def lean_choices(run: Run) -> list[str]:
-    """The mildest first. Only for a plain AdamW that has not stepped: its settings carry over, and nothing is lost."""
+    """List the lean optimizers, mildest first. Only a plain AdamW that has not stepped has any, as it loses nothing."""
     optimizer, *others = run.trainer.optimizers
     if others or optimizer.state or not is_plain_adamw(optimizer) or swap.has_sparse_gradients(optimizer, run.module):
         return []
@@ -32,7 +32,7 @@ def lean_choices(run: Run) -> list[str]:
 
 
 def accept_unused_state(run: Run) -> None:
-    """Lightning's finders of a rate or a batch size go back to a state from before the swap, when there was none."""
+    """Let the new optimizer load the old one's empty state, which Lightning's rate and batch size finders restore."""
     (optimizer,) = run.trainer.optimizers
 
     def load(load_state_dict: Callable[[dict[str, Any]], None], saved: dict[str, Any]) -> None:
@@ -46,7 +46,7 @@ def accept_unused_state(run: Run) -> None:
 
 
 def state_bytes(run: Run, name: str) -> float:
-    """What the lean optimizer ``name`` would hold."""
+    """Return the bytes of state that the lean optimizer ``name`` would hold."""
     tables = {layer.weight for layer in run.module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)}
     weights = (weight for optimizer in run.trainer.optimizers for weight in trained_weights(optimizer))
     return sum(_lean_bytes(name, weight, is_table=weight in tables) for weight in weights)
@@ -59,6 +59,6 @@ def _lean_bytes(name: str, weight: Tensor, *, is_table: bool) -> float:
 
 
 def update_bytes(run: Run, name: str) -> float:
-    """The temporary tensors of its update. On a CPU, bitsandbytes works on one weight at a time in 32 bits."""
+    """Return the temporary bytes of an update. On a CPU, bitsandbytes works on one weight at a time in 32 bits."""
     largest = max(weight.nbytes for optimizer in run.trainer.optimizers for weight in trained_weights(optimizer))
     return largest * (2 if name == "adafactor" else 5 * (run.trainer.strategy.root_device.type == "cpu"))

@@ -1,4 +1,4 @@
-"""The plan as a config to put on top of the user's: plain callbacks, with no strategy and no search."""
+"""Writes the plan as a config to put on top of the user's, with plain callbacks in the place of the strategy."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -28,7 +28,7 @@ _HEADING = f"""\
 
 
 def overlay(run: Run, setup: Switches, permissions: Permissions, limit: int, *, for_ddp: bool) -> dict[str, Any]:
-    """The Trainer's settings. ``strategy: auto`` takes the planner's place, and is DDP on several devices."""
+    """Return the plan as Trainer settings. ``strategy: auto`` replaces the planner, and is DDP on several devices."""
     settings: dict[str, Any] = {"strategy": "auto"}
     if not private.has_users_precision_plugin(run.trainer):
         settings["precision"] = run.trainer.precision

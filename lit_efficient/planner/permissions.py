@@ -1,4 +1,4 @@
-"""What the planner may change: not what is excluded or set by hand, and only with consent what changes the numbers."""
+"""Says what the planner may change: nothing that is excluded or set by hand, and the numbers only with consent."""
 
 from collections.abc import Collection
 
@@ -18,6 +18,8 @@ ALLOWABLE = MIXED_PRECISION, LEAN_OPTIMIZER, INEXACT_SPLIT, WORKERS
 
 
 class Permissions:
+    """Applies the strategy's ``allow`` and ``exclude`` to a run. A technique is free if the planner may switch it."""
+
     def __init__(self, run: Run, allow: Collection[str], exclude: Collection[str]) -> None:
         self._run, self.allow, self.exclude = run, allow, [*exclude, *run.missing]
         self.free = [kind for kind in SWITCHED if self.is_free(kind)]

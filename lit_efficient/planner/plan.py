@@ -1,4 +1,4 @@
-"""The plan of one run: what it starts with, what timing makes of that, and where it is saved.
+"""Makes the plan of one run: it picks the techniques to start with, times others on real steps, and saves the result.
 
 Memory is no part of it, since each step keeps to the limit by itself.
 """
@@ -44,7 +44,7 @@ from lit_efficient.techniques.precision.auto import AutoPrecision
 from lit_efficient.techniques.recomputation.fitting import Fitter
 
 _STORED_AS = "plan"
-# Of the memory, what the logits of a plain loss may take in a timed step.
+# The logits of a plain loss may take this share of the memory in a timed step.
 _SHARE_FOR_LOGITS = 0.25
 
 
@@ -60,6 +60,8 @@ class PlannedError(BaseException):
 
 
 class Plan:
+    """Wraps each training batch to choose its ``Switches``: from a checkpoint, from the cache, or by a ``Search``."""
+
     def __init__(self, run: Run, permissions: Permissions, *, only_plans: bool, for_ddp: bool) -> None:
         self._run, self._permissions, self._only_plans, self._for_ddp = run, permissions, only_plans, for_ddp
         self._timings = run.services[Timings] = Timings()
@@ -84,7 +86,7 @@ class Plan:
 
     @property
     def setup(self) -> Switches:
-        """The best so far, without a chunked loss that has found nothing to do."""
+        """The best switches so far, without a chunked loss that has found nothing to do."""
         best = self._switching.setup if self._search is None else self._search.best
         is_chunked = best.chunked and ChunkedLoss in self._permissions.free and self._logits > 0
         return replace(best, chunked=is_chunked, optimizer=self._resumed_lean or self._lean.name)
@@ -116,14 +118,14 @@ class Plan:
 
     @property
     def _logits(self) -> int:
-        """Of the largest head that has run its loss in chunks."""
+        """The number of logits of the largest head that has run its loss in chunks, or 0 if none has."""
         heads: list[Head] = self._run.services.get(Head, [])
         return max(
             (each.last_size for each in heads if each.tokens_in_a_chunk and TRAINING not in each.reads), default=0
         )
 
     def _around_batch(self, call: Callable[..., Any], *args: Any) -> Any:
-        """Lightning's last argument has those of the step, the batch first."""
+        """Run one batch, timed if need be. The last of ``args`` holds the step's arguments, the batch first."""
         is_idle = self._turns is None and not (self._speed_up.is_open or self._switching.setup.cudnn_benchmark)
         if self._has_begun and is_idle:
             return call(*args)
@@ -248,7 +250,7 @@ class Plan:
         raise PlannedError(rows, candidates, replace(self._switching.setup, **idle), self._rows, self._overlay())
 
     def _drop_benchmark_if_shapes_vary(self, batch: Any) -> None:
-        """cuDNN would time its kernels for each."""
+        """Turn cuDNN's benchmark mode off if batches come in many shapes, as it would time its kernels for each."""
         self._shapes.add(tuple(each.shape for each in tree.tensors(batch) if not each.is_nested))
         if self._switching.setup.cudnn_benchmark and len(self._shapes) > MOST_FIXED_SHAPES:
             self._search = None
@@ -256,7 +258,7 @@ class Plan:
             self._save()
 
     def _describe_setting(self) -> list[Any]:
-        """What a stored plan holds for. Formats 1 and 2 have the same list."""
+        """List the hardware and settings that a stored plan holds for. Formats 1 and 2 have the same list."""
         trainer, device, free = self._run.trainer, self._device, self._permissions.free
         name = (
             torch.cuda.get_device_name(device)

@@ -29,7 +29,7 @@ from lit_efficient.techniques.compiling.callback import Compile
 
 CLEAR_GAIN = 1.05
 SECONDS_TO_COMPILE = 60.0
-"""For each kind of block, with an empty cache."""
+"""The time that compiling is assumed to take for each kind of block, with an empty cache."""
 _SECONDS_TO_CAPTURE, _SECONDS_TO_BENCHMARK = 15.0, 10.0
 _SHARE_OF_A_RUN, _FEWEST_BATCHES, _BATCHES_OF_A_STREAM = 0.1, 40, 200
 _BATCHES_OF_A_LONG_RUN = 5000
@@ -44,7 +44,7 @@ MOST_FIXED_SHAPES = 3
 
 @dataclass(frozen=True)
 class Measurement:
-    """Of one real batch. On several ranks all go by the first's, and so take the same turns."""
+    """Records the time and the traits of one real batch. All ranks go by the first's, and so take the same turns."""
 
     seconds: float
     work: float
@@ -52,7 +52,7 @@ class Measurement:
     shapes: Hashable
     draws: bool
     is_typical: bool
-    """Not if only this batch has stepped the optimizer, or the monitor was counting."""
+    """False if this batch paid for the update of several accumulated ones, or if the monitor was counting."""
     is_packed: bool
     could_be_captured: bool
     """Whether fillers can make the shapes of all packed blocks repeat."""
@@ -65,6 +65,8 @@ class Measurement:
 
 @dataclass
 class Candidate:
+    """Records the time of a batch, and its peak of memory, under one combination of switches."""
+
     setup: Switches
     seconds: float
     peak: float | None
@@ -72,6 +74,8 @@ class Candidate:
 
 @dataclass
 class Timings:
+    """Collects what a run's timing has found, for the report and the cache."""
+
     is_timed: bool = False
     speeds: dict[str, float] = field(default_factory=dict)
     """How many times as fast real steps were with a technique, by its name."""
@@ -84,7 +88,7 @@ Turns = Generator[Switches, Measurement, Any]
 
 
 class RunLength:
-    """How much of the run is left to win a cost back."""
+    """Works out how much of the run is left, to tell whether a technique can win back the time it takes to start."""
 
     def __init__(self, run: Run) -> None:
         trainer = run.trainer
@@ -96,18 +100,20 @@ class RunLength:
         # A stream may end at any moment, so it is taken to be short.
         self.batches = batches if self.is_known else _BATCHES_OF_A_STREAM
         self.all_steps = steps if 0 <= steps < math.inf else _BATCHES_OF_A_STREAM / trainer.accumulate_grad_batches
-        """With those before a resume."""
+        """The optimizer steps of the whole run, including those before it was resumed."""
         self.is_too_short = self.batches < _FEWEST_BATCHES
         self.is_long = self.is_known and (
             steps < 0 or steps * trainer.accumulate_grad_batches >= _BATCHES_OF_A_LONG_RUN
         )
-        """Long enough for CUDA graphs, by a rule that no clock has a say in."""
+        """Whether the run is long enough for CUDA graphs. It goes by steps, so that a seed repeats the choice."""
 
     def covers(self, cost: float, step_seconds: float) -> bool:
         return cost <= _SHARE_OF_A_RUN * min(self.batches * step_seconds, self._most_seconds)
 
 
 class Search:
+    """Tries one change to the ``best`` switches at a time on real steps, and keeps it if it makes them faster."""
+
     def __init__(
         self, run: Run, permissions: Permissions, length: RunLength, timings: Timings, first: Switches
     ) -> None:
@@ -148,7 +154,7 @@ class Search:
         return self._timings.candidates[self.best].seconds
 
     def _rivals(self, last: Measurement) -> Iterator[tuple[str, Switches, bool]]:
-        """Each with its name, and whether it is the one that has that technique on."""
+        """Yield each change to try: its name, its switches, and whether those turn the technique on."""
         free, has_scaler = (
             self._permissions.free,
             getattr(self._run.trainer.precision_plugin, "scaler", None) is not None,
@@ -173,7 +179,7 @@ class Search:
             yield "mixed precision", replace(self.best, mixed=False), False
 
     def _compilers(self) -> Iterator[tuple[str, dict[str, Any], float]]:
-        """Each with its name, its switch, and the seconds that it takes to start."""
+        """Yield each way to compile: its name, its switch, and the seconds that it takes to start."""
         if kinds := len({kind_of(block) for block in self._blocks.values()}):
             yield "Compile", {"compiled": True}, kinds * SECONDS_TO_COMPILE
         if kinds and self._is_cuda and self._run.module.automatic_optimization:
@@ -212,7 +218,7 @@ class Search:
                 return measurement
 
     def _duel(self, name: str, rival: Switches, is_on: bool) -> Turns:
-        """In turns, so that a change in the machine's speed hits both."""
+        """Time ``rival`` against the best so far, in turns, so that a change in the machine's speed hits both."""
         for _ in range(_STEPS_TO_RECORD if rival.graphs else 1 + rival.compiled):  # its checks, graphs and kernels
             yield from self._typical(rival)
         ratios: list[float] = []

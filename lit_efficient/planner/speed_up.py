@@ -22,22 +22,24 @@ from lit_efficient.techniques.batching.scaling import BatchScaling
 from lit_efficient.techniques.recomputation.fitting import Fitter
 
 TIMED_STEPS, _PLAIN_STEPS = range(4, 12), (5, 7, 9, 11)
-"""Counted in optimizer steps, from the start of training."""
+"""The optimizer steps that are timed, and those among them that run plain, counted from the start of training."""
 BYTES_OF_A_LOGIT = 16
 # What plain steps may add to a run's time, and what they may take of the room for activations.
 _SHARE_OF_A_RUN, _SHARE_OF_THE_ROOM = 0.15, 0.7
 
 
 class _Batch(NamedTuple):
+    """Records the time and the size of one timed batch."""
+
     step: int
     seconds: float
     size: float
     real_size: float | None
-    """Without the padding that was skipped. ``None`` for a plain batch."""
+    """The size without the padding that was skipped, or ``None`` for a plain batch."""
 
 
 class SpeedUp:
-    """For one run. ``begin`` follows its first batch, and ``run_batch`` makes all later ones while it ``is_open``."""
+    """Times a run against plain steps. Call ``begin`` after the first batch, then ``run_batch`` while ``is_open``."""
 
     def __init__(self, run: Run, switching: Switching) -> None:
         self._run, self._switching, self._device = run, switching, run.trainer.strategy.root_device
@@ -51,7 +53,7 @@ class SpeedUp:
         return private.total_batch_index(self._run.trainer) // self._run.trainer.accumulate_grad_batches
 
     def begin(self, batch: Any, share: float, logits: int, steps: float) -> None:
-        """``share`` is that of its positions which were computed, and ``steps`` the length of the run, or 0."""
+        """Decide whether to time. ``share`` of the batch was computed, and the run has so many ``steps``, or 0."""
         fitter = self._run.service(Fitter)
         fixed, self._first_size = fitter.budget.fixed(), _size_of(batch)
         # An unfused optimizer takes a copy of the gradients.
@@ -86,7 +88,7 @@ class SpeedUp:
         return output
 
     def row(self, further: float = 1.0) -> tuple[str, str]:
-        """``further`` is what the timing of further techniques has added since."""
+        """Return the report's row. ``further`` is the speed-up that other techniques have added since the timing."""
         if not self._ratio:
             return "speed-up", f"none is given, as {self._why_not or 'the run has ended before it was timed'}"
         ratio, basis = self._ratio * further, "real steps, timed in turns with plain ones"
@@ -100,7 +102,7 @@ class SpeedUp:
         return self._run.trainer.strategy.reduce_boolean_decision(fits, all=True)
 
     def _close(self) -> None:
-        """Batches differ in size, so each way's time is taken for what it computes."""
+        """End the timing, and work out the speed-up from the time for each value, since batches differ in size."""
         self.is_open = self._run.report_waits = False
         release_memory()
         plain, own = ([each for each in self._batches if (each.real_size is None) is kind] for kind in (True, False))
@@ -112,7 +114,7 @@ class SpeedUp:
 
 
 def _seconds_for_one(batches: list[_Batch]) -> float:
-    """The median, as one step may have warmed a kernel up or have followed a validation."""
+    """Return the median time for one value, as a step may have warmed a kernel up or have followed a validation."""
     steps = ([each for each in batches if each.step == step] for step in {each.step for each in batches})
     return statistics.median(sum(b.seconds for b in own) / sum(b.real_size or b.size for b in own) for own in steps)
 

@@ -1,4 +1,4 @@
-"""One combination of techniques, as timing chooses it, as a checkpoint stores it, and as the estimate tries it."""
+"""Defines ``Switches``, a combination of techniques that timing chooses, a checkpoint stores, or the estimate tries."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ _TIMED = ("attention", "chunked", "compiled", "graphs", "channels_last", "cudnn_
 
 @dataclass(frozen=True)
 class Switches:
-    """What the user has set by hand is not in it. Checkpoints store these fields by name."""
+    """Says which techniques are on, apart from those that the user has listed. Checkpoints store the fields by name."""
 
     attention: bool = False
     chunked: bool = False
@@ -29,16 +29,16 @@ class Switches:
     """Whether layers run in slices of rows. Only the estimate sets this and the four above."""
     compiled: bool = False
     graphs: bool = False
-    """CUDA graphs, with or without compiling."""
+    """Whether CUDA graphs are on, with or without compiling."""
     channels_last: bool = False
     cudnn_benchmark: bool = False
     mixed: bool = False
     optimizer: str | None = None
-    """The name of a lean one."""
+    """The name of the lean optimizer that replaces the user's, if any."""
 
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> "Switches":
-        """Without what a plan of format 1 or 2 says about memory, which each step now works out for itself."""
+        """Read stored switches, without what formats 1 and 2 say about memory, which each step now works out."""
         return cls(**{name: stored[name] for name in _TIMED if name in stored})
 
     @property
@@ -47,11 +47,11 @@ class Switches:
 
     @property
     def plain(self) -> "Switches":
-        """With only what changes the numbers."""
+        """The switches of a plain step, which keeps only what changes the numbers."""
         return Switches(mixed=self.mixed, optimizer=self.optimizer)
 
     def arguments(self) -> dict[type[Technique], dict[str, Any]]:
-        """Of each switched technique that is on."""
+        """Return the constructor's arguments for each switched technique that is on."""
         offload = {"offload": True} if self.offload else {}
         capturing = {"mode": "reduce-overhead"} if self.compiled else {"backend": "cudagraphs"}
         found: dict[type[Technique], tuple[object, dict[str, Any]]] = {

@@ -13,7 +13,7 @@ from lit_efficient.techniques.precision.auto import AutoPrecision
 
 
 class Switching:
-    """``plugin`` is the run's precision plugin, if it is the planner's to switch."""
+    """Puts ``Switches`` into effect in a run. ``plugin`` is the precision plugin, if the planner may switch that."""
 
     def __init__(self, run: Run, plugin: AutoPrecision | None) -> None:
         self._run, self._plugin = run, plugin
@@ -23,7 +23,7 @@ class Switching:
         run.attachments.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
 
     def use(self, setup: Switches) -> None:
-        """The optimizer stays."""
+        """Switch to ``setup`` for the next step. Its ``optimizer`` is ignored, as ``LeanChoice`` swaps that."""
         before, self.setup = self.setup, setup
         if setup.mixed != before.mixed:
             self._precision.close()

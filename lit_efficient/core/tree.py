@@ -91,8 +91,12 @@ def mapped(change: Callable[[Any], Any], node: Any, kind: type | tuple[type, ...
         return node
     parts = []
     for each in node.values() if type(node) is dict else node:
-        is_leaf = isinstance(each, kind)
-        parts.append(change(each) if is_leaf else mapped(change, each, kind) if type(each) in _NESTING else each)
+        if isinstance(each, kind):
+            parts.append(change(each))
+        elif type(each) in _NESTING:
+            parts.append(mapped(change, each, kind) if each else type(each)())
+        else:
+            parts.append(each)
     return dict(zip(node, parts, strict=True)) if type(node) is dict else type(node)(parts)
 
 

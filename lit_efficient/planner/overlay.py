@@ -10,6 +10,7 @@ from lit_efficient.core.technique import Run, Technique
 from lit_efficient.planner.permissions import WORKERS, Permissions
 from lit_efficient.planner.switches import Switches
 from lit_efficient.techniques.batching.callbacks import AveragedAccumulation, MicroBatching
+from lit_efficient.techniques.batching.training import TrainingExecutor
 from lit_efficient.techniques.data.callback import DataPreloading, why_left_alone
 from lit_efficient.techniques.offloading.callback import Offloading
 from lit_efficient.techniques.offloading.placement import Placement
@@ -55,7 +56,8 @@ def _entries(
         yield SequencePacking, {}
     is_shared = run.accumulates or run.trainer.world_size > 1 or for_ddp
     if (batching := run.find(MicroBatching)) is not None and batching._origin == "strategy":
-        size = run.services.get(MicroBatching)  # only a size by hand splits any step
+        executor = run.services.get(TrainingExecutor)
+        size = executor and executor.inexact_size  # without the strategy's `allow`, only a size splits such a step
         padding = {"trim_padding": False} if "SequencePacking" in permissions.exclude else {}
         yield MicroBatching, ({"size": size} if size else {}) | padding
     elif is_shared and run.module.automatic_optimization and permissions.is_free(AveragedAccumulation) and not batching:

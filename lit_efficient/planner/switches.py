@@ -42,10 +42,6 @@ class Switches:
         return cls(**{name: stored[name] for name in _TIMED if name in stored})
 
     @property
-    def is_eager(self) -> bool:
-        return not (self.compiled or self.graphs)
-
-    @property
     def plain(self) -> "Switches":
         """The switches of a plain step, which keeps only what changes the numbers."""
         return Switches(mixed=self.mixed, optimizer=self.optimizer)

@@ -75,6 +75,20 @@ def change_project(old, new):
     Path("project.py").write_text(Path("project.py").read_text().replace(old, new))
 
 
+def test_a_split_that_is_not_exact_is_replayed_by_its_size(deep, caplog):
+    change_project("nn.GELU(), nn.Linear(256, 16)", "nn.GELU(), nn.BatchNorm1d(256), nn.Linear(256, 16)")
+    change_project("nn.Embedding(50, 16), nn.Seq", "nn.Embedding(50, 16), nn.Flatten(0, 1), nn.Seq")
+    change_project("self.net(tokens[:, :-1]).flatten(0, 1)", "self.net(tokens[:, :-1])")
+    allowing = "--trainer.strategy=EfficientStrategy", "--trainer.strategy.allow=[inexact_split]"
+    with pytest.warns(UserWarning, match="do not give the whole batch's gradient"):
+        deep.succeeds("tune", *allowing, "--memory-limit", "8MiB")
+    callbacks = yaml.safe_load(Path("tuned.yaml").read_text())["trainer"]["callbacks+"]
+    (size,) = (each["init_args"]["size"] for each in callbacks if each["class_path"].endswith("MicroBatching"))
+    assert size < 4
+    with pytest.warns(UserWarning, match="do not give the whole batch's gradient"):
+        deep.succeeds("fit", "--config", "tuned.yaml")
+
+
 def test_no_file_is_written_for_a_step_that_fetches_its_batches(command):
     change_project("def training_step(self, batch):", "def training_step(self, dataloader_iter):")
     change_project("on_epoch=True", "on_epoch=True, batch_size=4")

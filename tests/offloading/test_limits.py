@@ -132,15 +132,16 @@ def test_if_it_is_excluded_the_error_names_it():
 
 
 def test_on_a_cpu_there_is_nothing_to_offload_to(caplog):
-    found = fit(mlp(), table_batches(), Offloading(fraction=1))
-    assert error(found.weights, fit(mlp(), table_batches()).weights) == 0
+    module = mlp()
+    found = fit(module, table_batches(), Offloading(fraction=1))
+    assert error(found.weights, fit(module, table_batches()).weights) == 0
     assert [each.category for each in found.warnings].count(NoEffectWarning) == 1
     assert "the model is on cpu, so there is nothing to offload to" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"fraction": 2}, "from 0 to 1"), ({"fraction": "all"}, "or 'auto'"), ({"targets": "Lineer"}, "Did you mean")],
+    [({"fraction": 2}, "from 0 to 1"), ({"fraction": "all"}, "or 'auto'"), ({"targets": "Sequentail"}, "Did you mean")],
 )
 def test_wrong_settings(settings, message):
     with pytest.raises(SettingsError, match=message):

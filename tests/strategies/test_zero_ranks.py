@@ -75,7 +75,8 @@ def test_what_depends_on_a_ranks_rows_moves_them_as_under_ddp(ranks, name, engin
 def test_every_technique_has_a_scenario():
     public = [getattr(lit_efficient, name) for name in lit_efficient.__all__]
     tried = {type(each) for name in LIKE_ONE_PROCESS for each in (*build(name).exact, *build(name).changing)}
-    assert {each for each in public if issubclass(each, Technique)} == tried | {lit_efficient.BatchScaling}
+    apart = {lit_efficient.BatchScaling, lit_efficient.Offloading}  # they have tests of their own
+    assert {each for each in public if issubclass(each, Technique)} == tried | apart
 
 
 def test_deepspeed_needs_no_compiler(ranks, folder):

@@ -1,6 +1,7 @@
 """Run by two processes for test_zero_ranks.py: does each job on its engines, and saves what each rank saw."""
 
 import copy
+import faulthandler
 import gc
 import logging
 import pickle
@@ -17,7 +18,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.zero import held_bytes
-from lit_efficient import AutoPrecision, BatchScaling, LeanOptimizer
+from lit_efficient import AutoPrecision, BatchScaling, LeanOptimizer, Offloading
 from lit_efficient.core.errors import SettingsError
 from lit_efficient.techniques.precision.hardware import Hardware
 from tests.strategies.zero_scenarios import CLIPPED, ENGINES, RANK, adamw, build, gpt, stack, strategy_for, weights
@@ -189,6 +190,7 @@ MISTAKES = {
     "adafactor": with_optimizer(torch.optim.Adafactor),
     "lbfgs": with_optimizer(torch.optim.LBFGS),
     "thawing": lambda engine, _: build("alone").under(engine, Thawing()),
+    "offloading": lambda engine, _: build("alone").under(engine, Offloading()),
     "no loss": lambda engine, _: build("alone", module=models.mlp(lambda *_: None)).under(engine),
     "fp16 by itself": lambda engine, _: on_an_old_gpu(engine, offload=False),
     "offloaded fp16": lambda engine, _: on_an_old_gpu(engine, offload=True),
@@ -204,6 +206,7 @@ REFUSED = [
     ("lbfgs", "torch 1", "works on all weights at once"),
     ("thawing", "torch 1", "frozen, unfrozen or added"),
     ("thawing", "deepspeed 2", "frozen, unfrozen or added"),
+    ("offloading", "torch 1", "Offloading works on one device"),
     ("no loss", "torch 2", "`training_step` returned None"),
     ("fp16 by itself", "deepspeed 2", "not in 16-mixed"),
     ("offloaded fp16", "torch 2", "cannot check gradients in host memory"),
@@ -231,6 +234,7 @@ JOBS = [
 ]
 
 if __name__ == "__main__":
+    faulthandler.enable()
     logging.getLogger("lit_efficient").setLevel(logging.DEBUG)
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     folder, results = Path(sys.argv[1]), {}

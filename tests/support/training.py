@@ -18,7 +18,8 @@ EXACT = 1e-5
 class Notes(UserList):
     """What a test sees of every call of a step. A list would be the step's state, which trials and retries put back."""
 
-    __module__ = UserList.__module__
+    def __new__(cls, *args):  # an object that is made in its own way is not looked into
+        return super().__new__(cls)
 
 
 def sgd(parameters):

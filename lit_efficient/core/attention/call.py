@@ -1,5 +1,6 @@
 """One attention, in the form that all ways in and all kernels share."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -78,11 +79,12 @@ def merged(masks: tuple[Mask, ...]) -> Tensor | None:
     return torch.where(seen, bias, -torch.inf)
 
 
-def autocast(tensor: Tensor) -> Tensor:
-    """``tensor`` as autocast would hand it to SDPA."""
-    if torch.is_autocast_enabled(tensor.device.type) and tensor.is_floating_point() and tensor.dtype != torch.float64:
-        return tensor.to(torch.get_autocast_dtype(tensor.device.type))
-    return tensor
+def autocast(*tensors: Tensor) -> Sequence[Tensor]:
+    """Return the tensors as autocast would hand them to SDPA."""
+    if not torch.is_autocast_enabled(device := tensors[0].device.type):
+        return tensors
+    dtype = torch.get_autocast_dtype(device)
+    return [each.to(dtype) if each.is_floating_point() and each.dtype != torch.float64 else each for each in tensors]
 
 
 def is_ordinary(*tensors: Tensor | None) -> bool:

@@ -70,14 +70,15 @@ def _routed(
             query, key, value = query.unsqueeze(1), key.unsqueeze(1), value.unsqueeze(1)
             mask = mask.unsqueeze(1) if mask is not None and mask.ndim == 3 else mask
         masks = () if mask is None else (Mask(mask[(None,) * (4 - mask.ndim)]),)
-        attended = row.attend(Call(autocast(query), autocast(key), autocast(value), masks, dropout, causal, scale))
+        query, key, value = autocast(query, key, value)
+        attended = row.attend(Call(query, key, value, masks, dropout, causal, scale))
         return attended if has_heads else attended.squeeze(1)
     if not is_ordinary(query, key, value, mask):
         router.note_untouched()
         return _for_subclasses(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=may_group)
     if not router.is_on():
         return None
-    query, key, value = autocast(query), autocast(key), autocast(value)
+    query, key, value = autocast(query, key, value)
     understood = from_sdpa_arguments(query, key, value, mask, may_group)
     if understood is None or (causal and mask is not None) or not 0 <= dropout <= 1:
         router.note_untouched()

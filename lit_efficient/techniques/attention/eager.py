@@ -65,7 +65,8 @@ class EagerAttention:
         extras = [name for name in self._extras if given.get(name) is not None]
         understood = None
         if len(args) < len(_LEADING) and is_ordinary(query, key, value, mask) and query.ndim == 4:
-            understood = from_sdpa_arguments(autocast(query), autocast(key), autocast(value), mask, may_group=True)
+            query, key, value = autocast(query, key, value)
+            understood = from_sdpa_arguments(query, key, value, mask, may_group=True)
         if given.get("output_attentions") or private.has_forward_hooks(layer):
             reason = "its attention weights may be collected"
         elif extras:

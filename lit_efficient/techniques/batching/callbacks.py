@@ -89,7 +89,8 @@ class MicroBatching(Technique):
             return lambda: [GivenUp("batches", f"whole: {obstacle}")]
         _refuse_repeated_closures(self, run)
         settings = SizeSettings(None if self.size == "auto" else self.size, self.max_tokens, allows_inexact)
-        return TrainingExecutor(run, self, settings, self._agreed_weighting(run)).rows
+        run.services[TrainingExecutor] = TrainingExecutor(run, self, settings, self._agreed_weighting(run))
+        return run.services[TrainingExecutor].rows
 
     def _agreed_weighting(self, run: Run) -> str:
         other = run.find(AveragedAccumulation)

@@ -58,6 +58,8 @@ class Executor(ABC):
         self._step: StepFunction
         """It calls the step with the running batch's other arguments."""
         self._is_split = False
+        self.inexact_size: int | None = None
+        """The rows of a micro-batch, if the last batch was split although that is not exact."""
         self._output: Any = None
 
     @abstractmethod
@@ -97,6 +99,7 @@ class Executor(ABC):
                 self._shrink(layout, shortage, failed.count(shortage.rows))
         self._settle_joins(layout, recording)
         self._report.after_batch(layout, groups)
+        self.inexact_size = len(groups[0]) if self._is_split and not self._check.is_exact else None
         self._sizer.backoff.after_batch(layout.count * layout.row_size)
         self._check.after_batch()
         with private.logging_as(self._module, self._hook):

@@ -73,8 +73,8 @@ class LeanOptimizer(Technique):
             return [(kind, "unchanged: it gets sparse gradients")]
         if self.name == FUSED:
             updater = sharding.updater_of(run.trainer, optimizer)
-            outcome = fuse(updater, run.attachments, lambda: run.is_plain_step and self._origin == "strategy")
-            rows: list[tuple[str, str]] = [Applied(kind, f"fused {kind}") if outcome == FUSED else (kind, outcome)]
+            obstacle = fuse(updater, run.attachments, lambda: run.is_plain_step and self._origin == "strategy")
+            rows = [(kind, f"unchanged: {obstacle}") if obstacle else Applied(kind, f"fused {kind}")]
         else:
             rows = self._replace(optimizer, run)
         if run.trainer.ckpt_path is not None and not swap.has_sparse_gradients(optimizer, run.module):

@@ -18,21 +18,20 @@ _SETTINGS = ("weight_decay", "momentum", "dampening", "nesterov", "amsgrad", "ma
 _PROBED_VALUES = 1027  # enough for a kernel's vector loop, with a remainder
 
 
-def fuse(optimizer: Optimizer, attachments: Attachments, is_paused: Callable[[], bool] = bool) -> str:
-    """Run the update as one kernel where that is possible, and return the outcome in words."""
-    obstacle = _why_not_fusable(optimizer)
-    if obstacle is not None:
-        return f"unchanged: {obstacle}"
+def fuse(optimizer: Optimizer, attachments: Attachments, is_paused: Callable[[], bool] = bool) -> str | None:
+    """Run the update as one kernel. Where that is not possible, return the reason."""
+    if (obstacle := _why_not_fusable(optimizer)) is not None:
+        return obstacle
     fusion = _Fusion(optimizer, is_paused)
     trained = [(group, [each for each in group["params"] if each.requires_grad]) for group in optimizer.param_groups]
     if not all(fusion.has_kernel(group, weights) for group, weights in trained):
-        return "unchanged: torch has no fused kernel that gives its updates on this device and dtype"
+        return "torch has no fused kernel that gives its updates on this device and dtype"
     attachments.callback(optimizer.register_step_pre_hook(fusion.before_step).remove)
     attachments.callback(optimizer.register_step_post_hook(fusion.after_step).remove)
     attachments.callback(fusion.after_step)
     optimizer_memory.fused.add(optimizer)
     attachments.callback(optimizer_memory.fused.discard, optimizer)
-    return "fused"
+    return None
 
 
 def _why_not_fusable(optimizer: Optimizer) -> str | None:

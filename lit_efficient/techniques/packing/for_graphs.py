@@ -59,7 +59,7 @@ class AttentionForm:
 
     def attention_in(self, call: BlockCall, like: Tensor) -> Call:
         """An attention call with the real masks and one dummy token, which is enough to choose a kernel."""
-        query, key, value = [autocast(like.new_empty(1, count, 1, size)) for count, size in self.heads]
+        query, key, value = autocast(*[like.new_empty(1, count, 1, size) for count, size in self.heads])
         masks = tuple([Mask(_with_four_axes(call, at), hides) for at, hides in self.masks])
         return Call(query, key, value, masks, self.dropout, self.causal)
 

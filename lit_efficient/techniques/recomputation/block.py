@@ -72,6 +72,8 @@ class RecomputedBlocks:
 
 
 class RecomputedBlock:
+    """The handler of one block's calls. It makes each call plainly, or in a way that can be recomputed."""
+
     def __init__(self, run: Run, name: str, family: Family, store: Store) -> None:
         self.name, self.layer = name, run.module.get_submodule(name)
         self._parents, self._family, self._store = parents_of(run.module, name), family, store

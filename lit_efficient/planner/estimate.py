@@ -1,4 +1,7 @@
-"""Makes the rows of ``lightning estimate``: the first batch on fake tensors, with one means after another."""
+"""Makes the rows of ``lightning estimate``.
+
+It runs the first batch on fake tensors again and again, and adds one means of saving memory each time.
+"""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -39,13 +42,13 @@ from lit_efficient.techniques.recomputation.callback import ActivationCheckpoint
 SLICES = 16
 _LEAN_NAMES = {"adamw_8bit": "8-bit state", "adafactor": "Adafactor"}
 _A_SAVING = 0.98
-# Tiles take long to run. Activations below this share of the weights decide nothing.
-_WORTH_TILES = 0.3
+# Without a limit, tiles and slices are shown if activations are more than this share of the peak.
+_WORTH_SHRINKING = 0.1
 
 
 @dataclass(frozen=True)
 class Means:
-    """What is added to the config."""
+    """The means of saving memory that a row adds to the user's config."""
 
     switches: Switches = field(default_factory=Switches)
     fused: bool = False
@@ -63,20 +66,22 @@ class Means:
 
 @dataclass(frozen=True)
 class Row:
+    """One line of the table: a set of means, and the memory that a step needs with them."""
+
     name: str
     means: Means
     need: Footprint | None = None
     activations: float = 0
-    """Also where the peak is the optimizer's, and so has none."""
+    """The peak of the activations. ``need`` shows none where the optimizer's update is the higher peak."""
     why_not: str | None = None
-    """Why the rows below go without it."""
+    """The reason why the rows below do not build on this one."""
     host: float = 0
     """The bytes of host memory that offloading takes."""
 
 
 @dataclass
 class Estimated(BaseException):
-    """Ends the run at its first batch. Not an ``Exception``, which the user's code might catch."""
+    """Ends the run at its first batch. It is not an ``Exception``, which the user's code might catch."""
 
     rows: list[Row]
     batch: str
@@ -89,11 +94,13 @@ class Estimating(Technique):
     fakes: FakeTensors
     exclude: Collection[str] = ()
     row: Row | None = None
-    """The only one to measure: adapters need a module of their own."""
+    """The only row to measure, if there is one. Each row with adapters needs a module of its own."""
     batching: MicroBatching | None = None
-    """The user's. It is not applied, since it would run trials."""
+    """The ``MicroBatching`` that the user has listed. It is not applied, since it would run trials."""
     for_gpu: bool = False
     for_ddp: bool = False
+    room: float | None = None
+    """The bytes that a step may use under the limit, if there is one."""
 
     _stage = Stage.PLANNING
 
@@ -125,6 +132,8 @@ class Estimating(Technique):
 
 
 class _Estimator:
+    """Measures the rows for one module. A row's activations are kept, as they do not depend on the optimizer."""
+
     def __init__(self, run: Run, settings: Estimating, step: FakeStep) -> None:
         self._run, self._settings, self._step = run, settings, step
         self._rows: list[Row] = []
@@ -141,7 +150,6 @@ class _Estimator:
         is_plain = batching is None and run.techniques == [self._settings]
         with _naming_the_line():
             first = Row("plain training" if is_plain else "as configured", Means(), *self._need(Means()))
-        assert first.need is not None
         self._rows = [first]
         if self._is_free(LeanOptimizer):
             fused = self.row("fused optimizer", Means(fused=True))
@@ -155,13 +163,9 @@ class _Estimator:
             self._rows += [packed] * (packed.need is None or self._saves(packed))
         if has_blocks:
             self._switch("checkpointing", ActivationCheckpointing, fraction=1.0)
-            if self._best.activations > _WORTH_TILES * first.need.weights:
-                self._switch("tiled checkpointing", ActivationCheckpointing, fraction=1.0, policy="tiled")
         else:
             self._rows.append(Row("checkpointing", self._means, why_not=NONE_FOUND))
-        unsliced = self._best  # slices would send the offloaded weights once for each
-        if step.count > 1:
-            self._switch(f"caching in {min(SLICES, step.count)} slices", GradientCaching, sliced=True)
+        unsliced = self._shrink_activations()
         exact, offloaded = len(self._rows), list(self._offloaded("offloading", unsliced))
         if self._could_mix():
             self._switch("mixed precision", None, mixed=True)
@@ -170,8 +174,32 @@ class _Estimator:
         return [*self._rows[:exact], *offloaded, *self._rows[exact:]]
 
     def rows_with_adapters(self, wanted: Row) -> list[Row]:
-        row = self.row(wanted.name, wanted.means)
-        return [row, *(self._offloaded(f"offloaded {row.name}", row) if row.need and self._settings.for_gpu else ())]
+        switches = replace(wanted.means.switches, policy="full", sliced=False)
+        self._rows, self._fused = [self.row(wanted.name, replace(wanted.means, switches=switches))], wanted.means.fused
+        if self._rows[0].need is None:
+            return self._rows
+        unsliced = self._shrink_activations()
+        offloaded = self._offloaded(f"offloaded {wanted.name}", unsliced) if self._settings.for_gpu else ()
+        return [replace(self._best, name=wanted.name), *offloaded]
+
+    def _shrink_activations(self) -> Row:
+        """Add tiles and then slices, but only where they could make a row fit, since they take long to measure.
+
+        Returns the best row without slices. Offloading builds on that one, as each slice would fetch the weights anew.
+        """
+        offloaded = (row for row in self._offloaded("", self._best) if not row.why_not)
+        if self._best.means.switches.fraction and any(map(self._is_worth_shrinking, (self._best, *offloaded))):
+            self._switch("tiled checkpointing", ActivationCheckpointing, fraction=1.0, policy="tiled")
+        unsliced = self._best
+        if self._step.count > 1 and self._is_worth_shrinking(unsliced):
+            self._switch(f"caching in {min(SLICES, self._step.count)} slices", GradientCaching, sliced=True)
+        return unsliced
+
+    def _is_worth_shrinking(self, row: Row) -> bool:
+        assert row.need is not None
+        if (room := self._settings.room) is None:
+            return row.activations > _WORTH_SHRINKING * row.need.total
+        return row.need.weights + row.need.gradients < room < row.need.total  # a lean optimizer needs little more
 
     def row(self, name: str, means: Means) -> Row:
         try:
@@ -212,7 +240,7 @@ class _Estimator:
         return is_free and is_in_32_bits and has_hardware and trainer.precision == "32-true"
 
     def _offloaded(self, name: str, row: Row) -> Iterator[Row]:
-        """With every layer on the host. A run offloads only as many as its limit needs."""
+        """Yield ``row`` with every layer on the host. A run offloads only as many as its limit needs."""
         need, module, why_not = row.need, self._run.module, None if self._settings.for_gpu else "GPU only"
         assert need is not None
         if self._settings.for_ddp and module.automatic_optimization:
@@ -264,7 +292,7 @@ class _Estimator:
             yield
 
     def _set_optimizer(self, means: Means) -> None:
-        """Means are only ever added."""
+        """Fuse or replace the optimizers. That is never undone, since rows only add means."""
         run, wanted = self._run, means.switches.optimizer or means.fused
         if not wanted or wanted == self._optimizer:
             return

@@ -27,14 +27,14 @@ from lit_efficient.core.technique import Run
 
 
 class _MeterWithoutChecks(MemoryMeter):
-    """A block is tried alone only once, and with what room there is, so that does not decide what fits."""
+    """Leaves out the check of a block. It runs once, in whatever room there is, so it does not decide what fits."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **kwargs or {}) if ambient.checks else super().__torch_dispatch__(func, types, args, kwargs)
 
 
 class FakeStep:
-    """The training step on one batch. Call ``measure_optimizers`` first, and again when they have changed."""
+    """Runs the training step on one batch. Call ``measure_optimizers`` first, and again when they have changed."""
 
     def __init__(self, run: Run, batch: Any) -> None:
         self._run, self._batch, self._device = run, batch, run.trainer.strategy.root_device
@@ -54,13 +54,13 @@ class FakeStep:
         return "the first batch" + f" ({self.count:,} rows{width})" * (self._rows is not None)
 
     def measure_optimizers(self) -> None:
-        """Takes a whole step, which also leaves the gradients that a steady step starts with."""
+        """Take a whole step, which also leaves the gradients that a steady step starts with."""
         self._state = self._update = 0.0
         self._run.module.zero_grad()
         self._train(self._batch, self._measure_update)
 
     def activations(self, count: int, *, keeps_gradients: bool) -> float:
-        """Of the longest ``count`` rows. Lightning frees the last gradients between forward and backward."""
+        """Measure the longest ``count`` rows. Lightning frees the last gradients between forward and backward."""
         batch = tree.fresh(self._batch)
         with closing(_MeterWithoutChecks(self._device)) as meter:
             meter.add(weight.grad for weight in self._run.module.parameters())
@@ -69,7 +69,7 @@ class FakeStep:
             return max(0, meter.peak - sum(self._gradients.values()))
 
     def need(self, activations: float, copies_of_gradients: int) -> Footprint:
-        """The higher of a step's two peaks: in forward and backward, and in the optimizer."""
+        """Return the higher of a step's two peaks: in forward and backward, and in the optimizer."""
         weights = bytes_of([*self._run.module.parameters(), *self._run.module.buffers()], self._device)
         gradients = copies_of_gradients * sum(self._gradients.values())
         fixed = Footprint(weights, gradients, self._state, other=self._batch_bytes)
@@ -106,7 +106,7 @@ class FakeStep:
                 optimizer.step()
 
     def _optimizer_step(self, optimizer: Optimizer, update: Any, step: Callable[[], Any], closure: Any = None) -> Any:
-        """Stands in for the optimizer's, whose memory is measured apart from the step's."""
+        """Stand in for the optimizer's step, whose memory is measured apart from the step's."""
         output = None if closure is None else closure()
         for weight in self._run.module.parameters():
             if weight.grad is not None:
@@ -140,7 +140,7 @@ def without_onednn_for_rnns(module: nn.Module) -> Iterator[None]:
 
 
 def act_as_a_gpu(attachments: Attachments) -> None:
-    """There attention is fused with dropout too, and a dropout mask takes a byte a value."""
+    """Make the CPU use memory as a GPU does, where attention is fused with dropout too, and its masks are bytes."""
 
     def attention(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args

@@ -42,6 +42,7 @@ def run(program: str, subcommand: str, arguments: list[str]) -> None:
         limit = _limit(given, for_gpu=command.for_gpu)
         if options.output is not None and limit is None:
             raise SettingsError("--output writes the first choice that fits, so it needs a --memory-limit.")
+        command.estimating.room = limit.usable if limit else None
         estimate = command.run_until(Estimated)
         rows = [*estimate.rows, *_with_adapters(program, settings, fakes, command, estimate.rows)]
     fitting = [row for row in rows if limit and row.need and not row.why_not and row.need.total <= limit.usable]
@@ -55,6 +56,8 @@ def run(program: str, subcommand: str, arguments: list[str]) -> None:
 
 
 class _EstimatingCommand(one_batch.OneBatchCommand):
+    """The user's ``fit``, on the CPU, with ``Estimating`` in place of the techniques that need a real run."""
+
     def __init__(self, program: str, arguments: list[str], fakes: FakeTensors, row: Row | None) -> None:
         self._fakes, self._row = fakes, row
         super().__init__(program, arguments)
@@ -74,7 +77,8 @@ class _EstimatingCommand(one_batch.OneBatchCommand):
             listed.append(LoRA(**(self.adapters or {}) | (self._row.means.adapters or {})))
         self.permissions = {key: list(each) for key in ("allow", "exclude") if (each := getattr(strategy, key, ()))}
         exclude, for_ddp = getattr(strategy, "exclude", ()), one_batch.is_ddp(settings)
-        listed.append(Estimating(self._fakes, exclude, self._row, batching, self.for_gpu, for_ddp))
+        self.estimating = Estimating(self._fakes, exclude, self._row, batching, self.for_gpu, for_ddp)
+        listed.append(self.estimating)
         plugins = settings["plugins"] if isinstance(settings["plugins"], list) else [settings["plugins"]]
         if self.for_gpu and any(isinstance(each, WatchfulPrecision) for each in plugins):
             settings["plugins"], settings["precision"] = None, "bf16-mixed"
@@ -84,7 +88,7 @@ class _EstimatingCommand(one_batch.OneBatchCommand):
 def _with_adapters(
     program: str, settings: list[str], fakes: FakeTensors, first: _EstimatingCommand, rows: list[Row]
 ) -> list[Row]:
-    """Their small state is not worth rounding to 8 bits."""
+    """Return the rows for LoRA and QLoRA. They keep the user's optimizer, as their state is small anyway."""
     usable = (row.means for row in reversed(rows) if not (row.why_not or row.host))
     means = next(each for each in usable if not each.switches.optimizer)
     found, fused = [], any(row.means.fused for row in rows)
@@ -94,6 +98,7 @@ def _with_adapters(
         row = Row(name, replace(means, fused=fused, adapters=arguments))
         try:
             command = _EstimatingCommand.build(program, settings, fakes, row)
+            command.estimating.room = first.estimating.room
             with Attachments() as attachments:
                 if (data := first.datamodule) is not None:  # it is prepared already
                     command.datamodule = data

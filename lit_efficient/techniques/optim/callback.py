@@ -93,7 +93,8 @@ class LeanOptimizer(Technique):
         if "lr" in self._options:
             rates.set_peak_rate(optimizer, _schedulers(optimizer, run), self._options["lr"])
         if type(optimizer) is torch.optim.AdamW:
-            outcome += f"; {fuse(optimizer, run.attachments)}"
+            obstacle = fuse(optimizer, run.attachments)
+            outcome += f"; not fused, as {obstacle}" if obstacle else "; fused"
         return [Applied(kind, f"now {outcome}"), *cautions]
 
     def _cautions(self, old: Optimizer) -> list[tuple[str, str]]:

@@ -67,9 +67,8 @@ def test_the_weights_move_as_in_one_process(ranks, name, engine):
 def test_what_depends_on_a_ranks_rows_moves_them_as_under_ddp(ranks, name, engine):
     (found, _), (expected, _) = (ranks["trains", name, each] for each in (engine, "ddp"))
     assert build(name).error_of_movement(found.weights, expected.weights) < EXACT
-    # A block whose weights DeepSpeed has sharded cannot be called alone.
-    checked = "not checked" if engine == "deepspeed 3" else "equal experts give"
-    assert {"balanced experts": checked, "float8": "2 of 4 in", "auto precision": "this CPU"}[name] in found.table
+    reported = {"balanced experts": "equal experts give", "float8": "2 of 4 in", "auto precision": "this CPU"}
+    assert reported[name] in found.table
 
 
 def test_every_technique_has_a_scenario():

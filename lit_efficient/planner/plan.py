@@ -195,7 +195,7 @@ class Plan:
         assert self._turns is not None
         assert self._search is not None
         run, tensors = self._run, [each for each in tree.tensors(batch) if not each.is_nested]
-        generators = generator_states(self._device)[-2:]
+        generators, frames = generator_states(self._device)[-2:], private.compiler_counters()[0]
         timer.wait_for(self._device)
         start, output = time.perf_counter(), call(*args)
         timer.wait_for(self._device)
@@ -209,6 +209,7 @@ class Plan:
             shapes=tuple(each.shape for each in tensors),
             draws=generator_states(self._device)[-2:] != generators,
             is_typical=self._only_plans or not (steps_alone or private.has_dispatch_modes()),
+            has_compiled=private.compiler_counters()[0] > frames,
             is_packed=self._share < 1,
             could_be_captured=all(each and each.could_be_captured for each in ways),
             fillers_would_draw=any(each and each.draws for each in ways),

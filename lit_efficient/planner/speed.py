@@ -53,6 +53,7 @@ class Measurement:
     draws: bool
     is_typical: bool
     """False if this batch paid for the update of several accumulated ones, or if the monitor was counting."""
+    has_compiled: bool
     is_packed: bool
     could_be_captured: bool
     """Whether fillers can make the shapes of all packed blocks repeat."""
@@ -226,6 +227,8 @@ class Search:
             found = {}
             for setup in (rival, self.best) if rounds % 2 else (self.best, rival):
                 found[setup] = yield from self._typical(setup)
+                if found[setup].has_compiled:  # a switch can make the user's own compiled code compile again
+                    found[setup] = yield from self._typical(setup)
             ratios.append(found[self.best].seconds / found[self.best].work * found[rival].work / found[rival].seconds)
             gain, noise = statistics.median(ratios), 1 + _NOISE_OF_TWO_ROUNDS / max(1, rounds - 1)
             if rounds >= _FEWEST_ROUNDS and (min(ratios) > CLEAR_GAIN * noise or max(ratios) < CLEAR_GAIN / noise):

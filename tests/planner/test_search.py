@@ -65,6 +65,23 @@ def test_a_machine_that_slows_down_in_a_comparison_does_not_decide_it():
     assert setup_of(planned(module, turns(text_batch([16] * 4)), **LONG)).attention
 
 
+def test_a_step_that_compiles_is_not_timed(caplog):
+    def slow_compiler(graph, _):
+        Clock.sleep(100 * NAP)
+        return graph
+
+    compiled, was_fused = torch.compile(lambda x, flag: x + flag, backend=slow_compiler, dynamic=False), set()
+
+    def seconds(task, batch):
+        """The code compiles again at the first step without fused attention, after one with it."""
+        was_fused.add(bool(router.active))
+        compiled(torch.ones(1), len(was_fused) > 1 and not router.active)
+        return NAP / (1.5 if router.active else 1)
+
+    planned(attending(seconds), turns(text_batch([16] * 4)), **LONG)
+    assert "FlashAttention: 1.50× as fast on real steps" in caplog.text
+
+
 def test_timing_has_no_say_in_the_random_draws():
     batches, runs = turns(text_batch([16] * 4)), []
     for is_faster in (True, False):

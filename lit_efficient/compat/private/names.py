@@ -38,7 +38,7 @@ _NEEDS = {
         "torch._dynamo": "lookup_backend exc.RestartAnalysis exc.SkipFrame exc.exceptions_allowed_to_be_fallback",
         "torch._inductor": "list_mode_options",
     },
-    "Compile EfficiencyMonitor": {"torch._dynamo": "utils.counters"},
+    "Compile Planner EfficiencyMonitor": {"torch._dynamo": "utils.counters"},
     "LeanOptimizer": {"torch": "_utils._flatten_dense_tensors _utils._unflatten_dense_tensors _foreach_copy_"},
     "DataPreloading": {"torch.utils.data": "_utils.fetch._MapDatasetFetcher DataLoader._get_iterator"},
     "MicroBatching BatchScaling AveragedAccumulation Retry Planner EfficiencyMonitor": {

@@ -126,6 +126,24 @@ def test_any_rows_take_a_static_a_dynamic_and_a_one_row_graph(rows, scope):
     assert 1 <= len(backend.graphs) <= 3
 
 
+@pytest.mark.parametrize(("decay", "float_inputs"), [(1.0, [0]), (0.9, [0, 1])])
+def test_a_float_is_a_constant_of_the_graph_until_it_changes(decay, float_inputs):
+    class Scaled(Residual):
+        scale = 0.5
+
+        def forward(self, x):
+            return x + self.branch(x) * self.scale
+
+    def step(task, batch):
+        for layer in task.modules():
+            layer.scale = 0.5 * decay**task.global_step
+        return class_loss(task, batch)
+
+    backend, _ = compare(stack(Scaled, step=step), table_batches(12), dynamic=True)
+    inputs = [[node.name for node in each.graph.find_nodes(op="placeholder")] for each in backend.graphs]
+    assert [sum("scale" in name for name in names) for names in inputs] == float_inputs
+
+
 def test_a_stream_of_recompiles_is_stopped_and_reported(caplog):
     backend, found = compare(stack(), [table_batch(rows) for rows in (*range(2, 14), 2)], dynamic=False)
     assert (len(backend.graphs), backend.runs) == (8, 3 * 9 + CHECK)

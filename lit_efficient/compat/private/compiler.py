@@ -41,9 +41,12 @@ def compiler_is_off() -> bool:
 
 
 @contextmanager
-def compiler_settings() -> Iterator[None]:
-    """Sets the compiler up for training blocks. It is entered for each call, for which ``config.patch`` is too slow."""
-    undo = [change() for change in _changes_of_settings()]
+def compiler_settings(*, fixes_floats: bool) -> Iterator[None]:
+    """Sets the compiler up for training blocks. It is entered for each call, for which ``config.patch`` is too slow.
+
+    Unless it ``fixes_floats``, a graph with free sizes takes Python's floats as tensors on the host.
+    """
+    undo = [change() for change in _changes_of_settings(fixes_floats)]
     if modes := function_modes():  # some of torch's functions cannot be traced under a mode
         undo.append(partial(set_function_modes, modes))
         set_function_modes([each for each in modes if not hasattr(each, "is_for_eager_code")])
@@ -55,7 +58,7 @@ def compiler_settings() -> Iterator[None]:
 
 
 @cache
-def _changes_of_settings() -> list[Callable[[], Callable[[], None]]]:
+def _changes_of_settings(fixes_floats: bool) -> list[Callable[[], Callable[[], None]]]:
     from torch._dynamo import config as dynamo
     from torch._functorch import config as autograd
     from torch.fx.experimental import _config as shapes
@@ -66,6 +69,9 @@ def _changes_of_settings() -> list[Callable[[], Callable[[], None]]]:
             skip_nnmodule_hook_guards=False,  # else a block with a hook would run the graph of one without
             optimize_ddp=False,  # its graphs would differ between forward and recomputation
             recompile_limit=64,  # torch counts the graphs of earlier runs too; the caller has its own limit
+            specialize_float=fixes_floats,
+            # Guards in C++ are quicker than those in Python.
+            **{name: False for name in ["use_lamba_guard_for_object_aliasing"] if hasattr(dynamo, name)},
         ),
         autograd._make_closure_patcher(  # type: ignore[attr-defined]
             backward_pass_autocast="off",  # as Lightning runs backward

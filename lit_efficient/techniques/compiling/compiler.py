@@ -84,9 +84,12 @@ class Compiler:
             family.entries[dynamic] = self._new_entry(dynamic)
         (frames, breaks), graphs, started = private.compiler_counters(), self.graphs, time.perf_counter()
         breaks, is_spent = dict(breaks), family.compiles >= _MOST_COMPILES
+        # Most floats never change, like a norm's epsilon. One that does is freed by the next graph, unless that is
+        # a CUDA graph, which cannot read the host's memory.
+        fixes_floats = self.captures or not family.compiles
         try:
             with (
-                private.compiler_settings(),
+                private.compiler_settings(fixes_floats=fixes_floats),
                 torch.compiler.set_stance("eager_on_recompile") if is_spent else nullcontext(),
             ):
                 output = family.entries[dynamic](forward, args, kwargs)

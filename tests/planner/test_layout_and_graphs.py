@@ -65,7 +65,7 @@ def test_cudnns_benchmark_mode_needs_a_gain_and_fixed_shapes(gain, shapes, is_ke
         seen.append(torch.backends.cudnn.benchmark)
         return len(batch[0]) / (gain if seen[-1] else 1)
 
-    batches = [tuple(part[: 6 - index % shapes] for part in image_batches()[0]) for index in range(24)]
+    batches = [tuple(part[: 6 - index % shapes] for part in image_batches()[0]) for index in range(36)]
     planned(convolutional(seconds), batches, steps=1000, logger=CSVLogger(tmp_path), accelerator="cuda")
     assert (True in seen) == (shapes == 1)
     assert seen[-1] == is_kept

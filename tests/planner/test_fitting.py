@@ -33,6 +33,25 @@ def test_a_lower_limit_gets_more_recomputation_and_the_same_gradients(caplog):
     assert 0 == counts[0] < counts[1] < counts[2]
 
 
+@torch.library.custom_op("lit_efficient_tests::first_values", mutates_args=())
+def first_values(table: torch.Tensor) -> torch.Tensor:
+    return table[:6].clone()
+
+
+def test_another_librarys_operator_is_counted_by_its_result_and_not_by_its_input(caplog):
+    table = torch.ones(MIB)
+
+    class LooksUp(Residual):
+        def branch(self, x):
+            return super().branch(x) * first_values(table)
+
+    module, batches = stack(LooksUp), table_batches()
+    assert_same_gradients(planned(module, batches, memory_limit="2MiB"), fit(module, batches))
+    assert "of 2.00 MiB allowed" in caplog.text
+    assert "recomputed" not in caplog.text
+    assert "slices" not in caplog.text
+
+
 @pytest.mark.parametrize("mebibytes", [3.4, 3.8, 6, 9])
 def test_the_limit_holds_by_another_meter(mebibytes):
     assert_fits_exactly(deep(), rows_of(256), int(mebibytes * MIB))

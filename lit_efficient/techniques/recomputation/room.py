@@ -202,7 +202,9 @@ class _Meter(MemoryMeter):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def before_operator(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if private.writes_to_arguments(operator) or operator.overloadpacket in _SHRINKING:
+        # The inputs of another library's operator, such as oneDNN's matrix product, say nothing of its result's size.
+        is_foreign = operator.namespace != "aten"
+        if is_foreign or private.writes_to_arguments(operator) or operator.overloadpacket in _SHRINKING:
             return
         if operator.overloadpacket in _GROWING:
             size = _size_of_result(operator, args, kwargs)

@@ -22,6 +22,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--output", type=Path, required=True)
     options = parser.parse_args(argv)
     reports = [json.loads(file.read_bytes()) for file in options.files]
+    measured = {each["contender"].partition(":")[0] for report in reports for each in report["results"]}
+    names = [name for name in _NAMES if name in measured]
     with rc_context({"svg.fonttype": "none", "font.size": 9}):
         figure = Figure(figsize=(8, 2), layout="constrained")
         panels = figure.subplots(1, len(reports), sharey=True, squeeze=False)[0]
@@ -30,12 +32,12 @@ def main(argv: list[str] | None = None) -> None:
             speeds = {
                 each["contender"].partition(":")[0]: each["speedup"]["median"] for each in report["results"][::-1]
             }
-            shown = [(place, speeds[name]) for place, name in enumerate(_NAMES) if name in speeds]
-            colors = ["#1f6feb" if place == len(_NAMES) - 1 else "#9aa4b2" for place, _ in shown]
+            shown = [(place, speeds[name]) for place, name in enumerate(names) if name in speeds]
+            colors = ["#1f6feb" if names[place] == "efficient" else "#9aa4b2" for place, _ in shown]
             axes.bar_label(axes.barh(*zip(*shown, strict=True), color=colors), fmt="{:.1f}×", padding=2)
             axes.set(title=_TITLES.get(report["workload"], report["workload"]), xticks=[], xmargin=0.2)
             axes.spines[["top", "right", "bottom"]].set_visible(False)
-        panels[0].set_yticks(range(len(_NAMES)), _NAMES.values())
+        panels[0].set_yticks(range(len(names)), [_NAMES[name] for name in names])
         panels[0].invert_yaxis()
         figure.savefig(
             options.output, metadata={"Date": None, "Creator": None} if options.output.suffix == ".svg" else None

@@ -14,6 +14,8 @@ from lit_efficient.core.errors import SettingsError
 Layers = dict[str, nn.Module]
 
 NONE_FOUND = "no repeated blocks were found; name them with `blocks`"
+# Where torch's and BERT's blocks, which have no layer for it, compute their feed-forward part.
+FEED_FORWARD_METHODS = ("_ff_block", "feed_forward_chunk")
 
 _MOST_DESCRIBED = 4
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)

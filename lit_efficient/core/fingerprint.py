@@ -14,15 +14,16 @@ from torch import Tensor, nn
 
 from lit_efficient.compat import private
 from lit_efficient.core import sites
+from lit_efficient.core.blocks import FEED_FORWARD_METHODS
 from lit_efficient.core.probe import Probe
 from lit_efficient.core.tables import ATOMS, SHORT_CONTAINER, Tables
 
 Finding = TypeVar("Finding")
 
 _FIRST_CHECKS, _CALLS_FOR_ANOTHER_CHECK, _MOST_FAILURES = 16, 256, 6
-# Handlers are bound in front of `forward` when they are first needed. A classifier of transformers notes its
+# Handlers are bound in front of these methods when they are first needed. A classifier of transformers notes its
 # `problem_type` after its first call, in the config that its blocks share.
-_IRRELEVANT = ("forward", "problem_type")
+_IRRELEVANT = ("forward", *FEED_FORWARD_METHODS, "problem_type")
 _UNCHECKED = "it keeps changing, so not all of its states were checked"
 
 

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import transformers as hf
+from lightning.pytorch import Callback
 from torch import nn
 
 from lit_efficient import ActivationCheckpointing, GradientCaching, SequencePacking
@@ -64,3 +65,21 @@ def test_a_layer_that_mixes_positions_is_left_whole(caplog):
     blocks = [nn.Sequential(Smooths(nn.Linear(4, 64), nn.GELU(), nn.Linear(64, 4)), nn.LayerNorm(4)) for _ in range(2)]
     tiled(Task(nn.Sequential(*blocks), lambda task, x: task.net(x).sin().mean()), [torch.randn(1, 600, 4)] * 2)
     assert "no per-token layer" in caplog.text
+
+
+def test_binding_the_tiles_of_berts_blocks_does_not_get_them_checked_again(monkeypatch):
+    steps, forward = [], hf.models.bert.modeling_bert.BertAttention.forward
+    monkeypatch.setattr(
+        hf.models.bert.modeling_bert.BertAttention,
+        "forward",
+        lambda *args, **kwargs: steps.append(step.now) or forward(*args, **kwargs),
+    )
+
+    class Step(Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            self.now = index
+
+    step, batch = Step(), batches_for("bert", lengths=[200, 50] * 4)[0]
+    techniques = SequencePacking(), GradientCaching(size=4), ActivationCheckpointing(policy="tiled")
+    fit(family("bert"), [batch] * 3, step, *techniques)
+    assert steps.count(0) > steps.count(1) == steps.count(2)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lit_efficient.core import ambient
-from lit_efficient.core.blocks import layers_within
+from lit_efficient.core.blocks import FEED_FORWARD_METHODS, layers_within
 from lit_efficient.core.interception import Forward, intercept, own_forward
 from lit_efficient.core.isolation import UnsuitableError
 from lit_efficient.core.order import Stage
@@ -19,8 +19,6 @@ from lit_efficient.techniques.recomputation.cuts import position_cuts, tensors_o
 from lit_efficient.techniques.recomputation.room import Means, means
 from lit_efficient.techniques.recomputation.sliced_layer import Parts, SlicedLayer
 
-# Where torch's and BERT's blocks, which have no layer for it, compute their feed-forward part.
-_METHODS = ("_ff_block", "feed_forward_chunk")
 _FEWEST_TOKENS = 128
 # The activations of a tile, in multiples of the layer's whole input and output.
 _SIZE_OF_A_TILE = 1.5
@@ -39,7 +37,7 @@ class Tiles:
         if self._is_bound:
             return
         self._is_bound, block = True, self._run.module.get_submodule(self._name)
-        for method in (each for each in _METHODS if hasattr(type(block), each)):
+        for method in (each for each in FEED_FORWARD_METHODS if hasattr(type(block), each)):
             self._run.lasting.set(block, method, MethodType(self._in_tiles(block, getattr(type(block), method)), block))
         self._bind(self._name, block)
 

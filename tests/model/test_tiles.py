@@ -57,6 +57,45 @@ def test_torchs_own_blocks_need_less_than_with_the_full_policy():
     assert in_tiles < 0.5 * full
 
 
+def frozen_before_the_mlp(block):
+    """The first MLP's input needs no gradient, as under LoRA."""
+    blocks = [block(nn.LayerNorm(32), nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32)) for _ in range(2)]
+    net = nn.Sequential(nn.Embedding(50, 32).requires_grad_(False), *blocks)
+    for each in blocks:
+        each[0][0].requires_grad_(False)
+    return net
+
+
+def test_tiles_keep_no_input_that_needs_no_gradient_beyond_its_slice(caplog):
+    net = frozen_before_the_mlp(lambda *layers: nn.Sequential(nn.Sequential(*layers), nn.LayerNorm(32)))
+    net.extend([nn.Flatten(), nn.AdaptiveAvgPool1d(4)])
+    module = Task(net, lambda task, tokens: task.net(tokens).sin().mean())
+
+    def peak(rows):
+        techniques = ActivationCheckpointing(policy="tiled"), GradientCaching(size=2)
+        return peak_of_fit(module, [torch.randint(50, (rows, 512))], *techniques)
+
+    inputs_of_the_added_rows = 48 * 512 * 32 * 4
+    assert peak(64) - peak(16) < 0.2 * inputs_of_the_added_rows
+    assert re.search(r"in up to ([2-9]|\d\d) tiles", caplog.text)
+
+
+def test_an_input_that_needs_no_gradient_may_be_changed_in_place_after_its_tiles(caplog):
+    class Adds(nn.Sequential):
+        def __init__(self, *layers):
+            super().__init__(nn.Sequential(*layers))
+
+        def forward(self, x):
+            if x.requires_grad:  # autograd saves it then, and refuses the change
+                return x + self[0](x)
+            x += self[0](x)
+            return x
+
+    module = Task(frozen_before_the_mlp(Adds), lambda task, tokens: task.net(tokens).sin().mean())
+    tiled(module, [torch.randint(50, (1, 600))] * 2)
+    assert re.search(r"in up to ([2-9]|\d\d) tiles", caplog.text)
+
+
 def test_a_layer_that_mixes_positions_is_left_whole(caplog):
     class Smooths(nn.Sequential):
         def forward(self, x):

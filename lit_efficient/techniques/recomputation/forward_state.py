@@ -66,12 +66,19 @@ def parents_of(module: nn.Module, name: str) -> list[nn.Module]:
 class ForwardState:
     """``block`` is all the layers of a block, or the ``Fingerprint`` of one that a check has shown to write nothing.
 
-    The latter is not copied. It also shares the inputs that need no gradient: they are the batch, which stays alive.
+    The latter is not copied. With ``shares_batch``, nor are the inputs that need no gradient: they stay alive anyway.
     """
 
     def __init__(
-        self, block: list[nn.Module] | Fingerprint, parents: list[nn.Module], arguments: Arguments, device: torch.device
+        self,
+        block: list[nn.Module] | Fingerprint,
+        parents: list[nn.Module],
+        arguments: Arguments,
+        device: torch.device,
+        *,
+        shares_batch: bool = False,
     ) -> None:
+        self._shares_batch = shares_batch
         self._checked = block.attributes if isinstance(block, Fingerprint) else {}
         self._surroundings = Surroundings(device)
         self._inputs: list[tuple[Tensor, int]] = []
@@ -132,7 +139,7 @@ class ForwardState:
 
     def _hold_argument(self, tensor: Tensor, depth: int) -> Any:
         # What lies in a cache stays alive there, so a copy would double it.
-        is_input = depth == _ARGUMENT_DEPTH and (not self._checked or tensor.requires_grad)
+        is_input = depth == _ARGUMENT_DEPTH and (tensor.requires_grad or not self._shares_batch)
         if not is_input or type(tensor) is not Tensor or not is_plain(tensor):
             return self._share(tensor)
         self._inputs.append((tensor, private.version(tensor)))

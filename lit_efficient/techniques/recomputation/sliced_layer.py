@@ -162,7 +162,9 @@ class SlicedLayer:
 
     def _recomputed(self, forward: Forward, arguments: Arguments, room: CountedRoom | None) -> Any:
         group, fingerprint = self._store.new_group(), self._findings.fingerprint
-        state = ForwardState(fingerprint, self._parents, arguments, group.device)
+        # Inside another recomputation the inputs are activations, which that one has to be able to drop.
+        is_outermost = not recomputation.is_running()
+        state = ForwardState(fingerprint, self._parents, arguments, group.device, shares_batch=is_outermost)
         policy = None if room is None else recomputation.Policy()
         call = recomputation.RecomputedCall(forward, state, group, self._give_up, policy)
         if room is not None:

@@ -69,9 +69,11 @@ def temporal_fusion_transformer(trainer: dict[str, Any], steps: int) -> np.ndarr
     # With a larger rate or the quantile loss's kinks, any rounding soon grows into another run.
     calm = {"learning_rate": 1e-4, "loss": RMSE(), "optimizer": "adam", "optimizer_params": {"eps": 1e-5}}
     model = TemporalFusionTransformer.from_dataset(training, hidden_size=32, **calm)
-    fitting = Trainer(max_epochs=1, limit_train_batches=steps, gradient_clip_val=0.1, **trainer, **QUIET)
+    # Even so, in 32 bits a change in the weights' last bit grows to 4% of their movement, in plain Lightning too.
+    wide: dict[str, Any] = {"precision": "64-true", **QUIET}
+    fitting = Trainer(max_epochs=1, limit_train_batches=steps, gradient_clip_val=0.1, **trainer, **wide)
     fitting.fit(model, training.to_dataloader(batch_size=32), validation)
-    return model.predict(validation, trainer_kwargs={"strategy": trainer["strategy"], "logger": False}).numpy()
+    return model.predict(validation, trainer_kwargs={"strategy": trainer["strategy"], **wide}).numpy()
 
 
 def patch_tst(trainer: dict[str, Any], steps: int) -> np.ndarray:

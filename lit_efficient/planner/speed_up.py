@@ -9,9 +9,10 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from lit_efficient.compat import private
 from lit_efficient.core import ambient, timer, tree
-from lit_efficient.core.devices import release_memory
 from lit_efficient.core.report import Gain
 from lit_efficient.core.steps import TRAINING
 from lit_efficient.core.technique import Run
@@ -104,7 +105,7 @@ class SpeedUp:
     def _close(self) -> None:
         """End the timing, and work out the speed-up from the time for each value, since batches differ in size."""
         self.is_open = self._run.report_waits = False
-        release_memory()
+        torch.cuda.empty_cache()  # the plain steps have left larger blocks than later ones will use
         plain, own = ([each for each in self._batches if (each.real_size is None) is kind] for kind in (True, False))
         if min(len({each.step for each in way}) for way in (plain, own)) < len(_PLAIN_STEPS) - 1:
             self._why_not = "too few plain steps could be timed"

@@ -75,7 +75,7 @@ class TextFileData(LightningDataModule):
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
         if not self.validation_rows:
             return []
-        # Validation batches run whole, and the logits of one long row already take hundreds of megabytes.
+        # One row a batch, since without the strategy the logits of a long row take hundreds of megabytes.
         return DataLoader(self.validation_rows, batch_size=1, collate_fn=pad_rows)
 
 

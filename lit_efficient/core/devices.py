@@ -96,6 +96,8 @@ class Traits:
 
     is_synchronous: bool
     """Whether the host does the work itself. Otherwise it queues it, and launches and reads cost time."""
+    softmax_in_place: bool
+    """Whether the loss's softmax may write over its input."""
     chunk_logits: int
     """How many logits a chunk of the loss should have."""
     group_slack: float
@@ -106,8 +108,22 @@ class Traits:
     """How many values of small weights an optimizer updates in one call."""
 
 
-_CPU = Traits(is_synchronous=True, chunk_logits=2**20, group_slack=1.15, slice_bytes=2**26, bucket_values=2**14)
-_ACCELERATOR = Traits(is_synchronous=False, chunk_logits=2**26, group_slack=1.5, slice_bytes=2**32, bucket_values=2**23)
+_CPU = Traits(
+    is_synchronous=True,
+    softmax_in_place=True,
+    chunk_logits=2**20,
+    group_slack=1.15,
+    slice_bytes=2**26,
+    bucket_values=2**14,
+)
+_ACCELERATOR = Traits(
+    is_synchronous=False,
+    softmax_in_place=False,
+    chunk_logits=2**26,
+    group_slack=1.5,
+    slice_bytes=2**32,
+    bucket_values=2**23,
+)
 
 
 @contextmanager

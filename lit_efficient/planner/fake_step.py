@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from lit_efficient.compat.attach import Attachments
 from lit_efficient.core import ambient, devices, tree
+from lit_efficient.core.attention import sdpa
 from lit_efficient.core.footprint import Footprint
 from lit_efficient.core.meter import MemoryMeter, bytes_of
 from lit_efficient.core.optimizer_memory import state_bytes, state_tensors, update_bytes
@@ -24,6 +25,7 @@ from lit_efficient.core.padding import Profile, guess_padding
 from lit_efficient.core.rows import RowFinder, select
 from lit_efficient.core.steps import index_arguments, loss_of
 from lit_efficient.core.technique import Run
+from lit_efficient.techniques.attention import direct
 
 
 class _MeterWithoutChecks(MemoryMeter):
@@ -142,13 +144,16 @@ def without_onednn_for_rnns(module: nn.Module) -> Iterator[None]:
 def act_as_a_gpu(attachments: Attachments) -> None:
     """Make the CPU use memory as a GPU does, where attention is fused with dropout too, and its masks are bytes."""
 
-    def attention(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    torch_sdpa = sdpa.torch_sdpa
+
+    def attention(*args: Any, **kwargs: Any) -> Tensor:
         args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
-        return original(*args, **kwargs | ({"dropout_p": 0.0} if "dropout_p" in kwargs else {}))
+        return torch_sdpa(*args, **kwargs | ({"dropout_p": 0.0} if "dropout_p" in kwargs else {}))
 
     def dropout(_: object, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         return torch.native_dropout(input, p, True)[0] if training and p else input
 
-    attachments.wrap(F, "scaled_dot_product_attention", attention)
+    # The techniques have to take it for torch's own too, or they would not put their stand-in in its place.
+    attachments.replace_references(torch_sdpa, attention, (F, sdpa, direct))
     attachments.wrap(F, "dropout", dropout)
     attachments.enter_context(devices.as_an_accelerator())

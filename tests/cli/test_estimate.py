@@ -79,6 +79,22 @@ class Ordinary(Deep):
         return loss
 
 
+class Padded(Deep):
+    def __init__(self, family: str):
+        super().__init__()
+        import transformers as hf
+
+        sizes = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 2}
+        self.net = hf.AutoModel.from_config(hf.AutoConfig.for_model(family, vocab_size=50, **sizes))
+
+    def on_before_batch_transfer(self, tokens, dataloader_idx):
+        mask = torch.arange(256) < torch.tensor([256, 40, 30, 20])[:, None]
+        return {"input_ids": tokens * mask, "attention_mask": mask}
+
+    def training_step(self, batch):
+        return self.net(**batch).last_hidden_state[batch["attention_mask"]].sin().mean()
+
+
 class Pretrained(Deep):
     def __init__(self):
         super().__init__()
@@ -174,6 +190,14 @@ def test_a_pretrained_model_needs_no_weights_no_memory_and_no_gpu(estimate):
     rows, weights = peaks(done.stdout), 2 * (4 * 16384**2 + 3 * 16384 * 65536) + 2 * 32_000 * 16384
     assert rows["fused optimizer"][:3] == pytest.approx([2 * weights, 2 * weights, 4 * weights], rel=0.01)
     assert "The first that fits in 12.0 GiB: QLoRA. It changes the numbers.\nAdapters need about ten" in done.stdout
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_for_a_gpu_packing_is_counted_too(estimate, family):
+    pytest.importorskip("transformers")
+    out = estimate("steps.Padded").succeeds("estimate", "--trainer.accelerator", "gpu", "--model.family", family).out
+    rows = peaks(out)
+    assert rows["packing"][3] < 0.6 * rows["plain training"][3], out
 
 
 def test_on_a_gpu_offloading_comes_before_what_changes_the_numbers(estimate):

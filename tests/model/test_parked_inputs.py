@@ -1,6 +1,9 @@
 """Parking in host memory: its order of events against a strict double, and the real transfers on a GPU."""
 
+from types import SimpleNamespace
+
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -73,6 +76,14 @@ def test_a_mask_that_all_blocks_get_is_parked_once(link):
     found = fit(module, batches, ActivationCheckpointing(policy="full", offload=True))
     assert_same_gradients(found, fit(module, batches))
     assert link.events.count("park") == 3 + 1
+
+
+def test_no_more_is_parked_than_the_host_can_hold(link, monkeypatch):
+    module, batches, one_input = decoder(6, 32), [text_batch([128] * 4)] * 2, 4 * 128 * 32 * 4
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=3 * one_input, total=2**40))
+    found = fit(module, batches, ActivationCheckpointing(policy="full", offload=True))
+    assert_same_gradients(found, fit(module, batches))
+    assert link.events.count("park") == 2 * len(batches)
 
 
 @given(st.lists(st.integers(0, 4), max_size=3), st.data())

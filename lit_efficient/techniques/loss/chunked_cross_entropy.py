@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_efficient.core import ambient, workspace
+from lit_efficient.core.devices import traits
 from lit_efficient.deferred.recipe import gradients_of
 from lit_efficient.techniques.loss import head_products
 
@@ -152,7 +153,7 @@ def _loss_and_slope(
             raw = shaped = logits.detach().to(exact).requires_grad_(wants_slope)
             for operation in options.pointwise:
                 shaped = operation(shaped)
-    if shaped is logits and logits.dtype == exact and logits.is_cpu:
+    if shaped is logits and logits.dtype == exact and traits(logits.device).softmax_in_place:
         scores = torch.log_softmax(logits, 1, out=logits)
     else:
         scores = torch.log_softmax(shaped.detach(), 1, dtype=exact)

@@ -114,7 +114,8 @@ class _InStep:
     def _bytes(self) -> tuple[int, int]:
         """The bytes of the weight's gradient, and of one token in a chunk. A CPU works on a 32-bit chunk in place."""
         weight = self.weight
-        copies = 1 if weight.is_cpu and not torch.is_autocast_enabled("cpu") else 3
+        in_place = traits(weight.device).softmax_in_place and not torch.is_autocast_enabled(weight.device.type)
+        copies = 1 if in_place else 3
         return 4 * weight.numel() * (weight.requires_grad and torch.is_grad_enabled()), 4 * len(weight) * copies
 
     def cross_entropy(

@@ -179,8 +179,7 @@ class CountedRoom(Room):
 
     def _park_oldest(self) -> None:
         if (group := self._to_park.popleft()()) is not None:
-            group.park(at_once=True)
-            self.parked += 1
+            self.parked += group.park(at_once=True)
 
 
 class _Meter(MemoryMeter):

@@ -1,6 +1,7 @@
 """Holds the tensors that recomputation starts from: on the device, or parked in pinned host memory."""
 
 import weakref
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,9 +9,11 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lit_efficient.compat import private
+from lit_efficient.core import limits
 
 # For less, a transfer costs more in launches than it frees.
 _SMALLEST_PARKED = 2**16
+_SHARE_OF_THE_HOST = 0.8
 
 
 def can_offload(device: torch.device) -> bool:
@@ -68,10 +71,12 @@ class Kept:
             link.wait(done)
         return self._here.as_strided(*self._layout)
 
-    def park(self, link: Link) -> None:
-        if self._here is not None and self._parked is None and self.bytes >= _SMALLEST_PARKED:
+    def park(self, link: Link, store: "Store") -> bool:
+        """Start the copy to the host, if it is worth one and fits there. Return whether the host has a copy."""
+        if self._here is not None and self._parked is None and self.bytes >= _SMALLEST_PARKED and store.admits(self):
             self._parked, done = link.to_host(self._here)
             self._transfer = (link, done)
+        return self._parked is not None
 
     def leave_device(self) -> None:
         if self._here is not None and self._transfer is not None:
@@ -95,6 +100,19 @@ class Store:
         self.link = Link(device) if can_offload(device) else None
         self.latest: weakref.ref[Group] | None = None
         self._copies = WeakIdKeyDictionary()
+        self._on_host: weakref.WeakKeyDictionary[Kept, int] = weakref.WeakKeyDictionary()
+
+    @cached_property
+    def _host_room(self) -> float:
+        """Measured only once, since torch holds on to pinned memory that has been freed."""
+        return _SHARE_OF_THE_HOST * limits.free_memory(torch.device("cpu"))
+
+    def admits(self, kept: Kept) -> bool:
+        """Count a copy against the host's memory, if it fits. A full host would kill the process, with no error."""
+        size = 1 << (kept.bytes - 1).bit_length()  # pinned memory comes in powers of two
+        if fits := sum(self._on_host.values()) + size <= self._host_room:
+            self._on_host[kept] = size
+        return fits
 
     def new_group(self) -> "Group":
         return Group(self)
@@ -129,16 +147,18 @@ class Group:
         self._members.add(kept)
         self.bytes += kept.bytes * counts
 
-    def park(self, *, at_once: bool = False) -> None:
-        """Move it to host memory. Unless ``at_once``, the copy overlaps with the next block, which frees the memory."""
-        if self._store.link is None:
-            return
+    def park(self, *, at_once: bool = False) -> bool:
+        """Move it to host memory, and return whether any of it has gone there.
+
+        Unless ``at_once``, the copy overlaps with the next block, which frees the memory.
+        """
+        if (link := self._store.link) is None:
+            return False
         self._earlier, self._store.latest = self._store.latest, weakref.ref(self)
-        for kept in self._members:
-            if kept.device.type == self.device.type:
-                kept.park(self._store.link)
+        parked = [kept.park(link, self._store) for kept in self._members if kept.device.type == self.device.type]
         for kept in self._members if at_once else set(self._earlier_members()).difference(self._members):
             kept.leave_device()
+        return any(parked)
 
     def prefetch(self) -> None:
         for kept in (*self._members, *self._earlier_members()):

@@ -88,6 +88,12 @@ def test_a_short_run_or_a_tight_limit_gets_no_ratio_and_no_plain_step(options, r
     assert not any(seen)
 
 
+def test_the_share_of_positions_is_that_of_all_steps_so_far(caplog):
+    batches = [text_batch([64, 64, 16, 16]), *[text_batch([64, 8, 4, 4])] * 2]
+    planned(padded_or_packed(1, 1)[0], batches, steps=1000)
+    assert f"{(160 + 80 + 80) / (3 * 256):.0%} of the positions computed" in caplog.text
+
+
 def test_a_run_that_stops_before_the_timing_ends_is_still_reported(caplog):
     planned(padded_or_packed(1, 1)[0], ragged(6), steps=1000)
     assert "×" not in screen(caplog)

@@ -17,7 +17,7 @@ from lit_efficient.core.attention.choice import Chooser
 from lit_efficient.core.order import Stage
 from lit_efficient.core.padding import Padding, Profile
 from lit_efficient.core.rows import RowFinder
-from lit_efficient.core.steps import Step
+from lit_efficient.core.steps import TRAINING, Step
 from lit_efficient.core.technique import Run
 from lit_efficient.deferred.lifetime import Lifetime
 from lit_efficient.techniques.attention import router
@@ -46,7 +46,7 @@ class Packer:
         self._looks: Counter[str] = Counter()
         self._with_padded_floats: set[str] = set()
         self._packed: dict[str, bool] = {}
-        self._positions = [0, 0]
+        self._positions, self._in_training = [0, 0], [0, 0]
         self._start()
         self.checkpoints = OwnCheckpoints(run.module, blocks, lambda: self.has_padding)
         self.lifetime = run.service(Lifetime)
@@ -55,12 +55,15 @@ class Packer:
 
     @property
     def computed_share(self) -> float:
-        """The share of the positions that the blocks really computed in the last step."""
-        return self._positions[0] / max(1, self._positions[1])
+        """The share of the positions that the blocks have really computed, in all training steps with padding."""
+        return self._in_training[0] / max(1, self._in_training[1])
 
     def count(self, computed: int, padded: int) -> None:
         self._positions[0] += computed
         self._positions[1] += padded
+        if self.step is not None and self.step.hook == TRAINING:
+            self._in_training[0] += computed
+            self._in_training[1] += padded
 
     def batch_for(self, rows: int, width: int) -> PackedBatch | None:
         """The batch for a block whose input starts with these two sizes, in either order. ``None`` means run padded."""

@@ -144,7 +144,7 @@ def without_onednn_for_rnns(module: nn.Module) -> Iterator[None]:
 def act_as_a_gpu(attachments: Attachments) -> None:
     """Make the CPU use memory as a GPU does, where attention is fused with dropout too, and its masks are bytes."""
 
-    torch_sdpa = sdpa.torch_sdpa
+    torch_sdpa: Callable[..., Tensor] = sdpa.torch_sdpa
 
     def attention(*args: Any, **kwargs: Any) -> Tensor:
         args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args

@@ -251,7 +251,7 @@ def test_what_switches_the_compiler_off():
 
 
 def test_the_compilers_settings_counters_and_backends():
-    for settings in (private.compiler_settings(), private.second_backward_allowed()):
+    for settings in (private.compiler_settings(fixes_floats=True), private.second_backward_allowed()):
         with settings:  # raises for a name that has gone
             pass
     private.try_newest_graph_first(True)

@@ -10,6 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lit_efficient.core.aligned_sizes import power_of_two
+from lit_efficient.techniques.recomputation.store import pinned_bytes
+
 _LARGEST_SLAB, _ALIGNMENT = 2**32, 512
 
 
@@ -38,7 +41,7 @@ def slots_for(tensors: Sequence[Tensor]) -> list[Slot]:
         size = sizes[at]
         which = next((index for index, (slab, end) in enumerate(used) if end + size <= slab.nbytes()), len(used))
         if which == len(used):
-            capacity = max(1 << (size - 1).bit_length(), min(_LARGEST_SLAB, 1 << (left.bit_length() - 1)))
+            capacity = max(pinned_bytes(size), min(_LARGEST_SLAB, power_of_two(left)))
             used.append((torch.empty(capacity, dtype=torch.uint8, device="cpu", pin_memory=True).untyped_storage(), 0))
         slab, end = used[which]
         slots[at], used[which], left = Slot(slab, end, tensors[at]), (slab, end + size), left - size

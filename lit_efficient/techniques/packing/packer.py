@@ -46,7 +46,9 @@ class Packer:
         self._looks: Counter[str] = Counter()
         self._with_padded_floats: set[str] = set()
         self._packed: dict[str, bool] = {}
-        self._positions, self._in_training = [0, 0], [0, 0]
+        self._spared = 0
+        """The positions that the running step's blocks have not had to compute."""
+        self._computed = self._padded = 0
         self._start()
         self.checkpoints = OwnCheckpoints(run.module, blocks, lambda: self.has_padding)
         self.lifetime = run.service(Lifetime)
@@ -56,14 +58,13 @@ class Packer:
     @property
     def computed_share(self) -> float:
         """The share of the positions that the blocks have really computed, in all training steps with padding."""
-        return self._in_training[0] / max(1, self._in_training[1])
+        return self._computed / max(1, self._padded)
 
     def count(self, computed: int, padded: int) -> None:
-        self._positions[0] += computed
-        self._positions[1] += padded
+        self._spared += padded - computed
         if self.step is not None and self.step.hook == TRAINING:
-            self._in_training[0] += computed
-            self._in_training[1] += padded
+            self._computed += computed
+            self._padded += padded
 
     def batch_for(self, rows: int, width: int) -> PackedBatch | None:
         """The batch for a block whose input starts with these two sizes, in either order. ``None`` means run padded."""
@@ -92,18 +93,18 @@ class Packer:
     def _around_step(self, step: Step, call: Callable[[], Any]) -> Any:
         if self.run.is_plain_step and not self._is_asked:
             return call()
-        self.step, self.steps, self._positions = step, self.steps + 1, [0, 0]
+        self.step, self.steps, self._spared = step, self.steps + 1, 0
         step.real_share, self.ways = self._real_share, {}
         try:
             if self._packed.get(step.hook):
                 self._batch()  # now, while the device is still busy with the last step
             return call()
         finally:
-            self._packed[step.hook], self.step = self._positions[0] < self._positions[1], None
+            self._packed[step.hook], self.step = self._spared > 0, None
             self._start()
 
     def _real_share(self) -> float:
-        packs = self.step is not None and (self._packed.get(self.step.hook) or self._positions[0] < self._positions[1])
+        packs = self.step is not None and (self._packed.get(self.step.hook) or self._spared > 0)
         return batch.real_share if packs and (batch := self._batch()) is not None else 1.0
 
     def _may_match(self, rows: int, width: int) -> bool:

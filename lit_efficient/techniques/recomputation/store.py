@@ -20,6 +20,11 @@ def can_offload(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def pinned_bytes(size: int) -> int:
+    """Return what torch really takes for a pinned allocation: the next power of two."""
+    return 1 << (size - 1).bit_length()
+
+
 class Link:
     """Copies between a CUDA device and the host on a side stream, while the main stream computes."""
 
@@ -73,7 +78,7 @@ class Kept:
 
     def park(self, link: Link, store: "Store") -> bool:
         """Start the copy to the host, if it is worth one and fits there. Return whether the host has a copy."""
-        if self._here is not None and self._parked is None and self.bytes >= _SMALLEST_PARKED and store.admits(self):
+        if self._here is not None and self._parked is None and self.bytes >= _SMALLEST_PARKED and store.reserve(self):
             self._parked, done = link.to_host(self._here)
             self._transfer = (link, done)
         return self._parked is not None
@@ -107,9 +112,9 @@ class Store:
         """Measured only once, since torch holds on to pinned memory that has been freed."""
         return _SHARE_OF_THE_HOST * limits.free_memory(torch.device("cpu"))
 
-    def admits(self, kept: Kept) -> bool:
-        """Count a copy against the host's memory, if it fits. A full host would kill the process, with no error."""
-        size = 1 << (kept.bytes - 1).bit_length()  # pinned memory comes in powers of two
+    def reserve(self, kept: Kept) -> bool:
+        """Reserve host memory for a copy, and return whether it fits. A full host would kill the process."""
+        size = pinned_bytes(kept.bytes)
         if fits := sum(self._on_host.values()) + size <= self._host_room:
             self._on_host[kept] = size
         return fits
